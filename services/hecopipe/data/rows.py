@@ -1,0 +1,75 @@
+"""Token rows: packed from a stream of text, and held in a memory-mapped file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecopipe.data.text import read_text
+from hecopipe.errors import InputError
+
+_HELD_OUT_SHARE = 0.05
+# Enough to compare runs; more would only make them wait.
+_HELD_OUT_TOKENS = 8192
+
+
+class Row(NamedTuple):
+    """`targets[i]` is the token to predict after `inputs[i]`, or NO_TARGET."""
+
+    inputs: Sequence[int]
+    targets: Sequence[int]
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Row: ...
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Every token but the first is the target in exactly one row. The last row may be short."""
+
+    tokens: NDArray[np.uint32]
+    seq_len: int
+
+    def __len__(self) -> int:
+        return -(-(len(self.tokens) - 1) // self.seq_len)
+
+    def __getitem__(self, index: int) -> Row:
+        window = self.tokens[index * self.seq_len : (index + 1) * self.seq_len + 1].tolist()
+        if len(window) < 2:
+            raise IndexError(index)
+        return Row(window[:-1], window[1:])
+
+    def hold_out(self, name: str) -> tuple[PackedRows, PackedRows]:
+        """Rows to train on, and the end of the text to evaluate on."""
+        if len(self) < 2:
+            raise InputError(
+                f"{name} has only {len(self.tokens)} tokens, too few to hold any out: "
+                "add text, lower --seq-len, or give --eval-data"
+            )
+        held = min(round(len(self) * _HELD_OUT_SHARE), _HELD_OUT_TOKENS // self.seq_len)
+        # Counted in whole rows, so that a stub of a last row is never all there is.
+        cut = max(1, (len(self.tokens) - 1) // self.seq_len - max(1, held)) * self.seq_len
+        train, held_out = self.tokens[: cut + 1], self.tokens[cut:]
+        return PackedRows(train, self.seq_len), PackedRows(held_out, self.seq_len)
+
+
+def pack_text(
+    path: Path, name: str, encode: Callable[[str], list[int]], seq_len: int, token_file: Path
+) -> PackedRows:
+    count = 0
+    with token_file.open("wb") as file:
+        for piece in read_text(path, name):
+            tokens = np.array(encode(piece), np.uint32)
+            file.write(tokens.tobytes())
+            count += tokens.size
+    if count < 2:
+        raise InputError(f"{name} has fewer than two tokens: there is nothing to predict")
+    return PackedRows(np.memmap(token_file, np.uint32, "r"), seq_len)

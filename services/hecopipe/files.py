@@ -1,0 +1,111 @@
+"""Files known by their content, and a store of them. This is how data crosses machines."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from hecopipe.errors import InputError, PeerError
+
+PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class FileRef:
+    name: str
+    sha256: str
+    size: int
+
+    def __post_init__(self) -> None:
+        # Both become parts of paths, and may come from a peer.
+        if not re.fullmatch(r"[0-9a-f]{64}", self.sha256):
+            raise InputError(f"{self.sha256[:70]!r} is not a SHA-256")
+        if "\0" in self.name or any(part in ("", ".", "..") for part in self.name.split("/")):
+            raise InputError(f"{self.name[:200]!r} is not a relative file name")
+
+    @classmethod
+    def of(cls, path: Path, name: str | None = None) -> FileRef:
+        digest, size = hashlib.sha256(), 0
+        with path.open("rb") as file:
+            while piece := file.read(PIECE_BYTES):
+                digest.update(piece)
+                size += len(piece)
+        # A name that is not valid Unicode could not be sent.
+        label = (name or path.name).encode(errors="replace").decode()
+        return cls(label, digest.hexdigest(), size)
+
+    def matches(self, path: Path) -> bool:
+        return (
+            path.is_file()
+            and path.stat().st_size == self.size
+            and FileRef.of(path).sha256 == self.sha256
+        )
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    file: FileRef
+    offset: int
+    data: bytes
+
+
+class PartialFile:
+    """A file that arrives in pieces, in any order, and appears at `path` only when it is right."""
+
+    def __init__(self, file: FileRef, path: Path) -> None:
+        self.file, self.path = file, path
+        self.received = 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        self._handle = self._partial.open("wb")
+
+    def write(self, offset: int, data: bytes) -> None:
+        if offset + len(data) > self.file.size:
+            raise PeerError(f"{self.file.name} is longer than the {self.file.size} bytes announced")
+        self._handle.seek(offset)
+        self._handle.write(data)
+        self.received += len(data)
+
+    def finish(self) -> None:
+        self._handle.flush()
+        os.fsync(self._handle.fileno())
+        if not self.file.matches(self._partial):
+            raise PeerError(f"{self.file.name} does not match its checksum; did it change?")
+        self._partial.replace(self.path)
+
+    def close(self) -> None:
+        """Drops whatever `finish` has not put in place."""
+        self._partial.unlink(missing_ok=True)
+        self._handle.close()
+
+
+class FileStore:
+    """Files under their hash, and read-only folders that may hold more under their name."""
+
+    def __init__(self, folder: Path, lent_folders: tuple[Path, ...] = ()) -> None:
+        self._folder = folder.resolve()
+        self._lent_folders = tuple(each.resolve() for each in lent_folders)
+
+    def path(self, file: FileRef) -> Path:
+        return self._folder / file.sha256
+
+    def find(self, file: FileRef, *more_folders: Path) -> Path | None:
+        if self.path(file).is_file():
+            return self.path(file)
+        candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
+        return next(filter(file.matches, candidates), None)
+
+    def begin(self, file: FileRef) -> PartialFile:
+        return PartialFile(file, self.path(file))
+
+
+def link_folder(folder: Path, paths: dict[str, Path]) -> Path:
+    """Make `folder` show each path under its name, without copying."""
+    for name, path in paths.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(path.resolve())
+    return folder

@@ -1,0 +1,113 @@
+"""Where a model's blocks are, and which weights come before and after them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hecopipe.model.config import model_class, tiny_copy
+from hecopipe.plan import Segment
+
+# A copy that is not shrunk is still cheap below this many parameters.
+_SMALL_PARAMETERS = 400_000_000
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    blocks_path: str
+    blocks: int
+    # How many values a block returns, the hidden state first; 0 for a bare tensor.
+    block_outputs: int
+    before_blocks: frozenset[str]
+    # For each further name of a shared parameter, its first name.
+    aliases: dict[str, str]
+
+    def block_of(self, name: str) -> int | None:
+        prefix = self.blocks_path + "."
+        return int(name.removeprefix(prefix).split(".")[0]) if name.startswith(prefix) else None
+
+    def uses(self, segments: Sequence[Segment], name: str) -> bool:
+        """Whether the segments compute with the weight of that name."""
+        block = self.block_of(name)
+        if block is not None:
+            return any(each.start <= block < each.end for each in segments)
+        return any(each.embeds if name in self.before_blocks else each.head for each in segments)
+
+    def holds(self, segments: Sequence[Segment], name: str) -> bool:
+        """As `uses`, under any of the weight's names."""
+        first = self.aliases.get(name, name)
+        others = (alias for alias, target in self.aliases.items() if target == first)
+        return any(self.uses(segments, each) for each in (first, *others))
+
+    @property
+    def tied_ends(self) -> list[str]:
+        """Parameters that both the embedding and the head use."""
+        before = self.before_blocks
+        return sorted({b for a, b in self.aliases.items() if (a in before) != (b in before)})
+
+
+def tiny_model(config: PreTrainedConfig) -> Any:
+    """A small model of the same architecture and depth, with seeded random weights."""
+    try:
+        return _running_model(tiny_copy(config))
+    except Exception:
+        # Some architectures tie other settings to the width. Keep it, if that is affordable.
+        wide = tiny_copy(config, fewer_heads=False)
+        with torch.device("meta"):
+            parameters = model_class(wide)._from_config(wide).num_parameters()
+        if parameters > _SMALL_PARAMETERS:
+            raise
+        return _running_model(wide)
+
+
+def _running_model(config: PreTrainedConfig) -> Any:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = model_class(config)._from_config(config, dtype=torch.float32).eval()
+        model(input_ids=torch.full((1, 4), 2), use_cache=False)
+    return model
+
+
+def study(model: Any) -> Anatomy:
+    """Find the block list, then watch a forward pass to see what runs ahead of it."""
+    count = model.config.num_hidden_layers
+    lists = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == count
+    }
+    if not lists:
+        raise ValueError(f"it has no list of {count} blocks")
+    # Blocks may hold lists of their own, such as experts.
+    blocks_path = min(lists, key=lambda path: path.count("."))
+    first_block = lists[blocks_path][0]
+
+    started: list[nn.Module] = []
+    outputs: list[Any] = []
+    hooks = [m.register_forward_pre_hook(lambda m, _: started.append(m)) for m in model.modules()]
+    hooks.append(first_block.register_forward_hook(lambda _, __, output: outputs.append(output)))
+    with torch.no_grad():
+        model(input_ids=torch.full((1, 4), 2), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+
+    early = set(started[: started.index(first_block)])
+    before_blocks = frozenset(
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        if module in early
+        for name in module.state_dict()
+        if "." not in name
+    )
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    aliases = {alias: first for first, *rest in names.values() for alias in rest}
+    block_outputs = 0 if isinstance(outputs[0], torch.Tensor) else len(outputs[0])
+    return Anatomy(blocks_path, count, block_outputs, before_blocks, aliases)

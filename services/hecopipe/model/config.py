@@ -1,0 +1,91 @@
+"""Reading a model's configuration, and making cheap copies of it."""
+
+from __future__ import annotations
+
+import copy
+import json
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+from hecopipe.errors import InputError, describe
+
+TINY_VOCABULARY = 97
+
+_WIDTHS = (
+    "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "dff", "moe_intermediate_size",
+    "shared_expert_intermediate_size", "shared_intermediate_size", "intermediate_size_mlp",
+    "block_ff_dim", "word_embed_proj_dim", "vocab_size_per_layer_input",
+)  # fmt: skip
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_EXPERT_CHOICES = ("num_experts_per_tok", "n_group", "topk_group")
+_KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
+
+
+def parse_config(text: str | bytes) -> PreTrainedConfig:
+    """Only architectures that ship with transformers: a model's own code is never run."""
+    try:
+        settings = json.loads(text)
+        architecture = str(settings["model_type"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"the model's config.json is not valid: {describe(error)}") from None
+    if architecture not in CONFIG_MAPPING:
+        raise InputError(
+            f"transformers does not know the architecture {architecture!r}; a newer release may"
+        )
+    if "quantization_config" in settings:
+        raise InputError("the model's weights are quantized: use its unquantized release")
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[architecture].from_dict(settings)
+    except Exception as error:
+        raise InputError(f"the model's config.json is not valid: {describe(error)}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"{architecture!r} is not a causal language model, such as GPT-2 or Llama")
+    if config.get_text_config() is not config:
+        raise InputError(f"the architecture {architecture!r} is multimodal: use a text-only model")
+    if not getattr(config, "num_hidden_layers", None):
+        raise InputError(f"the architecture {architecture!r} has no list of blocks to split")
+    return config
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((each for each in lengths if isinstance(each, int) and each > 0), None)
+
+
+def with_vocabulary(config: PreTrainedConfig, most: int) -> PreTrainedConfig:
+    small = copy.deepcopy(config)
+    _cap(small, ("vocab_size",), most)
+    _cap(small, ("pad_token_id", "bos_token_id", "eos_token_id"), 1)
+    return small
+
+
+def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrainedConfig:
+    """The same layers under the same names, only narrow.
+
+    A head keeps its size, on which rotary settings depend; there are just fewer of them.
+    """
+    tiny = with_vocabulary(config, TINY_VOCABULARY)
+    heads = getattr(tiny, "num_attention_heads", None)
+    if fewer_heads and isinstance(heads, int) and heads > 2:
+        for name in _KEY_VALUE_HEADS:
+            _cap(tiny, (name,), 2 if getattr(tiny, name, None) == heads else 1)
+        tiny.hidden_size = tiny.hidden_size // heads * 2
+        if vars(tiny).get("head_dim"):
+            tiny.hidden_size += -tiny.hidden_size % 4  # the experts' kernels want aligned rows
+        tiny.num_attention_heads = 2
+    _cap(tiny, _WIDTHS, 64)
+    _cap(tiny, _EXPERT_COUNTS, 4)
+    _cap(tiny, _EXPERT_CHOICES, 2)
+    return tiny
+
+
+def _cap(config: PreTrainedConfig, names: tuple[str, ...], most: int) -> None:
+    for name in names:
+        value = vars(config).get(config.attribute_map.get(name, name))
+        if isinstance(value, int) and value > most:
+            setattr(config, name, most)

@@ -1,0 +1,96 @@
+"""Running a range of a model's blocks.
+
+Calling the blocks directly gets masks, positions and scaling wrong in ways that differ by
+architecture. So the model's own forward always runs, and a gate on each block decides what that
+block does: pass its input on, take the received hidden state in its place, compute, or leave.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from hecopipe.model.anatomy import Anatomy
+from hecopipe.seeds import derive_seed
+
+
+class _Leave(BaseException):
+    """Carries a hidden state out of the model's forward, past any `except Exception`."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.hidden = hidden
+
+
+@dataclass(frozen=True)
+class _Run:
+    start: int
+    end: int
+    received: torch.Tensor | None
+    to_logits: bool = False
+    dropout_seed: int | None = None
+
+
+class CutModel:
+    """Cut b is the input of block b; the last cut is the output of the last block."""
+
+    def __init__(self, model: Any, anatomy: Anatomy) -> None:
+        self.model, self.anatomy = model, anatomy
+        self._run = _Run(0, anatomy.blocks, None, to_logits=True)
+        for index, block in enumerate(model.get_submodule(anatomy.blocks_path)):
+            block.forward = partial(self._gate, index, block.forward)
+
+    def hidden(
+        self, inputs: torch.Tensor, start: int, end: int, dropout_seed: int | None = None
+    ) -> torch.Tensor:
+        """The hidden state at cut `end`, from token ids or from the one at cut `start`."""
+        received = inputs if inputs.is_floating_point() else None
+        if received is not None and start == end:
+            return received
+        try:
+            self._forward(inputs, _Run(start, end, received, dropout_seed=dropout_seed))
+        except _Leave as leave:
+            return leave.hidden
+        raise RuntimeError(f"the model's forward never reached block {end}")
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """(tokens, vocabulary) from any (tokens, channels) of the last cut."""
+        last = self.anatomy.blocks
+        rows = hidden.unsqueeze(1)  # one token to a row, so that no context limit applies
+        return self._forward(rows, _Run(last, last, rows, to_logits=True)).squeeze(1)
+
+    def _forward(self, inputs: torch.Tensor, run: _Run) -> torch.Tensor:
+        if run.received is not None:
+            inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
+        idle, self._run = self._run, run
+        try:
+            logits: torch.Tensor = self.model(input_ids=inputs, use_cache=False).logits
+        finally:
+            self._run = idle
+        return logits
+
+    def _gate(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run, is_last = self._run, index == self.anatomy.blocks - 1
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if index < run.start:
+            return self._as_output(run.received if is_last else hidden)
+        if index == run.end:
+            raise _Leave(hidden)
+        if index == run.start and run.received is not None:
+            if args:
+                args = (run.received, *args[1:])
+            else:
+                kwargs["hidden_states"] = run.received
+        if run.dropout_seed is not None:
+            torch.manual_seed(derive_seed(run.dropout_seed, index))
+        output = forward(*args, **kwargs)
+        if is_last and not run.to_logits:
+            raise _Leave(output[0] if self.anatomy.block_outputs else output)
+        return output
+
+    def _as_output(self, hidden: torch.Tensor | None) -> Any:
+        count = self.anatomy.block_outputs
+        return (hidden, *[None] * (count - 1)) if count else hidden

@@ -1,0 +1,50 @@
+"""Choosing a device, and the precision to compute in on it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from hecopipe.errors import InputError
+from hecopipe.spec import TrainSpec
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda")
+    if wanted == "cuda":
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(f"--device cuda, but torch {torch.__version__} {cause}: use --device cpu")
+    return torch.device("cpu")
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, as on a Jetson Xavier or most laptops, it is slower than fp32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Call it for a context to run forward passes in. Weights stay fp32 either way."""
+
+    device: torch.device
+    bf16: bool
+
+    @classmethod
+    def for_training(cls, device: torch.device, spec: TrainSpec) -> Precision:
+        return cls(device, spec.compute == "auto" and spec.codec != "fp32" and has_bf16(device))
+
+    def __call__(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+
+    def __str__(self) -> str:
+        return "bf16" if self.bf16 else "fp32"

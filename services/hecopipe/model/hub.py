@@ -1,0 +1,37 @@
+"""Models by name, from the Hugging Face hub or its local cache."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from hecopipe.errors import HecopipeError, InputError, describe
+from hecopipe.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
+
+
+def download(name: str, revision: str = "", *, weights: bool) -> Path:
+    """The snapshot's folder, whose name is its commit."""
+    patterns = SETTINGS_PATTERNS + (WEIGHT_PATTERNS if weights else ())
+    try:
+        folder = snapshot_download(
+            name, revision=revision or None, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+        )
+    except errors.GatedRepoError:
+        raise InputError(
+            f"the model {name} is gated: accept its terms on huggingface.co, and set HF_TOKEN "
+            "for the scheduler"
+        ) from None
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        raise InputError(
+            f"there is no model {name!r}: give a folder, or a name on huggingface.co such as "
+            "openai-community/gpt2"
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        raise InputError(
+            f"the model {name!r} is not a folder, not cached, and not to be had from "
+            "huggingface.co: check the name and the network"
+        ) from None
+    except Exception as error:
+        raise HecopipeError(f"could not download {name}: {describe(error)}") from error
+    return Path(folder)

@@ -1,0 +1,97 @@
+"""Loading only some segments' weights.
+
+This goes through `from_pretrained`, because names in a safetensors file need not be module names.
+The class that it builds has the other modules taken out. They are put back afterwards, hollow, so
+that the model's own forward still finds every attribute, and every name stays global.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hecopipe.errors import InputError, describe
+from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.config import model_class
+from hecopipe.plan import Segment
+
+
+def load_segments(
+    folder: Path | None,
+    config: PreTrainedConfig,
+    anatomy: Anatomy,
+    segments: Sequence[Segment],
+    device: torch.device,
+) -> Any:
+    """The model in fp32, with weights for `segments` only: those in `folder`, or random ones."""
+    config = copy.deepcopy(config)
+    held_aliases = {a: b for a, b in anatomy.aliases.items() if anatomy.holds(segments, a)}
+    if not held_aliases:
+        config.tie_word_embeddings = False
+    taken_out: dict[str, nn.Module] = {}
+
+    def prune(model: nn.Module) -> None:
+        for path, module in list(_foreign(model, "", lambda name: anatomy.holds(segments, name))):
+            taken_out[path] = module
+            model.set_submodule(path, nn.Module())
+
+    source: dict[str, Any] = {"use_safetensors": True} if folder else {"state_dict": {}}
+    try:
+        model, report = _pruned_class(model_class(config), prune).from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **source
+        )
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(f"the model's weights do not load: {describe(error)}") from error
+    if folder and report["missing_keys"]:
+        raise InputError(f"the model's files lack the weight {min(report['missing_keys'])}")
+    for alias, first in held_aliases.items():
+        if model.get_parameter(alias) is not model.get_parameter(first):
+            raise InputError(
+                f"config.json ties {alias} to {first}, but the weights differ: "
+                'set "tie_word_embeddings" to false'
+            )
+    model.to(device)
+    for path, module in taken_out.items():
+        model.set_submodule(path, _hollowed(module, device))
+    return model.eval()
+
+
+def _pruned_class(base: Any, prune: Callable[[nn.Module], None]) -> Any:
+    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        base.__init__(self, *args, **kwargs)
+        prune(self)
+
+    # transformers picks its renaming rules by a class's name and module.
+    return type(base.__name__, (base,), {"__init__": init, "__module__": base.__module__})
+
+
+def _foreign(
+    parent: nn.Module, prefix: str, is_held: Callable[[str], bool]
+) -> Iterator[tuple[str, nn.Module]]:
+    """The largest modules that have weights, and none that is held. Lists keep their length."""
+    for name, child in parent.named_children():
+        path = prefix + name
+        weights = [each for each, _ in child.named_parameters(path, remove_duplicate=False)]
+        if weights and not any(map(is_held, weights)) and not isinstance(child, nn.ModuleList):
+            yield path, child
+        else:
+            yield from _foreign(child, path + ".", is_held)
+
+
+def _hollowed(module: nn.Module, device: torch.device) -> nn.Module:
+    """Each weight becomes a plain attribute of its shape, all views of a single zero."""
+    for each in module.modules():
+        weights = [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]
+        for name, weight in weights:
+            delattr(each, name)
+            zero = torch.zeros((), dtype=weight.dtype, device=device)
+            setattr(each, name, zero.expand(weight.shape))
+    return module

@@ -1,0 +1,69 @@
+"""LoRA on every linear layer in a model's blocks, through PEFT."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, LoraModel
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hecopipe.model.anatomy import Anatomy
+from hecopipe.seeds import derive_seed
+from hecopipe.spec import TrainSpec
+
+_ADAPTER = "default"
+_ALPHA_PER_RANK = 2
+
+
+def lora_targets(model: nn.Module, anatomy: Anatomy) -> list[str]:
+    """The layers to adapt, among those whose weights are held."""
+    return [
+        path
+        for path, module in model.named_modules()
+        if anatomy.block_of(path) is not None
+        and isinstance(module, nn.Linear | Conv1D)
+        and isinstance(module.weight, nn.Parameter)
+    ]
+
+
+def lora_config(model: nn.Module, targets: list[str], spec: TrainSpec) -> LoraConfig:
+    return LoraConfig(
+        r=spec.rank,
+        lora_alpha=_ALPHA_PER_RANK * spec.rank,
+        lora_dropout=spec.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+
+
+def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
+    """Freeze the model and adapt it in place. None if it holds no block."""
+    model.requires_grad_(False)
+    targets = lora_targets(model, anatomy)
+    if not targets:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the tied head, which a stage may not even hold
+        tuner = LoraModel(model, lora_config(model, targets, spec), _ADAPTER)
+    model.eval()
+    for path in targets:
+        down = model.get_submodule(path).lora_A[_ADAPTER].weight
+        down.data.copy_(initial_lora_a(path, down.shape, spec.seed))
+    return tuner
+
+
+def initial_lora_a(path: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """PEFT's distribution, drawn by layer name so that the cut does not change it."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "lora", path))
+    bound = 1 / math.sqrt(shape[1])
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def adapter_key(parameter: str) -> str:
+    """The name that a parameter has in PEFT's adapter file."""
+    return "base_model.model." + parameter.replace(f".{_ADAPTER}.", ".")

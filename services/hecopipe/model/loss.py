@@ -1,0 +1,45 @@
+"""The head and the loss, a chunk of tokens at a time: logits are a stage's largest tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from hecopipe.model.cut import CutModel
+
+_LOGITS_PER_CHUNK = 1 << 24
+
+
+def head_loss(
+    model: CutModel,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    precision: Callable[[], AbstractContextManager[object]],
+    gradient_scale: float | None,
+) -> tuple[float, torch.Tensor | None]:
+    """The loss summed over targets that are not negative.
+
+    With a `gradient_scale`, also the gradient of that many times the loss: returned for `hidden`,
+    and added to the head's own parameters.
+    """
+    flat, targets = hidden.detach().flatten(0, 1), targets.flatten()
+    gradient = None if gradient_scale is None else torch.zeros_like(flat)
+    total = torch.zeros((), dtype=torch.float64, device=flat.device)
+    positions = (targets >= 0).nonzero().squeeze(1)
+    chunk_tokens = max(1, _LOGITS_PER_CHUNK // model.model.config.vocab_size)
+    chunks = positions.chunk(-(-len(positions) // chunk_tokens)) if len(positions) else ()
+    for chunk in chunks:
+        inputs = flat[chunk].requires_grad_(gradient is not None)
+        with precision():
+            logits = model.logits(inputs)
+        loss = cross_entropy(logits.float(), targets[chunk], reduction="sum")
+        del logits
+        total += loss.detach()
+        if gradient is not None and gradient_scale is not None:
+            (loss * gradient_scale).backward()
+            assert inputs.grad is not None
+            gradient[chunk] = inputs.grad
+    return float(total), None if gradient is None else gradient.view_as(hidden)

@@ -1,0 +1,98 @@
+"""Proving on a tiny copy that an architecture survives being cut, before a job relies on it."""
+
+from __future__ import annotations
+
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from hecopipe.errors import InputError, describe
+from hecopipe.model.anatomy import Anatomy, study, tiny_model
+from hecopipe.model.cut import CutModel
+from hecopipe.model.loading import load_segments
+from hecopipe.plan import Segment
+
+_CPU = torch.device("cpu")
+_TOLERANCE = 1e-4
+_ROW_TOKENS = 12
+
+
+def checked_anatomy(config: PreTrainedConfig) -> Anatomy:
+    """The anatomy of an architecture that passes; an InputError that names one that does not."""
+    try:
+        whole = tiny_model(config)
+        anatomy = study(whole)
+        _check(whole, anatomy)
+    except Exception as error:
+        cause = str(error) if isinstance(error, _MismatchError) else describe(error)
+        raise InputError(
+            f"the architecture {config.model_type!r} cannot be split into stages ({cause}): "
+            "choose a model of another family"
+        ) from error
+    return anatomy
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _check(whole: Any, anatomy: Anatomy) -> None:
+    generator = torch.Generator().manual_seed(0)
+    length = min(_ROW_TOKENS, getattr(whole.config, "max_position_embeddings", 0) or _ROW_TOKENS)
+    tokens = torch.randint(whole.config.vocab_size, (2, max(2, length)), generator=generator)
+    logits = whole(input_ids=tokens, use_cache=False).logits
+    probe = torch.randn(logits.shape, generator=generator).flatten(0, 1)
+    logits.flatten(0, 1).backward(probe)
+
+    parts = _load_in_parts(whole, anatomy)
+    # Every cut is tried, whichever the planner will choose.
+    spans = [(0, 0), *pairwise(range(anatomy.blocks + 1))]
+    owners = [parts[0], *(parts[1 + start % 2] for start, _ in spans[1:])]
+    hops: list[tuple[torch.Tensor, torch.Tensor]] = []
+    inputs = tokens
+    for part, (start, end) in zip(owners, spans, strict=True):
+        output = part.hidden(inputs, start, end)
+        inputs = output.detach().requires_grad_()
+        hops.append((output, inputs))
+    staged = parts[-1].logits(inputs.flatten(0, 1))
+    _compare(staged, logits.flatten(0, 1), "its stages give other logits than the whole model")
+
+    staged.backward(probe)
+    for output, received in reversed(hops):
+        output.backward(received.grad)
+    expected = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
+    largest = max(each.abs().max() for each in expected.values())
+    for part in parts:
+        for name, parameter in part.model.named_parameters():
+            if parameter.grad is not None:
+                expected[name] = expected.get(name, 0) - parameter.grad
+    if not all(left.abs().max() <= _TOLERANCE * largest for left in expected.values()):
+        raise _MismatchError("its stages give other gradients than the whole model")
+
+    # Rows are padded on the right and get no mask.
+    shorter = whole(input_ids=tokens[:, :-1], use_cache=False).logits
+    _compare(shorter, logits[:, :-1], "a token's output depends on later tokens")
+
+
+def _load_in_parts(whole: Any, anatomy: Anatomy) -> list[CutModel]:
+    """The embedding, the even blocks, the odd blocks and the head: no block has its neighbours."""
+    last = anatomy.blocks
+    holdings = [
+        [Segment("", 0, 0, embeds=True)],
+        [Segment("", block, block + 1) for block in range(0, last, 2)],
+        [Segment("", block, block + 1) for block in range(1 % last, last, 2)],
+        [Segment("", last, last, head=True)],
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        whole.save_pretrained(folder)
+        models = [load_segments(Path(folder), whole.config, anatomy, h, _CPU) for h in holdings]
+    return [CutModel(model, anatomy) for model in models]
+
+
+def _compare(got: torch.Tensor, expected: torch.Tensor, problem: str) -> None:
+    if not (got - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+        raise _MismatchError(problem)

@@ -1,0 +1,37 @@
+"""A model's tokenizer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from hecopipe.errors import InputError, describe
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise InputError(f"the model's tokenizer does not load: {describe(error)}") from error
+        # Without its files transformers makes up a tokenizer that knows only the special tokens.
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
+            raise InputError("the model has no tokenizer: save tokenizer.json beside config.json")
+
+    def encode(self, text: str) -> list[int]:
+        """Text stays text, even where it spells a special token."""
+        ids: list[int] = self._tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        if ids and max(ids) >= self._vocabulary:
+            raise InputError(
+                f"the tokenizer gives token {max(ids)}, but the model has only {self._vocabulary}: "
+                "is it another model's tokenizer?"
+            )
+        return ids
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)

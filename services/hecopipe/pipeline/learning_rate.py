@@ -1,0 +1,14 @@
+"""The learning rate over a run."""
+
+import math
+
+FINAL_SHARE = 0.1
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup_steps: int | None) -> float:
+    """Linear warm-up to `peak`, then a cosine down to a tenth of it. Steps count from 1."""
+    warmup = min(steps // 10, 100) if warmup_steps is None else warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - warmup - 1) / max(1, steps - warmup - 1)
+    return peak * (FINAL_SHARE + (1 - FINAL_SHARE) * (1 + math.cos(math.pi * progress)) / 2)

@@ -1,0 +1,107 @@
+"""The settings of a training job, validated once for the client and the services alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from hecopipe.errors import InputError
+
+CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
+CarrierName = Literal["auto", "grpc", "udp"]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
+Bits = Annotated[float, Field(ge=0.5, le=12)]
+
+DEFAULT_SEQ_LEN = 128
+DEFAULT_LORA_RANK = 8
+DEFAULT_ACTIVATION_BITS = 3.6
+DEFAULT_GRADIENT_BITS = 2.2
+
+
+class TrainSpec(BaseModel):
+    """None stands for a default that depends on other settings, the model or the cluster."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    steps: Count | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    batch_size: Count = 8
+    microbatches: Count | None = None
+    seq_len: Count | None = None
+    lr: Annotated[float, Field(ge=0)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    full: bool = False
+    lora_rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    warmup_steps: CountOrZero | None = None
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    clip_norm: Annotated[float, Field(ge=0)] = 1.0
+    stages: Count | None = None
+    split: tuple[CountOrZero, ...] = ()
+    codec: CodecName = "adaptive"
+    activation_bits: Bits | None = None
+    gradient_bits: Bits | None = None
+    compute: Literal["auto", "fp32"] = "auto"
+    carrier: CarrierName = "auto"
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> TrainSpec:
+        if self.steps and self.epochs:
+            raise ValueError("give --steps or --epochs, not both")
+        if self.full and (self.lora_rank or self.lora_dropout):
+            raise ValueError("--full trains no adapter: leave out --lora-rank and --lora-dropout")
+        if self.microbatches and self.microbatches > self.batch_size:
+            raise ValueError(
+                f"--microbatches {self.microbatches} is more than the {self.batch_size} rows "
+                "of a batch: lower it, or raise --batch-size"
+            )
+        if self.split and self.stages not in (None, len(self.split)):
+            raise ValueError(f"--split names {len(self.split)} stages, but --stages {self.stages}")
+        if 0 in self.split[1:-1]:
+            raise ValueError("in --split only the first and the last stage may have no blocks")
+        if self.codec != "adaptive" and (self.activation_bits or self.gradient_bits):
+            raise ValueError(f"--codec {self.codec} has a fixed rate: leave out the --*-bits flags")
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self.lora_rank or DEFAULT_LORA_RANK
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 5e-5 if self.full else 5e-4
+
+    @property
+    def wanted_stages(self) -> int | None:
+        return len(self.split) or self.stages
+
+    def target_bits(self, *, backward: bool) -> float:
+        """Bits per value that the codec will spend on gradients, or on activations."""
+        if self.codec != "adaptive":
+            return {"fp32": 32, "bf16": 16, "int8": 8}[self.codec]
+        if backward:
+            return self.gradient_bits or DEFAULT_GRADIENT_BITS
+        return self.activation_bits or DEFAULT_ACTIVATION_BITS
+
+
+def parse_spec(options: Mapping[str, Any]) -> TrainSpec:
+    try:
+        return TrainSpec.model_validate(options)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def explain(error: ValidationError) -> str:
+    """The first problem, in terms of the command line's flags."""
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        return problem["msg"].removeprefix("Value error, ")
+    flag = "--" + str(problem["loc"][0]).replace("_", "-")
+    if problem["type"] == "extra_forbidden":
+        return f"there is no option {flag}"
+    return f"{flag} {problem['input']!r}: {problem['msg'].removeprefix('Input ')}"

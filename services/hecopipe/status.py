@@ -1,0 +1,113 @@
+"""What services say about themselves. scheduler.proto and common.proto explain each field."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hecopipe.errors import InputError
+from hecopipe.files import FileRef
+from hecopipe.plan import Plan
+
+
+def check_node_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]{0,99}", name):
+        raise InputError(
+            f"{name!r} is not a node name: use up to 100 letters, digits, spaces, '.', '-' or '_'"
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class LinkStats:
+    peer: str = ""
+    carrier: str = ""
+    queue_messages: int = 0
+    queue_bytes: int = 0
+    queue_wait_s: float = 0.0
+    queue_message_s: float = 0.0
+    rate_mbit: float = 0.0
+    rtt_s: float = 0.0
+    loss: float = 0.0
+    delivered_bytes: int = 0
+    repair_bytes: int = 0
+    silent_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    address: str
+    incarnation: int
+    device: str
+    threads: int
+    epoch: int = 0
+    progress: int = 0
+    weight_bytes: int = 0
+    links: tuple[LinkStats, ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    info: NodeInfo
+    state: str
+    silent_s: float
+
+
+class JobState(IntEnum):
+    QUEUED = 1
+    CHECKING = 2
+    PREPARING = 3
+    WAITING = 4
+    LOADING = 5
+    EVALUATING = 6
+    TRAINING = 7
+    EXPORTING = 8
+    DONE = 9
+    FAILED = 10
+    STOPPED = 11
+
+    @property
+    def is_final(self) -> bool:
+        return self in (JobState.DONE, JobState.FAILED, JobState.STOPPED)
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    model: str
+    state: JobState = JobState.QUEUED
+    detail: str = ""
+    bad_input: bool = False
+    step: int = 0
+    steps: int = 0
+    plan: Plan | None = None
+    results: tuple[FileRef, ...] = ()
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    loss: float
+    tokens: int
+    seconds: float
+    lr: float
+    grad_norm: float
+    activation_bits: float
+    gradient_bits: float
+    wire_bytes: int
+    queue_depth: float
+
+
+@dataclass(frozen=True)
+class JobUpdate:
+    job: JobStatus
+    steps: tuple[StepMetrics, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    nodes: tuple[NodeStatus, ...]
+    jobs: tuple[JobStatus, ...]

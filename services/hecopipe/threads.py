@@ -1,0 +1,49 @@
+"""The one thread on which a service does what is too heavy for its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class ComputeThread:
+    """Runs tasks in order. When there is none it calls `background`, for as long as that returns
+    True. It is a daemon, so a long task never holds up the service's exit."""
+
+    def __init__(self, background: Callable[[], bool] = lambda: False) -> None:
+        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._background = background
+        self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def post(self, task: Callable[[], object]) -> None:
+        """For a task that does not raise."""
+        self._tasks.put(task)
+
+    async def call(self, task: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(task())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.post(run)
+        return await asyncio.wrap_future(future)
+
+    def _run(self) -> None:
+        while True:
+            if not self._tasks.empty() or not self._background():
+                self._tasks.get()()

@@ -1,0 +1,48 @@
+"""AdamW over one node's share of the parameters, clipped by the whole model's norm."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import torch
+from torch import nn
+
+from hecopipe.spec import TrainSpec
+
+
+class StageOptimizer:
+    def __init__(self, model: nn.Module, spec: TrainSpec) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._clip_norm = spec.clip_norm
+        matrices = [p for p in self.parameters.values() if p.ndim > 1]
+        vectors = [p for p in self.parameters.values() if p.ndim <= 1]
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": matrices, "weight_decay": spec.weight_decay},
+                {"params": vectors, "weight_decay": 0.0},
+            ],
+            fused=True,
+        )
+
+    def grad_square(self, leave_out: Container[str] = ()) -> float:
+        gradients = [
+            p.grad
+            for name, p in self.parameters.items()
+            if p.grad is not None and name not in leave_out
+        ]
+        if not gradients:
+            return 0.0
+        return float(torch.stack([each.norm() for each in gradients]).double().square().sum())
+
+    def step(self, lr: float, grad_norm: float) -> None:
+        if self._clip_norm and grad_norm > self._clip_norm:
+            for parameter in self.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(self._clip_norm / (grad_norm + 1e-6))
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+        self.discard_gradients()
+
+    def discard_gradients(self) -> None:
+        self._adamw.zero_grad()
