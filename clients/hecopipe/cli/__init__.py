@@ -1,0 +1,1 @@
+"""The `hecopipe` command. Modules here import little at the top, so that --help is quick."""

@@ -1,0 +1,3 @@
+from hecopipe.cli.main import main
+
+main()

@@ -1,0 +1,52 @@
+"""The command's entry point: its subcommands, and how errors end it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from hecopipe.cli import services, status, train
+from hecopipe.cli.terminal import report_error
+from hecopipe.errors import HecopipeError
+
+app = typer.Typer(
+    help="Fine-tune a language model across a few small devices, over bad Wi-Fi.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(train.train)
+app.command()(services.scheduler)
+app.command()(services.node)
+app.command()(status.status)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("hecopipe"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats what our errors say
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children exec at once
+    try:
+        app(prog_name="hecopipe")
+    except (HecopipeError, OSError) as error:
+        sys.exit(report_error(error))

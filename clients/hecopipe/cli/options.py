@@ -1,0 +1,77 @@
+"""Options that several commands share, and reading options from a file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hecopipe.errors import InputError
+
+
+class Device(str, Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def service_option(name: str, explanation: str, **settings: Any) -> Any:
+    """An option that is also an environment variable."""
+    variable = "HECOPIPE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=explanation, **settings)
+
+
+Insecure = Annotated[
+    bool, service_option("insecure", "Allow plaintext connections beyond this machine.")
+]
+SchedulerAddress = Annotated[
+    str, service_option("scheduler", "The scheduler's address.", metavar="HOST:PORT")
+]
+
+# A flag also overrides the file's settings that it contradicts.
+_DISPLACES = {
+    "steps": ("epochs",),
+    "epochs": ("steps",),
+    "full": ("lora_rank", "lora_dropout"),
+    "lora_rank": ("full",),
+    "stages": ("split",),
+    "split": ("stages",),
+    "codec": ("activation_bits", "gradient_bits"),
+}
+
+
+def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
+    """The file's options, under the flags that were given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    options = _read_config(path) if path else {}
+    for name in options.keys() - flags.keys():
+        raise InputError(f"{path}: there is no option {name!r}; see `hecopipe train --help`")
+    for name, value in given.items():
+        if options.get(name) != value and value != "adaptive":
+            for displaced in _DISPLACES.get(name, ()):
+                options.pop(displaced, None)
+    return options | given
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    from hecopipe.data.text import decode_text
+
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        table = tomllib.loads("".join(decode_text(path, str(path))))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    options = {name.replace("-", "_"): value for name, value in table.items()}
+    if len(options) < len(table):
+        raise InputError(f"{path} gives one option twice, once with '-' and once with '_'")
+    return options

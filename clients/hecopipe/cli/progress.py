@@ -1,0 +1,83 @@
+"""What a run shows on standard error: a bar on a terminal, plain lines anywhere else."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from hecopipe.cli.terminal import printable
+from hecopipe.status import JobState, JobUpdate, StepMetrics
+
+_LINE_EVERY_S = 5.0
+_RECENT_STEPS = 20
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._recent: deque[StepMetrics] = deque(maxlen=_RECENT_STEPS)
+        self._phase, self._printed_at = "", -math.inf
+        self._bar: Progress | None = None
+        if sys.stderr.isatty():
+            self._bar = Progress(
+                SpinnerColumn(),
+                BarColumn(bar_width=16),
+                TextColumn("{task.description}", markup=False),
+                console=Console(stderr=True),
+                transient=True,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task("starting", total=None)
+            self._bar.start()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def on_update(self, update: JobUpdate) -> None:
+        job = update.job
+        self._recent.extend(update.steps)
+        if update.steps:
+            self._show("training", self._describe_steps(job.steps), job.step, job.steps)
+        for note in update.notes:
+            self._print(note)
+        is_quiet = job.state.is_final or (job.state is JobState.TRAINING and job.step)
+        if job.detail and job.detail != self._phase and not is_quiet:
+            self._show(job.detail, job.detail, job.step, job.steps or None)
+
+    def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None:
+        text = f"{what} {done_bytes / 1e6:,.1f} of {total_bytes / 1e6:,.1f} MB"
+        self._show(what, text, done_bytes, total_bytes)
+
+    def _describe_steps(self, steps: int) -> str:
+        first, last = self._recent[0], self._recent[-1]
+        if last.seconds > first.seconds:
+            seconds, count = last.seconds - first.seconds, last.step - first.step
+            tokens = sum(step.tokens for step in self._recent) - first.tokens
+        else:
+            seconds, count, tokens = last.seconds, last.step, last.tokens
+        left = timedelta(seconds=round((steps - last.step) * seconds / count))
+        return (
+            f"step {last.step}/{steps}  loss {last.loss:.3f}  "
+            f"{tokens / seconds:,.0f} tokens/s  {left} left"
+        )
+
+    def _show(self, phase: str, text: str, done: int, total: int | None) -> None:
+        is_new, self._phase = phase != self._phase, phase
+        now = time.monotonic()
+        if self._bar:
+            self._bar.reset(self._task, description=printable(text), completed=done, total=total)
+        elif is_new or done in (1, total) or now - self._printed_at > _LINE_EVERY_S:
+            self._printed_at = now
+            self._print(text)
+
+    def _print(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.out(printable(text), highlight=False)
+        else:
+            print(printable(text), file=sys.stderr, flush=True)

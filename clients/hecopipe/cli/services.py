@@ -1,0 +1,112 @@
+"""`hecopipe scheduler` and `hecopipe node`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hecopipe.cli.options import Device, Insecure, SchedulerAddress, service_option
+from hecopipe.errors import InputError
+from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address
+
+Listen = Annotated[
+    str, service_option("listen", "Where to listen; port 0 takes a free one.", metavar="HOST:PORT")
+]
+State = Annotated[
+    Path | None,
+    service_option(
+        "state", "Where to keep files.", metavar="DIR", show_default="~/.local/state/hecopipe"
+    ),
+]
+ModelDirs = Annotated[
+    list[Path] | None,
+    service_option(
+        "model-dir",
+        "A model folder on this machine, used instead of a transfer where it matches. Repeatable.",
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+    ),
+]
+ExitWithParent = Annotated[bool, typer.Option("--exit-with-parent", hidden=True)]
+
+
+def scheduler(
+    listen: Listen = DEFAULT_SCHEDULER,
+    state: State = None,
+    model_dir: ModelDirs = None,
+    insecure: Insecure = False,
+    exit_with_parent: ExitWithParent = False,
+) -> None:
+    """Run the scheduler, which plans and drives jobs. One per cluster."""
+    from hecopipe.cli.serve import serve
+    from hecopipe.scheduler.service import Scheduler, SchedulerSettings
+
+    settings = SchedulerSettings(
+        listen=Address.parse(listen, insecure=insecure),
+        state=_state_folder(state, "scheduler"),
+        model_dirs=tuple(model_dir or ()),
+        insecure=insecure,
+    )
+    serve(lambda: Scheduler(settings), exit_with_parent=exit_with_parent)
+
+
+def node(
+    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
+    listen: Listen = "127.0.0.1:0",
+    advertise: Annotated[
+        str | None,
+        service_option(
+            "advertise",
+            "Where the others reach this node.",
+            metavar="HOST:PORT",
+            show_default="--listen, with this machine's address for 0.0.0.0",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None,
+        service_option(
+            "name", "Nodes take stages in the order of their names.", show_default="HOSTNAME-PORT"
+        ),
+    ] = None,
+    device: Annotated[Device, service_option("device", "What to compute on.")] = Device.auto,
+    threads: Annotated[
+        int | None,
+        service_option("threads", "Threads to compute with.", min=1, show_default="all cores"),
+    ] = None,
+    state: State = None,
+    model_dir: ModelDirs = None,
+    insecure: Insecure = False,
+    exit_with_parent: ExitWithParent = False,
+) -> None:
+    """Run a node, which computes a stage. One per device."""
+    from hecopipe.cli.serve import serve
+    from hecopipe.node.node import Node, NodeSettings
+
+    settings = NodeSettings(
+        scheduler=Address.parse(scheduler, insecure=insecure),
+        listen=Address.parse(listen, insecure=insecure),
+        advertise=Address.parse(advertise, insecure=insecure) if advertise else None,
+        state=_state_folder(state, "node"),
+        name=name,
+        device=device.value,
+        threads=threads,
+        model_dirs=tuple(model_dir or ()),
+        insecure=insecure,
+    )
+    serve(lambda: Node(settings), exit_with_parent=exit_with_parent)
+
+
+def _state_folder(given: Path | None, service: str) -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    folder = given or home / "hecopipe" / service
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot use --state {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write to --state {folder}")
+    return folder

@@ -1,0 +1,18 @@
+"""Writing text that came from users or peers."""
+
+from __future__ import annotations
+
+import sys
+
+from hecopipe.errors import HecopipeError, describe
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def report_error(error: BaseException) -> int:
+    """Print it, and return the exit status."""
+    print(f"error: {printable(describe(error))}", file=sys.stderr, flush=True)
+    return error.exit_status if isinstance(error, HecopipeError) else 1

@@ -1,0 +1,120 @@
+"""`hecopipe train`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hecopipe.cli.options import merge_config, service_option
+from hecopipe.cli.terminal import printable
+
+
+def _option(explanation: str, metavar: str, default: str | None = None) -> Any:
+    """Every option is None unless it is given, so that --config can fill it in."""
+    return typer.Option(help=explanation, metavar=metavar, show_default=default or False)
+
+
+def _flag(name: str, explanation: str) -> Any:
+    return typer.Option(f"--{name}", help=explanation)
+
+
+def train(
+    context: typer.Context,
+    model: Annotated[str | None, _option("A Hugging Face name, or a folder.", "NAME|DIR")] = None,
+    data: Annotated[Path | None, _option("A text file to train on.", "PATH")] = None,
+    out: Annotated[Path | None, _option("Where the results go.", "DIR")] = None,
+    eval_data: Annotated[
+        Path | None, _option("A text file for the held-out loss.", "PATH", "the end of --data")
+    ] = None,
+    steps: Annotated[int | None, _option("Optimizer steps.", "N")] = None,
+    epochs: Annotated[float | None, _option("Passes over the data.", "E", "1")] = None,
+    batch_size: Annotated[int | None, _option("Rows per optimizer step.", "N", "8")] = None,
+    microbatches: Annotated[
+        int | None, _option("Parts that a batch travels in.", "N", "two per stage")
+    ] = None,
+    seq_len: Annotated[int | None, _option("Tokens per row.", "N", "128")] = None,
+    lr: Annotated[
+        float | None, _option("Peak learning rate.", "X", "5e-4; 5e-5 with --full")
+    ] = None,
+    warmup_steps: Annotated[
+        int | None, _option("Steps up to the peak.", "N", "a tenth, at most 100")
+    ] = None,
+    weight_decay: Annotated[float | None, _option("AdamW's, on matrices.", "X", "0.01")] = None,
+    clip_norm: Annotated[float | None, _option("Largest gradient norm; 0: any.", "X", "1")] = None,
+    seed: Annotated[int | None, _option("For data order and LoRA's start.", "N", "0")] = None,
+    lora_rank: Annotated[int | None, _option("The adapter's rank.", "R", "8")] = None,
+    lora_dropout: Annotated[float | None, _option("The adapter's dropout.", "P", "0")] = None,
+    full: Annotated[bool | None, _flag("full", "Train all weights, with no adapter.")] = None,
+    stages: Annotated[
+        int | None, _option("Nodes to split the model over.", "N", "4; on a cluster, all")
+    ] = None,
+    split: Annotated[
+        str | None, _option("Blocks per stage.", "N,N,...", "balanced by measured cost")
+    ] = None,
+    codec: Annotated[
+        str | None, _option("How tensors travel.", "adaptive|fp32|bf16|int8", "adaptive")
+    ] = None,
+    activation_bits: Annotated[
+        float | None, _option("Bits per value for the adaptive codec.", "X", "3.6")
+    ] = None,
+    gradient_bits: Annotated[float | None, _option("The same, for gradients.", "X", "2.2")] = None,
+    compute: Annotated[
+        str | None, _option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
+    ] = None,
+    scheduler: Annotated[
+        str | None, service_option("scheduler", "Use a running cluster.", metavar="HOST:PORT")
+    ] = None,
+    insecure: Annotated[
+        bool | None, service_option("insecure", "Allow plaintext beyond this machine.")
+    ] = None,
+    device: Annotated[
+        str | None, _option("What a local run computes on.", "auto|cpu|cuda", "auto")
+    ] = None,
+    threads: Annotated[
+        int | None, _option("Threads per stage in a local run.", "N", "an equal share")
+    ] = None,
+    overwrite: Annotated[bool | None, _flag("overwrite", "Replace a run in --out.")] = None,
+    config: Annotated[
+        Path | None, _option("These options in a file; flags win.", "FILE.toml")
+    ] = None,
+) -> None:
+    """Fine-tune a model on a text file. Needs --model, --data and --out."""
+    from hecopipe.cli.progress import ProgressDisplay
+    from hecopipe.cli.train_options import parse_options
+    from hecopipe.client import training
+    from hecopipe.client.inputs import Inputs
+
+    flags = {name: value for name, value in context.params.items() if name != "config"}
+    run, spec = parse_options(merge_config(flags, config))
+    where = run.where()
+    inputs = Inputs.find(run.model, run.data, run.eval_data)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        with closing(ProgressDisplay()) as display:
+            summary = training.train(inputs, spec, where, run.out, display, overwrite=run.overwrite)
+    except KeyboardInterrupt:
+        print("interrupted: the job is stopped, and no model was saved", file=sys.stderr)
+        raise typer.Exit(130) from None
+    _print_summary(summary, run.out)
+
+
+def _print_summary(summary: dict[str, Any], out: Path) -> None:
+    bits = summary["bits_per_value"]
+    print(f"held-out loss   {summary['eval_loss_before']:.4f} -> {summary['eval_loss']:.4f}")
+    print(
+        f"trained         {summary['steps']:,} steps, {summary['tokens']:,} tokens, "
+        f"{summary['tokens_per_s']:,.0f} tokens/s"
+    )
+    if bits["activations"]:
+        print(
+            f"between stages  {bits['activations']:.2f} bits per activation, "
+            f"{bits['gradients']:.2f} per gradient, {summary['wire_bytes'] / 1e6:,.1f} MB in all"
+        )
+    print(f"model           {printable(str(out / 'model'))}")

@@ -1,0 +1,1 @@
+"""Talking to a scheduler, and starting one for a local run. Knows no torch."""

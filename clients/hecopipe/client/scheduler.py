@@ -1,0 +1,135 @@
+"""A blocking client of hecopipe.v1.Scheduler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+
+from hecopipe.errors import HecopipeError, InputError
+from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
+from hecopipe.model_files import ModelRef
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.channel import CHANNEL_OPTIONS, target
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.rpc.errors import error_from_status
+from hecopipe.spec import TrainSpec
+from hecopipe.status import ClusterStatus, JobUpdate
+from hecopipe.v1 import scheduler_pb2 as pb
+from hecopipe.v1 import scheduler_pb2_grpc
+
+T = TypeVar("T")
+
+_ANSWER_TIMEOUT_S = 5.0
+_RECONNECT_FOR_S = 90.0
+_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+class SchedulerClient:
+    """`check` is called while a broken stream is retried; it raises if that is hopeless."""
+
+    def __init__(self, address: Address, check: Callable[[], None] = lambda: None) -> None:
+        self._address, self._check = address, check
+        self._channel = grpc.insecure_channel(target(address), options=CHANNEL_OPTIONS)
+        self._stub = scheduler_pb2_grpc.SchedulerStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def status(self) -> ClusterStatus:
+        try:
+            response = self._stub.GetStatus(pb.GetStatusRequest(), timeout=_ANSWER_TIMEOUT_S)
+        except grpc.RpcError:
+            raise InputError(
+                f"no scheduler answers at {self._address}: start one with `hecopipe scheduler`, "
+                "or correct --scheduler"
+            ) from None
+        return from_message(ClusterStatus, response)
+
+    def upload(self, files: Mapping[FileRef, Path], on_bytes: Callable[[int, int], None]) -> None:
+        """Send those that the scheduler lacks. `on_bytes` gets the bytes sent, and the total."""
+        request = pb.FindMissingFilesRequest(files=to_fields(list(files)))
+        with self._calling():
+            missing = [from_message(FileRef, f) for f in self._stub.FindMissingFiles(request).files]
+        total, sent = sum(file.size for file in missing), 0
+
+        def pieces(file: FileRef) -> Iterator[pb.UploadFileRequest]:
+            yield pb.UploadFileRequest(file=to_fields(file))
+            with files[file].open("rb") as source:
+                while data := source.read(PIECE_BYTES):
+                    yield pb.UploadFileRequest(data=data)
+                    on_bytes(sent + source.tell(), total)
+
+        for file in missing:
+            list(self._resuming(lambda file=file: iter([self._stub.UploadFile(pieces(file))])))  # type: ignore[misc]
+            sent += file.size
+
+    def submit(
+        self, model: ModelRef, data: FileRef, eval_data: FileRef | None, spec: TrainSpec
+    ) -> str:
+        request = pb.SubmitJobRequest(
+            model=to_fields(model),
+            data=to_fields(data),
+            eval_data=to_fields(eval_data),
+            spec=to_fields(spec),
+        )
+        with self._calling():
+            return str(self._stub.SubmitJob(request).job_id)
+
+    def watch(self, job_id: str) -> Iterator[JobUpdate]:
+        """Every step and note once, until the job has ended."""
+        request = pb.WatchJobRequest(job_id=job_id)
+        for response in self._resuming(lambda: self._stub.WatchJob(request)):
+            request.known_steps += len(response.steps)
+            request.known_notes += len(response.notes)
+            yield from_message(JobUpdate, response)
+
+    def download(
+        self, job_id: str, file: FileRef, path: Path, on_bytes: Callable[[int], None]
+    ) -> None:
+        request = pb.DownloadFileRequest(job_id=job_id, name=file.name)
+        with closing(PartialFile(file, path)) as partial:
+            for response in self._resuming(lambda: self._stub.DownloadFile(request)):
+                partial.write(request.offset, response.data)
+                request.offset = partial.received
+                on_bytes(partial.received)
+            partial.finish()
+
+    def stop(self, job_id: str) -> None:
+        with self._calling():
+            self._stub.StopJob(pb.StopJobRequest(job_id=job_id), timeout=_ANSWER_TIMEOUT_S)
+
+    def delete(self, job_id: str) -> None:
+        with self._calling():
+            self._stub.DeleteJob(pb.DeleteJobRequest(job_id=job_id), timeout=_ANSWER_TIMEOUT_S)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            if error.code() in (*_BROKEN, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise HecopipeError(f"lost the scheduler at {self._address}") from None
+            raise error_from_status(error) from None
+
+    def _resuming(self, call: Callable[[], Iterator[T]]) -> Iterator[T]:
+        """A stream's messages, calling again whenever the connection breaks."""
+        broken_at = None
+        with self._calling():
+            while True:
+                try:
+                    for message in call():
+                        broken_at = None
+                        yield message
+                    return
+                except grpc.RpcError as error:
+                    broken_at = broken_at or time.monotonic()
+                    too_long = time.monotonic() - broken_at > _RECONNECT_FOR_S
+                    if error.code() not in _BROKEN or too_long:
+                        raise
+                time.sleep(0.25)
+                self._check()

@@ -1,0 +1,1 @@
+"""Messages between services. Knows the network, and no tensors."""

@@ -1,0 +1,95 @@
+"""One plan epoch's traffic, as one service sees it: typed messages and files, by peer name."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from hecopipe.errors import PeerError
+from hecopipe.files import PIECE_BYTES, FilePiece, FileRef, FileStore
+from hecopipe.link.endpoint import Endpoint, Link
+from hecopipe.link.file_inbox import FileInbox
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.envelope import Body, seal, unseal
+from hecopipe.spec import CarrierName
+from hecopipe.status import LinkStats
+
+_PIECES_AHEAD = 8
+
+
+class Exchange:
+    """`on_message` gets the sender, the message, and what to call once it takes up no room."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        epoch: int,
+        addresses: Mapping[str, Address],
+        carrier: CarrierName,
+        store: FileStore,
+        on_message: Callable[[str, Body, Callable[[], None]], None],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self._endpoint, self._epoch = endpoint, epoch
+        self._addresses, self._carrier = addresses, carrier
+        self._on_message, self._on_error = on_message, on_error
+        self._links: dict[str, Link] = {}
+        self.files = FileInbox(store, on_error)
+        endpoint.on_message = self._receive
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a link holds so much that the sender should pause. Any thread may ask."""
+        return any(link.is_full for link in tuple(self._links.values()))
+
+    @property
+    def wire_bytes(self) -> int:
+        return self._endpoint.wire_bytes
+
+    def connect(self, peer: str) -> Link:
+        if peer not in self._links:
+            self._links[peer] = self._endpoint.open(peer, self._addresses[peer], self._carrier)
+        return self._links[peer]
+
+    def send(self, peer: str, body: Body) -> asyncio.Future[None]:
+        """The future ends on delivery. A failure also goes to `on_error`."""
+        delivered = self.connect(peer).send(seal(self._epoch, body), 0)
+        delivered.add_done_callback(self._check_delivery)
+        return delivered
+
+    async def send_file(self, peer: str, path: Path, file: FileRef) -> None:
+        sending: list[asyncio.Future[None]] = []
+        with path.open("rb") as source:
+            for offset in range(0, max(1, file.size), PIECE_BYTES):
+                data = await asyncio.to_thread(source.read, PIECE_BYTES)
+                sending.append(self.send(peer, FilePiece(file, offset, data)))
+                if len(sending) >= _PIECES_AHEAD:
+                    await sending.pop(0)
+        await asyncio.gather(*sending)
+
+    def stats(self) -> tuple[LinkStats, ...]:
+        return tuple(link.stats() for link in self._links.values())
+
+    def close(self) -> None:
+        self._endpoint.on_message = None
+        for link in self._links.values():
+            link.close()
+        self.files.close()
+
+    def _receive(self, sender: str, data: bytes, release: Callable[[], None]) -> None:
+        try:
+            body = unseal(self._epoch, data) if sender in self._addresses else None
+        except PeerError as error:
+            body = None
+            self._on_error(PeerError(f"{sender} sent {error}"))
+        if body is None:
+            release()
+        elif isinstance(body, FilePiece):
+            self.files.accept(body, release)
+        else:
+            self._on_message(sender, body, release)
+
+    def _check_delivery(self, delivered: asyncio.Future[None]) -> None:
+        if not delivered.cancelled() and (error := delivered.exception()):
+            self._on_error(error)

@@ -1,0 +1,57 @@
+"""Putting files together from the pieces that arrive over links."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hecopipe.files import FilePiece, FileRef, FileStore, PartialFile
+
+
+class FileInbox:
+    def __init__(self, store: FileStore, on_error: Callable[[BaseException], None]) -> None:
+        self._store, self._on_error = store, on_error
+        self._arrived: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._disk = ThreadPoolExecutor(1, "disk")
+        self._partials: dict[str, PartialFile] = {}  # the disk thread's
+
+    def accept(self, piece: FilePiece, release: Callable[[], None]) -> None:
+        def written(future: asyncio.Future[bool]) -> None:
+            release()
+            if error := future.exception():
+                self._on_error(error)
+            elif future.result():
+                self._arrived[piece.file.sha256].set()
+
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(self._disk, self._write, piece).add_done_callback(written)
+
+    async def wait(self, file: FileRef) -> Path:
+        await self._arrived[file.sha256].wait()
+        return self._store.path(file)
+
+    def close(self) -> None:
+        self._disk.submit(self._drop_partials)
+        self._disk.shutdown(wait=False)
+
+    def _write(self, piece: FilePiece) -> bool:
+        """Whether that completed the file."""
+        key = piece.file.sha256
+        if self._store.path(piece.file).exists():
+            return True
+        if key not in self._partials:
+            self._partials[key] = self._store.begin(piece.file)
+        partial = self._partials[key]
+        partial.write(piece.offset, piece.data)
+        if partial.received < piece.file.size:
+            return False
+        partial.finish()
+        self._partials.pop(key).close()
+        return True
+
+    def _drop_partials(self) -> None:
+        for partial in self._partials.values():
+            partial.close()

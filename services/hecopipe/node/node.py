@@ -1,0 +1,174 @@
+"""A node: its parts, its registration with the scheduler, and its health."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import grpc
+
+from hecopipe.errors import HecopipeError, describe
+from hecopipe.files import FileStore
+from hecopipe.link import endpoint
+from hecopipe.node import stage_service
+from hecopipe.node.session import Assignment, Session
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.channel import open_channel
+from hecopipe.rpc.convert import to_fields
+from hecopipe.rpc.errors import error_from_status
+from hecopipe.rpc.server import Server
+from hecopipe.status import NodeInfo, check_node_name
+from hecopipe.threads import ComputeThread
+from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
+
+if TYPE_CHECKING:
+    from hecopipe.node.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_S = 1.0
+_HEARTBEAT_TIMEOUT_S = 4.0
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    scheduler: Address
+    listen: Address
+    state: Path
+    name: str | None = None
+    advertise: Address | None = None
+    device: str = "auto"
+    threads: int | None = None
+    model_dirs: tuple[Path, ...] = ()
+    insecure: bool = False
+
+
+class Node:
+    def __init__(self, settings: NodeSettings) -> None:
+        self.settings = settings
+        self._server = Server(settings.listen)
+        self.name = check_node_name(
+            settings.name or f"{socket.gethostname()}-{self._server.address.port}"
+        )
+        self._endpoint = endpoint.Endpoint(self.name, self._server)
+        self._store = FileStore(settings.state / "files", settings.model_dirs)
+        self._incarnation = secrets.randbits(53)
+        self._progress = 0
+        self._hardware: Hardware | None = None
+        self._session: Session | None = None
+        self.compute = ComputeThread(self._advance)
+        stage_service.StageService(self).add_to(self._server)
+
+    async def run(self, on_listening: Callable[[Address], None]) -> None:
+        """Serve until cancelled."""
+        await self._server.start([stage_service.SERVICE, endpoint.SERVICE])
+        try:
+            on_listening(self._server.address)
+            self._hardware = await self.compute.call(self._start_hardware)
+            await self._keep_registered()
+        finally:
+            self.leave()
+            await self._server.stop()
+
+    @property
+    def hardware(self) -> Hardware:
+        if self._hardware is None:
+            raise HecopipeError("the node is still starting")
+        return self._hardware
+
+    def join(self, assignment: Assignment) -> Session:
+        if self._session is None or self._session.epoch != assignment.epoch:
+            self.leave()
+            parts = self._endpoint, self.compute, self.hardware, self._store, self.settings.state
+            self._session = Session(assignment, *parts)
+        return self._session
+
+    def session(self, epoch: int) -> Session:
+        if self._session is None or self._session.epoch != epoch:
+            raise HecopipeError(f"epoch {epoch} is not open on this node")
+        return self._session
+
+    def leave(self, epoch: int | None = None) -> None:
+        if self._session is not None and epoch in (None, self._session.epoch):
+            self._session.close()
+            self._session = None
+
+    def _start_hardware(self) -> Hardware:
+        from hecopipe.node.hardware import Hardware
+
+        return Hardware(self.settings.device, self.settings.threads)
+
+    def _advance(self) -> bool:
+        session = self._session
+        worked = session is not None and session.advance()
+        self._progress += worked
+        return worked
+
+    async def _keep_registered(self) -> None:
+        scheduler, registered = self.settings.scheduler, None
+        while True:
+            # A new connection after each failure: the old one may be backing off for long.
+            async with open_channel(scheduler) as channel:
+                stub = scheduler_pb2_grpc.SchedulerStub(channel)
+                while not (problem := await self._beat(stub)):
+                    if not registered:
+                        log.info("registered as %s with the scheduler at %s", self.name, scheduler)
+                    registered = True
+                    await self._server.set_health(ready=True, alive=self.compute.is_alive)
+                    await asyncio.sleep(_HEARTBEAT_S)
+            if registered is not False:
+                log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
+            registered = False
+            await self._server.set_health(ready=False, alive=self.compute.is_alive)
+            await asyncio.sleep(_HEARTBEAT_S / 4)
+
+    async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
+        """What went wrong, if it is worth another try."""
+        try:
+            info = await self._info()
+            request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
+            response = await stub.Heartbeat(request, timeout=_HEARTBEAT_TIMEOUT_S)
+        except OSError as error:
+            return describe(error)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise error_from_status(error, "the scheduler refuses this node: ") from None
+            return error.code().name.lower().replace("_", " ")
+        if response.epoch != info.epoch:
+            self.leave(info.epoch)
+        return None
+
+    async def _info(self) -> NodeInfo:
+        address, session = await self._advertised(), self._session
+        return NodeInfo(
+            name=self.name,
+            address=str(address),
+            incarnation=self._incarnation,
+            device=self.hardware.device.type,
+            threads=self.hardware.threads,
+            epoch=session.epoch if session else 0,
+            progress=self._progress,
+            weight_bytes=session.weight_bytes if session else 0,
+            links=session.exchange.stats() if session else (),
+        )
+
+    async def _advertised(self) -> Address:
+        listening = self._server.address
+        if self.settings.advertise or not listening.is_wildcard:
+            return self.settings.advertise or listening
+        host = await asyncio.to_thread(_own_host_towards, self.settings.scheduler)
+        return Address(host, listening.port)
+
+
+def _own_host_towards(peer: Address) -> str:
+    """Connecting a UDP socket sends nothing, but makes the kernel choose the route."""
+    family, kind, _, _, where = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(where)
+        return str(probe.getsockname()[0])

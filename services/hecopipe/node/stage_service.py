@@ -1,0 +1,70 @@
+"""hecopipe.v1.Stage: where protobuf messages end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hecopipe.model_files import ModelRef
+from hecopipe.node.session import Assignment
+from hecopipe.pipeline.messages import SCHEDULER
+from hecopipe.plan import Plan
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.rpc.errors import Context, answering
+from hecopipe.rpc.server import Server
+from hecopipe.spec import TrainSpec
+from hecopipe.v1 import stage_pb2 as pb
+from hecopipe.v1 import stage_pb2_grpc
+
+if TYPE_CHECKING:
+    from hecopipe.node.node import Node
+
+SERVICE = "hecopipe.v1.Stage"
+
+
+class StageService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def add_to(self, server: Server) -> None:
+        stage_pb2_grpc.add_StageServicer_to_server(self, server.grpc)
+
+    async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.MeasureResponse:
+        async with answering(context):
+            hardware, spec = self._node.hardware, from_message(TrainSpec, request.spec)
+            costs = await self._node.compute.call(
+                lambda: hardware.measure(request.config_json, spec)
+            )
+            return pb.MeasureResponse(**to_fields(costs))
+
+    async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
+        async with answering(context):
+            settings = self._node.settings
+            addresses = {
+                name: Address.parse(text, insecure=settings.insecure)
+                for name, text in request.addresses.items()
+            }
+            assignment = Assignment(
+                request.epoch,
+                from_message(ModelRef, request.model),
+                from_message(TrainSpec, request.spec),
+                from_message(Plan, request.plan),
+                addresses | {SCHEDULER: settings.scheduler},
+            )
+            missing = await self._node.join(assignment).find_files()
+            return pb.OpenResponse(missing=to_fields(missing))
+
+    async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadResponse:
+        async with answering(context):
+            session = self._node.session(request.epoch)
+            compute = await session.load()
+            return pb.LoadResponse(weight_bytes=session.weight_bytes, compute=compute)
+
+    async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
+        async with answering(context):
+            file = await self._node.session(request.epoch).export()
+            return pb.ExportResponse(file=to_fields(file))
+
+    async def Close(self, request: pb.CloseRequest, context: Context) -> pb.CloseResponse:
+        self._node.leave(request.epoch)
+        return pb.CloseResponse()

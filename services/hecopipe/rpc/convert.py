@@ -1,0 +1,50 @@
+"""Protobuf messages to and from the plain classes that have the same field names."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from hecopipe.errors import InputError
+from hecopipe.spec import explain
+
+T = TypeVar("T")
+
+
+def to_fields(value: Any) -> Any:
+    """Nested dictionaries and lists, which a message's constructor takes and JSON can hold."""
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        return {name: to_fields(each) for name, each in vars(value).items()}
+    if isinstance(value, tuple | list) and value and not isinstance(value[0], int):
+        return [to_fields(each) for each in value]
+    return value
+
+
+def from_message(kind: type[T], message: Message) -> T:
+    try:
+        value: T = _adapter(kind).validate_python(_read(message))  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    return value
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _read(value: Any) -> Any:
+    if isinstance(value, Message):
+        return {
+            field.name: _read(getattr(value, field.name))
+            for field in value.DESCRIPTOR.fields
+            if not field.has_presence or value.HasField(field.name)
+        }
+    if isinstance(value, int | float | str | bytes):
+        return value
+    items = list(value)
+    return [_read(each) for each in items] if items and isinstance(items[0], Message) else items

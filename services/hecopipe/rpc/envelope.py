@@ -1,0 +1,43 @@
+"""Messages between services, to and from the bytes that a link carries."""
+
+from __future__ import annotations
+
+from google.protobuf.message import DecodeError
+
+from hecopipe.errors import InputError, PeerError
+from hecopipe.files import FilePiece
+from hecopipe.pipeline import messages
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.v1 import envelope_pb2
+
+Body = messages.StageInput | messages.Report | messages.Failure | FilePiece
+
+_KINDS: dict[str, type[Body]] = {
+    "round": messages.Round,
+    "tensor": messages.Tensor,
+    "tied_gradient": messages.TiedGradient,
+    "tally": messages.Tally,
+    "commit": messages.Commit,
+    "report": messages.Report,
+    "failure": messages.Failure,
+    "file_piece": FilePiece,
+}
+_FIELDS = {kind: field for field, kind in _KINDS.items()}
+
+
+def seal(epoch: int, body: Body) -> bytes:
+    fields = {_FIELDS[type(body)]: to_fields(body)}
+    return envelope_pb2.Envelope(epoch=epoch, **fields).SerializeToString()
+
+
+def unseal(epoch: int, data: bytes) -> Body | None:
+    """None for a message of another epoch, or of a kind that only a later version knows."""
+    try:
+        envelope = envelope_pb2.Envelope.FromString(data)
+        field = envelope.WhichOneof("body")
+        if envelope.epoch != epoch or field is None:
+            return None
+        body: Body = from_message(_KINDS[field], getattr(envelope, field))
+    except (DecodeError, InputError) as error:
+        raise PeerError(f"a message that cannot be read: {error}") from None
+    return body

@@ -1,0 +1,45 @@
+"""Expected errors across an RPC: to a status code on one side, and back on the other."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from hecopipe.errors import HecopipeError, InputError, PeerError, describe
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class NotFoundError(InputError):
+    pass
+
+
+_CODES = {
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    PeerError: grpc.StatusCode.DATA_LOSS,
+    HecopipeError: grpc.StatusCode.FAILED_PRECONDITION,
+}
+
+
+@asynccontextmanager
+async def answering(context: Context) -> AsyncIterator[None]:
+    """Turns whatever a handler raises into a status that says why."""
+    try:
+        yield
+    except Exception as error:
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+        if code is None:
+            log.exception("unexpected error")
+        await context.abort(code or grpc.StatusCode.INTERNAL, describe(error))
+
+
+def error_from_status(error: grpc.RpcError, prefix: str = "") -> HecopipeError:
+    kind = next((kind for kind, code in _CODES.items() if code == error.code()), HecopipeError)
+    return kind(f"{prefix}{error.details()}")

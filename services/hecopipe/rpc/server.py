@@ -1,0 +1,76 @@
+"""A gRPC server with health checks and reflection."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from collections.abc import Iterable
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from hecopipe.errors import InputError
+from hecopipe.rpc.address import Address
+
+# A health check under this name says only that the process works, whatever the network does.
+LIVENESS = "liveness"
+
+_OPTIONS = (
+    # With it, gRPC's default, a second server on a port would silently take half the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+class Server:
+    """Add servicers to `grpc`, then start."""
+
+    def __init__(self, listen: Address) -> None:
+        self.grpc = grpc.aio.server(options=_OPTIONS)
+        try:
+            port = self.grpc.add_insecure_port(str(listen))
+        except RuntimeError:
+            raise listen_error(listen, _bind_problem(listen)) from None
+        self.address = Address(listen.host, port)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._services: list[str] = []
+
+    async def start(self, services: Iterable[str]) -> None:
+        self._services = list(services)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+        await self.set_health(ready=False)
+        await self.grpc.start()
+
+    async def set_health(self, *, ready: bool, alive: bool = True) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        states = {LIVENESS: alive} | dict.fromkeys(("", *self._services), ready and alive)
+        for name, good in states.items():
+            await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self.grpc.stop(grace=0.2)
+
+
+def listen_error(listen: Address, problem: OSError | None) -> InputError:
+    if problem and problem.errno == errno.EADDRINUSE:
+        return InputError(f"port {listen.port} is in use on {listen.host}: choose another --listen")
+    cause = problem.strerror if problem else "gRPC refused it"
+    return InputError(f"cannot listen on {listen} ({cause}): choose another --listen")
+
+
+def _bind_problem(listen: Address) -> OSError | None:
+    """gRPC does not say why it could not bind."""
+    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+    try:
+        socket.create_server((listen.host, listen.port), family=family).close()
+    except OSError as error:
+        return error
+    return None

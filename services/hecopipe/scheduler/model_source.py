@@ -1,0 +1,31 @@
+"""Where a job's model is on the scheduler's disk: uploaded by the client, or from the hub."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hecopipe.files import FileStore, link_folder
+from hecopipe.model_files import ModelRef, list_model_files
+
+
+def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path:
+    """A folder with at least the configuration and the tokenizer. Quick, even for a large model."""
+    if model.files:
+        found = {file.name: store.find(file) for file in model.files}
+        return link_folder(job_folder / "base", {n: path for n, path in found.items() if path})
+    from hecopipe.model import hub
+
+    return hub.download(model.name, model.revision, weights=False)
+
+
+def complete(model: ModelRef, folder: Path) -> ModelRef:
+    """Get the weights into `folder` too, and say exactly which files a node must load."""
+    revision = ""
+    if not model.files:
+        from hecopipe.model import hub
+
+        revision = folder.name
+        hub.download(model.name, revision, weights=True)
+    files = list_model_files(folder, model.name)
+    needed = tuple(f for f in files if f.name == "config.json" or ".safetensors" in f.name)
+    return ModelRef(model.name, revision, needed)

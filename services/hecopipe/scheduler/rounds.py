@@ -1,0 +1,71 @@
+"""Feeding rounds to a pipeline, and collecting each node's report on them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from hecopipe.data.batches import count_targets, split_batch
+from hecopipe.data.rows import Row
+from hecopipe.pipeline.messages import ROUNDS_AHEAD, Report, Round
+from hecopipe.plan import Plan
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Sequence[Row]
+    step: int = 0
+    lr: float = 0.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    round: Round
+    reports: dict[str, Report]
+
+    @property
+    def loss_sum(self) -> float:
+        return sum(report.loss_sum for report in self.reports.values())
+
+
+class RoundFeeder:
+    """Stays several rounds ahead, so that no stage ever waits for the scheduler."""
+
+    def __init__(self, plan: Plan, microbatches: int, send: Callable[[str, Round], object]) -> None:
+        self._plan, self._microbatches, self._send = plan, microbatches, send
+        self._next_index = 0
+        self._reports: dict[int, dict[str, Report]] = defaultdict(dict)
+        self._reported = asyncio.Event()
+
+    def accept(self, node: str, report: Report) -> None:
+        if report.round < self._next_index:
+            self._reports[report.round][node] = report
+            self._reported.set()
+
+    async def run(self, batches: Iterable[Batch]) -> AsyncIterator[Outcome]:
+        running: deque[Round] = deque()
+        for batch in batches:
+            running.append(self._start(batch))
+            if len(running) == ROUNDS_AHEAD:
+                yield await self._finish(running.popleft())
+        while running:
+            yield await self._finish(running.popleft())
+
+    def _start(self, batch: Batch) -> Round:
+        microbatches = split_batch(batch.rows, self._microbatches)
+        work = Round(
+            self._next_index, batch.step, batch.lr, count_targets(batch.rows), microbatches
+        )
+        self._next_index += 1
+        first, last = self._plan.segments[0].node, self._plan.segments[-1].node
+        for node in self._plan.nodes:
+            self._send(node, work.trimmed(inputs=node == first, targets=node == last))
+        return work
+
+    async def _finish(self, work: Round) -> Outcome:
+        while len(self._reports[work.index]) < len(self._plan.nodes):
+            self._reported.clear()
+            await self._reported.wait()
+        return Outcome(work, self._reports.pop(work.index))

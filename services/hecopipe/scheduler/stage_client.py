@@ -1,0 +1,80 @@
+"""The scheduler's calls to one node's Stage service."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from hecopipe.errors import HecopipeError
+from hecopipe.files import FileRef
+from hecopipe.model_files import ModelRef
+from hecopipe.plan import LayerCosts, Plan
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.channel import open_channel
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.rpc.errors import error_from_status
+from hecopipe.scheduler.registry import GRACE_S, Member
+from hecopipe.spec import TrainSpec
+from hecopipe.v1 import stage_pb2 as pb
+from hecopipe.v1 import stage_pb2_grpc
+
+# A call that ran this long before it broke had reached the node.
+_WAS_CONNECTED_S = 25.0
+
+
+class StageClient:
+    def __init__(self, member: Member, epoch: int) -> None:
+        self.name, self._member, self._epoch = member.info.name, member, epoch
+
+    async def measure(self, config_json: str, spec: TrainSpec) -> LayerCosts:
+        request = pb.MeasureRequest(config_json=config_json, spec=to_fields(spec))
+        return from_message(LayerCosts, await self._call("Measure", request))
+
+    async def open(
+        self, model: ModelRef, spec: TrainSpec, plan: Plan, addresses: Mapping[str, Address]
+    ) -> list[FileRef]:
+        request = pb.OpenRequest(
+            epoch=self._epoch,
+            model=to_fields(model),
+            spec=to_fields(spec),
+            plan=to_fields(plan),
+            addresses={name: str(address) for name, address in addresses.items()},
+        )
+        missing = {file.sha256 for file in (await self._call("Open", request)).missing}
+        return [file for file in model.files if file.sha256 in missing]
+
+    async def load(self) -> tuple[int, str]:
+        response = await self._call("Load", pb.LoadRequest(epoch=self._epoch))
+        return response.weight_bytes, response.compute
+
+    async def export(self) -> FileRef:
+        response = await self._call("Export", pb.ExportRequest(epoch=self._epoch))
+        return from_message(FileRef, response.file)
+
+    async def close(self) -> None:
+        await self._call("Close", pb.CloseRequest(epoch=self._epoch))
+
+    async def _call(self, method: str, request: Message) -> Any:
+        """Every method is safe to repeat, so a broken connection only means another try."""
+        give_up_at = time.monotonic() + GRACE_S
+        while True:
+            started = time.monotonic()
+            try:
+                async with open_channel(self._member.address) as channel:
+                    return await getattr(stage_pb2_grpc.StageStub(channel), method)(request)
+            except grpc.RpcError as error:
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise error_from_status(error, f"node {self.name}: ") from None
+            if time.monotonic() - started > _WAS_CONNECTED_S:
+                give_up_at = time.monotonic() + GRACE_S
+            if time.monotonic() > give_up_at:
+                raise HecopipeError(
+                    f"the scheduler cannot reach node {self.name} at {self._member.address}: "
+                    "check that node's --listen and --advertise"
+                )
+            await asyncio.sleep(0.25)
