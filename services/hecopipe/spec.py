@@ -13,7 +13,7 @@ CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
 CarrierName = Literal["auto", "grpc", "udp"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
-Bits = Annotated[float, Field(ge=0.5, le=12)]
+Bits = Annotated[float, Field(ge=0.5, le=8)]
 
 DEFAULT_SEQ_LEN = 128
 DEFAULT_LORA_RANK = 8

@@ -66,6 +66,9 @@ def train(
     compute: Annotated[
         str | None, _option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
     ] = None,
+    carrier: Annotated[
+        str | None, _option("What carries the links.", "auto|grpc|udp", "auto")
+    ] = None,
     scheduler: Annotated[
         str | None, service_option("scheduler", "Use a running cluster.", metavar="HOST:PORT")
     ] = None,

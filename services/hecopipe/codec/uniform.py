@@ -22,8 +22,7 @@ from hecopipe.codec.rate import step_for_rate
 _SAMPLE_VALUES = 16384
 _MEDIAN_ROWS = 63
 _CENTRES_PER_STEP = 4
-# What the centres, and Huffman's whole-bit codes, add to the values' entropy.
-_BITS_PER_CENTRE = 6
+# What Huffman's whole-bit codes add to the values' entropy.
 _CODER_LOSS_BITS = 0.03
 # Plain random rounding of x has a variance near |x| * step, and with the dither taken out again
 # step^2 / 12. So taking it out pays for tokens above about a tenth of a step.
@@ -35,7 +34,7 @@ def write_centred(matrix: torch.Tensor, peak: float, bits: float) -> bytes:
     centre = matrix[_spread(rows, _MEDIAN_ROWS, matrix.device)].median(dim=0).values
     if rows < 8:
         centre.zero_()  # it would cost more than it saves
-    budget = max(bits / 2, bits - _CODER_LOSS_BITS - _BITS_PER_CENTRE / max(rows, 8))
+    budget = (bits - _CODER_LOSS_BITS) * rows / (rows + 1)  # the centres cost about one more row
     step = step_for_rate(_sample(matrix - centre), 0.0, budget, _least_step(peak))
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()
     levels = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step).round_()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,26 +54,37 @@ class Anatomy:
         return sorted({b for a, b in self.aliases.items() if (a in before) != (b in before)})
 
 
+def skeleton(config: PreTrainedConfig) -> Any:
+    """The model with no memory behind its weights."""
+    with torch.device("meta"):
+        return model_class(config)._from_config(copy.deepcopy(config))
+
+
 def tiny_model(config: PreTrainedConfig) -> Any:
     """A small model of the same architecture and depth, with seeded random weights."""
     try:
-        return _running_model(tiny_copy(config))
+        return _faithful_model(tiny_copy(config), config)
     except Exception:
         # Some architectures tie other settings to the width. Keep it, if that is affordable.
         wide = tiny_copy(config, fewer_heads=False)
-        with torch.device("meta"):
-            parameters = model_class(wide)._from_config(wide).num_parameters()
-        if parameters > _SMALL_PARAMETERS:
+        if skeleton(wide).num_parameters() > _SMALL_PARAMETERS:
             raise
-        return _running_model(wide)
+        return _faithful_model(wide, config)
 
 
-def _running_model(config: PreTrainedConfig) -> Any:
+def _faithful_model(small: PreTrainedConfig, original: PreTrainedConfig) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = model_class(config)._from_config(config, dtype=torch.float32).eval()
+        model = model_class(small)._from_config(small, dtype=torch.float32).eval()
         model(input_ids=torch.full((1, 4), 2), use_cache=False)
+    # Some layers exist only for some sizes, and what is learnt from the copy must hold for them.
+    if different := _kinds_of_weight(model) ^ _kinds_of_weight(skeleton(original)):
+        raise ValueError(f"a small copy of it differs in {min(different)}")
     return model
+
+
+def _kinds_of_weight(model: nn.Module) -> set[str]:
+    return {re.sub(r"\.\d+\.", ".N.", name) for name, _ in model.named_parameters()}
 
 
 def study(model: Any) -> Anatomy:

@@ -15,7 +15,7 @@ TINY_VOCABULARY = 97
 _WIDTHS = (
     "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "dff", "moe_intermediate_size",
     "shared_expert_intermediate_size", "shared_intermediate_size", "intermediate_size_mlp",
-    "block_ff_dim", "word_embed_proj_dim", "vocab_size_per_layer_input",
+    "block_ff_dim", "vocab_size_per_layer_input",
 )  # fmt: skip
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _EXPERT_CHOICES = ("num_experts_per_tok", "n_group", "topk_group")
@@ -78,6 +78,10 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
         if vars(tiny).get("head_dim"):
             tiny.hidden_size += -tiny.hidden_size % 4  # the experts' kernels want aligned rows
         tiny.num_attention_heads = 2
+    if hasattr(config, "word_embed_proj_dim"):  # OPT has more layers where the two differ
+        tiny.word_embed_proj_dim = (
+            tiny.hidden_size - (config.word_embed_proj_dim != config.hidden_size) * 4
+        )
     _cap(tiny, _WIDTHS, 64)
     _cap(tiny, _EXPERT_COUNTS, 4)
     _cap(tiny, _EXPERT_CHOICES, 2)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig
 
 from hecopipe.errors import PeerError
-from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.anatomy import Anatomy, skeleton
 from hecopipe.model.config import model_class
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import adapter_key, add_lora, lora_config, lora_targets
@@ -73,13 +73,12 @@ def export_adapter(
     trained: Mapping[str, Path],
     out: Path,
 ) -> None:
-    with torch.device("meta"):
-        skeleton = model_class(config)._from_config(copy.deepcopy(config))
-    targets = lora_targets(skeleton, anatomy)
+    model = skeleton(config)
+    targets = lora_targets(model, anatomy)
     # PEFT matches by suffix. Short names are the custom, where they match nothing else.
     short = {path.rpartition(".")[2] for path in targets}
-    matched = [path for path, _ in skeleton.named_modules() if path.rpartition(".")[2] in short]
-    settings = lora_config(skeleton, sorted(short) if matched == targets else targets, spec)
+    matched = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in short]
+    settings = lora_config(model, sorted(short) if matched == targets else targets, spec)
     settings.base_model_name_or_path, settings.inference_mode = base_name, True
     settings.save_pretrained(str(out))
     tensors = {

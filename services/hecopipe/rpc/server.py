@@ -37,7 +37,7 @@ class Server:
         except RuntimeError:
             raise listen_error(listen, _bind_problem(listen)) from None
         self.address = Address(listen.host, port)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._services: list[str] = []
 
     async def start(self, services: Iterable[str]) -> None:

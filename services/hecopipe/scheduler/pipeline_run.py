@@ -121,7 +121,7 @@ class PipelineRun:
             split = [workload.blocks]
         elif not split:
             costs = await all_of(each.measure(workload.config_json, spec) for each in self._stages)
-            split = planner.balanced_split(costs, workload.blocks, ring=ring)
+            split = planner.balanced_split(planner.without_noise(costs), workload.blocks, ring=ring)
         return planner.make_plan(dict(zip(self._addresses, split, strict=True)), ring=ring)
 
     async def _load(

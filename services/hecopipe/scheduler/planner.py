@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import accumulate
+from statistics import median
 
 from hecopipe.plan import LayerCosts, Plan, Segment
 from hecopipe.spec import TrainSpec
+
+# A short timing is this uncertain on a busy machine.
+_SAME_SPEED_WITHIN = 1.4
 
 
 def wants_ring(spec: TrainSpec, tied_values: int, activation_values_per_step: int) -> bool:
@@ -18,6 +22,17 @@ def wants_ring(spec: TrainSpec, tied_values: int, activation_values_per_step: in
     swap_bits = 2 * tied_values * (32 if spec.codec == "fp32" else 16)
     link_bits = spec.target_bits(backward=False) + spec.target_bits(backward=True)
     return activation_values_per_step * link_bits < swap_bits
+
+
+def without_noise(costs: Sequence[LayerCosts]) -> list[LayerCosts]:
+    """Nodes near the median count as equal, so that like devices get the same cut every time."""
+    usual = LayerCosts(*map(median, zip(*(astuple(each) for each in costs), strict=True)))
+
+    def is_usual(node: LayerCosts) -> bool:
+        fast, slow = sorted((node.block_s, usual.block_s))
+        return slow <= _SAME_SPEED_WITHIN * fast
+
+    return [usual if is_usual(each) else each for each in costs]
 
 
 def balanced_split(costs: Sequence[LayerCosts], blocks: int, *, ring: bool) -> list[int]:

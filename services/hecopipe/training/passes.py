@@ -79,8 +79,8 @@ class RoundPasses:
     def _encode(self, tensor: torch.Tensor, which: Pass) -> bytes:
         spec, work, report = self._spec, self._round, self.report
         if not work.trains:
-            name = "fp32" if spec.codec == "fp32" else "adaptive"
-            return codec.encode(tensor, name, bits=_EVALUATION_BITS)
+            exact = spec.codec == "fp32"
+            return codec.encode(tensor, "fp32" if exact else "adaptive", bits=_EVALUATION_BITS)
         bits = spec.target_bits(backward=which.backward)
         if which.backward:
             seed = derive_seed(spec.seed, "dither", work.step, *which)

@@ -1,0 +1,41 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and many processes
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import pytest
+from hypothesis import settings
+
+from hecopipe.model.library import configure_libraries
+
+configure_libraries()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+    from support.models import write_model
+
+    return write_model(tmp_path_factory.mktemp("tiny gpt2"), "gpt2")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "sums.txt"
+    path.write_text("".join(f"{a} and {b} make {a + b}.\n" for a in range(9) for b in range(9)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A scheduler and four nodes, shared by all tests that do not harm them."""
+    from support.cluster import Cluster
+
+    with Cluster(tmp_path_factory.mktemp("cluster")) as running:
+        running.start_scheduler()
+        for index in range(4):
+            running.start_node(f"node-{index}")
+        running.wait_for_nodes(4)
+        yield running

@@ -1,0 +1,99 @@
+"""Runs that end badly, and machines that lack things."""
+
+import signal
+
+import psutil
+import pytest
+
+from support.cluster import (
+    Cluster,
+    hecopipe,
+    read_metrics,
+    read_summary,
+    start_hecopipe,
+    wait_until,
+)
+
+# What a torch built with USE_DISTRIBUTED=0 lacks, on a board with no NVML.
+WITHOUT_DISTRIBUTED = """
+import sys
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name == "torch.distributed":
+            vars(sys.modules["torch._C"]).pop("_c10d_init", None)
+            print("torch.distributed is unavailable", file=sys.stderr)
+
+sys.modules["pynvml"] = None
+sys.meta_path.insert(0, Finder())
+"""
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("train", signal.SIGINT, 130, "interrupted"),
+        ("train", signal.SIGKILL, -signal.SIGKILL, ""),
+        ("node", signal.SIGKILL, 1, "error: stage-0 was killed"),
+    ],
+)
+def test_a_local_run_leaves_no_process(
+    tiny_gpt2, text_file, tmp_path, victim, number, status, message
+):
+    files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={tmp_path}"
+    run = start_hecopipe("train", *files, "--stages=1", "--steps=1000000")
+    try:
+        wait_until(lambda: (tmp_path / "metrics.jsonl").exists(), "the first step")
+        client = psutil.Process(run.pid)
+        children = client.children(recursive=True)
+        assert sorted(child.cmdline()[3] for child in children) == ["node", "scheduler"]
+        next(p for p in (client, *children) if p.cmdline()[3] == victim).send_signal(number)
+        errors = run.communicate(timeout=60)[1]
+    finally:
+        run.kill()
+    assert run.returncode == status, errors
+    assert message in errors
+    assert "Traceback" not in errors
+    wait_until(lambda: all(map(is_gone, children)), "the services to exit", 30)
+
+
+def test_torch_without_distributed_trains(tiny_gpt2, text_file, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_DISTRIBUTED)
+    out = tmp_path / "out"
+    files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={out}"
+    options = "--stages=2", "--steps=8", "--lr=1e-2"
+    result = hecopipe("train", *files, *options, environment={"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    assert "torch.distributed is unavailable" in (out / "logs" / "stage-0.log").read_text()
+    assert read_summary(out)["eval_loss"] < read_summary(out)["eval_loss_before"]
+    assert not (out / ".hecopipe-work").exists()
+
+
+def test_a_job_waits_for_its_nodes_and_names_one_that_dies(tiny_gpt2, text_file, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_scheduler()
+        out, options = tmp_path / "out", ["--stages=2", "--steps=1000000"]
+        run = start_hecopipe(*cluster.train_arguments(tiny_gpt2, text_file, out, *options))
+        try:
+            wait_until(lambda: any("0 of 2" in j.detail for j in cluster.status().jobs), "the job")
+            cluster.start_node("a")
+            doomed = cluster.start_node("b")
+            wait_until(lambda: (out / "metrics.jsonl").exists(), "the first step")
+            doomed.process.kill()
+            errors = run.communicate(timeout=60)[1]
+        finally:
+            run.kill()
+        assert run.returncode == 1
+        assert "node b has stopped" in errors.splitlines()[-1]
+        assert read_metrics(out)
+
+        result = cluster.train(tiny_gpt2, text_file, tmp_path / "again", "--steps=2")
+        assert result.returncode == 0, result.stderr
+        assert [stage["node"] for stage in read_summary(tmp_path / "again")["stages"]] == ["a"]

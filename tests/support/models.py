@@ -1,0 +1,62 @@
+"""Tiny models of real architectures, saved as a user's would be."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hecopipe.bench.mini import VOCABULARY, byte_tokenizer
+
+LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 2}
+GEMMA_LIKE = LLAMA_LIKE | {"head_dim": 8}
+ARCHITECTURES = {
+    "gpt2": {},
+    "llama": LLAMA_LIKE,
+    "mistral": LLAMA_LIKE | {"sliding_window": 4},
+    "mixtral": LLAMA_LIKE | {"num_local_experts": 3},
+    "qwen2": LLAMA_LIKE,
+    "qwen3": GEMMA_LIKE,
+    "gemma": GEMMA_LIKE,
+    "gemma2": GEMMA_LIKE | {"sliding_window": 4, "final_logit_softcapping": 0.5},
+    "gemma3_text": GEMMA_LIKE | {"sliding_window": 4},
+    "granite": LLAMA_LIKE | {"logits_scaling": 3.0, "embedding_multiplier": 2.0},
+    "phi": LLAMA_LIKE,
+    "phi3": LLAMA_LIKE,
+    "olmo2": LLAMA_LIKE,
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "gpt_neox": {"intermediate_size": 48},
+    "gptj": {"rotary_dim": 4},
+    "falcon": {},
+    "bloom": {},
+}
+
+
+def write_model(folder, architecture, dtype=torch.float32, shard_size="1GB", **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 64,
+        "pad_token_id": None,
+        "bos_token_id": VOCABULARY - 1,
+        "eos_token_id": VOCABULARY - 1,
+    }
+    settings |= ARCHITECTURES.get(architecture, {}) | changes
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    return model.eval()
+
+
+def assert_same_weights(got, expected, tolerance=2e-5):
+    got, expected = got.state_dict(), expected.state_dict()
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)

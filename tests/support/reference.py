@@ -1,0 +1,66 @@
+"""A plain single-process transformers loop: what every lossless pipeline must equal."""
+
+import warnings
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hecopipe.model.lora import initial_lora_a
+from hecopipe.pipeline.learning_rate import learning_rate
+from support.models import load
+
+
+def batch_loss(model, rows, padding_side="right"):
+    """transformers' own loss, with a mask, on rows of (inputs, targets)."""
+    length = max(len(inputs) for inputs, _ in rows)
+
+    def padded(values, filler):
+        padding = [filler] * (length - len(values))
+        return [*values, *padding] if padding_side == "right" else [*padding, *values]
+
+    tokens = torch.tensor([padded(inputs, 7) for inputs, _ in rows])
+    mask = torch.tensor([padded([1] * len(inputs), 0) for inputs, _ in rows])
+    targets = torch.tensor([padded(targets, -1) for _, targets in rows])
+    positions = (
+        {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if padding_side == "left" else {}
+    )
+    logits = model(input_ids=tokens, attention_mask=mask, **positions).logits
+    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
+
+
+def train_reference(folder, spec, batches):
+    """The losses, and the model with any adapter merged."""
+    model = load(folder)
+    if not spec.full:
+        model = _with_lora(model, spec)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": spec.weight_decay},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+    )
+    losses = []
+    for step, rows in enumerate(batches, 1):
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(step, len(batches), spec.peak_lr, spec.warmup_steps)
+        loss = batch_loss(model, rows)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, spec.clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, model if spec.full else model.merge_and_unload()
+
+
+def _with_lora(model, spec):
+    in_blocks = r".*\.(h|layers)\.\d+\..*(c_attn|c_fc|_proj|fc\d|fc_in|fc_out|dense\w*|_value)"
+    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=in_blocks)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = get_peft_model(model, settings).eval()
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name:
+            path = name.removeprefix("base_model.model.").partition(".lora_A.")[0]
+            parameter.data = initial_lora_a(path, parameter.shape, spec.seed)
+    return model

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from hecopipe.data.rows import Row
+from hecopipe.errors import InputError
+from hecopipe.model.config import parse_config
+from hecopipe.model.cost import measure_costs
+from hecopipe.model.parity import checked_anatomy
+from hecopipe.model.tokenizer import Tokenizer
+from hecopipe.spec import TrainSpec
+from support.models import ARCHITECTURES, assert_same_weights, load, write_model
+from support.reference import train_reference
+from support.wired import WiredPipeline
+
+TOKENS = torch.randint(256, (2, 4, 11), generator=torch.Generator().manual_seed(0))
+BATCHES = [[Row(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def folder(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def test_it_passes_the_parity_check_and_can_be_measured(folder):
+    config = parse_config((folder / "config.json").read_text())
+    anatomy = checked_anatomy(config)
+    assert anatomy.blocks == 4
+    costs = measure_costs(config, anatomy, TrainSpec(seq_len=8), torch.device("cpu"))
+    assert min(vars(costs).values()) > 0
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])
+def test_its_stages_train_and_export_as_one_process_does(folder, tmp_path, full):
+    spec = TrainSpec(full=full, codec="fp32", lr=1e-3)
+    pipeline = WiredPipeline(folder, spec, [1, 2, 1, 0])
+    torch.testing.assert_close(pipeline.logits(TOKENS[0]), load(folder)(TOKENS[0]).logits)
+
+    losses, expected = train_reference(folder, spec, BATCHES)
+    assert pipeline.train(BATCHES) == pytest.approx(losses, abs=1e-5)
+    assert_same_weights(load(pipeline.export(tmp_path)), expected, tolerance=1e-4)
+    if not full:
+        adapted = PeftModel.from_pretrained(load(folder), tmp_path / "adapter")
+        assert (adapted(TOKENS[0]).logits - pipeline.logits(TOKENS[0])).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe", "gpt_oss"])
+def test_a_full_size_configuration_is_checked_on_a_tiny_copy(name):
+    settings = AutoConfig.for_model(name, num_hidden_layers=4).to_json_string(use_diff=False)
+    assert checked_anatomy(parse_config(settings)).blocks == 4
+
+
+def test_an_architecture_that_looks_ahead_is_refused_by_name():
+    with pytest.raises(InputError, match=r"'bert' cannot be split .* later tokens"):
+        checked_anatomy(parse_config('{"model_type": "bert", "num_hidden_layers": 2}'))
+
+
+def test_an_architecture_whose_blocks_share_more_than_a_hidden_state_is_refused_by_name():
+    settings = {"model_type": "rwkv", "hidden_size": 16, "num_hidden_layers": 3, "rescale_every": 1}
+    with pytest.raises(InputError, match="'rwkv' cannot be split"):
+        checked_anatomy(parse_config(json.dumps(settings)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "not valid"),
+        ('{"model_type": "homemade"}', "'homemade'"),
+        ('{"model_type": "t5"}', "'t5' is not a causal language model"),
+        ('{"model_type": "llama", "quantization_config": {}}', "quantized"),
+    ],
+)
+def test_an_unusable_configuration_is_named(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_config(text)
+
+
+def test_a_stage_holds_only_its_own_weights(tiny_gpt2):
+    stage = WiredPipeline(tiny_gpt2, TrainSpec(full=True), [1, 2, 1]).stages["n1"]
+    names = stage.model.model.state_dict()
+    assert {".".join(name.split(".")[:3]) for name in names} == {
+        "transformer.h.1",
+        "transformer.h.2",
+    }
+    block = load(tiny_gpt2).transformer.h[0]
+    assert stage.weight_bytes == 2 * 4 * sum(p.numel() for p in block.parameters())
+
+
+def test_sharded_bf16_weights_load(tmp_path):
+    folder = write_model(tmp_path, "llama", torch.bfloat16, shard_size="20KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    logits = WiredPipeline(folder, TrainSpec(), [2, 2]).logits(TOKENS[0])
+    torch.testing.assert_close(logits, load(folder)(TOKENS[0]).logits)
+
+
+def test_a_missing_weight_is_never_made_up(tmp_path):
+    path = write_model(tmp_path, "llama") / "model.safetensors"
+    weights = {name: each.clone() for name, each in load_file(path).items()}
+    del weights["model.layers.2.mlp.up_proj.weight"]
+    save_file(weights, path, metadata={"format": "pt"})
+    with pytest.raises(InputError, match=r"lack the weight model\.layers\.2\.mlp\.up_proj"):
+        WiredPipeline(tmp_path, TrainSpec(), [2, 2])
+
+
+def test_text_that_spells_a_special_token_stays_text(tiny_gpt2):
+    assert len(Tokenizer(tiny_gpt2, 257).encode("<|endoftext|>")) == 13

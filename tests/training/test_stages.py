@@ -1,0 +1,142 @@
+import math
+import random
+
+import pytest
+import torch
+
+from hecopipe.data.rows import Row
+from hecopipe.errors import InputError
+from hecopipe.model import loss
+from hecopipe.model.device import Precision, choose_device
+from hecopipe.pipeline.messages import NO_TARGET
+from hecopipe.spec import TrainSpec
+from support.models import assert_same_weights, load
+from support.reference import batch_loss, train_reference
+from support.wired import WiredPipeline
+
+FULL = TrainSpec(full=True, codec="fp32", lr=1e-3)
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+def row(length, targets=None, seed=0):
+    """Text with something to learn: it counts upwards."""
+    start = random.Random(f"{length} {seed}").randrange(16)
+    tokens = [(start + i) % 16 for i in range(length + 1)]
+    untrained = length - (targets or length)
+    return Row(tokens[:-1], [NO_TARGET] * untrained + tokens[1 + untrained :])
+
+
+def batches(count):
+    return [[row(12, seed=4 * step + i) for i in range(4)] for step in range(count)]
+
+
+def gradients_of(pipeline, rows):
+    """The gradients as the optimizer is given them."""
+    seen = {}
+    for stage in pipeline.stages.values():
+        for name, parameter in stage.model.model.named_parameters():
+            parameter.register_post_accumulate_grad_hook(
+                lambda p, name=name: seen.__setitem__(name, p.grad.clone())
+            )
+    pipeline.run_round(rows, step=1)
+    return seen
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_rows_with_2_and_50_targets_give_one_gradient_however_they_are_split(
+    tiny_gpt2, microbatches
+):
+    rows = [row(50, targets=2), row(50)]
+    whole = load(tiny_gpt2)
+    batch_loss(whole, rows).backward()
+    expected = {name: p.grad for name, p in whole.named_parameters()}
+    spec = FULL.model_copy(update={"microbatches": microbatches})
+    pipeline = WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1], ring=True)
+    torch.testing.assert_close(gradients_of(pipeline, rows), expected, atol=1e-6, rtol=1e-4)
+    norm = math.sqrt(sum(each.square().sum() for each in expected.values()))
+    assert [report.grad_norm for report in pipeline.reports] == pytest.approx([norm] * 4, rel=1e-5)
+
+
+@pytest.mark.parametrize("padding_side", ["left", "right"])
+@pytest.mark.parametrize("microbatches", [1, 2, 3])
+def test_ragged_rows_and_a_short_batch_give_the_single_process_loss(
+    tiny_gpt2, padding_side, microbatches
+):
+    spec = FULL.model_copy(update={"microbatches": microbatches})
+    pipeline, whole = WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1]), load(tiny_gpt2)
+    for step, rows in enumerate([[row(7), row(31), row(12)], [row(5)]], 1):
+        expected = batch_loss(whole, rows, padding_side).item()
+        assert pipeline.run_round(rows, step) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("split", "ring"),
+    [([1, 1, 1, 1], False), ([0, 2, 1, 1], True), ([2, 2], True), ([2, 2], False)],
+)
+def test_tied_embeddings_end_with_the_single_process_weights(
+    tiny_gpt2, tmp_path, split, ring, device
+):
+    losses, expected = train_reference(tiny_gpt2, FULL, batches(20))
+    pipeline = WiredPipeline(tiny_gpt2, FULL, split, ring=ring, device=device)
+    assert pipeline.train(batches(20)) == pytest.approx(losses, abs=1e-5)
+    assert_same_weights(load(pipeline.export(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("codec", ["adaptive", "bf16", "int8"])
+def test_lossy_codecs_learn_and_keep_the_tied_copies_equal(tiny_gpt2, codec, device):
+    spec = TrainSpec(full=True, codec=codec, lr=1e-3)
+    pipeline = WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1], device=device)
+    losses, _ = train_reference(tiny_gpt2, FULL, batches(20))
+    assert losses[-1] < losses[0] - 0.5
+    assert pipeline.train(batches(20))[-1] == pytest.approx(losses[-1], abs=0.05)
+    first, last = pipeline.stages["n0"].model.model, pipeline.stages["n3"].model.model
+    assert torch.equal(first.transformer.wte.weight, last.lm_head.weight)
+
+
+def test_the_network_does_not_change_a_lossy_run(tiny_gpt2):
+    spec = TrainSpec(full=True, lr=1e-3, microbatches=4)
+    runs = [WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1], delivery_seed=s) for s in (1, 2)]
+    assert runs[0].train(batches(4)) == runs[1].train(batches(4))
+
+
+def test_dropout_is_seeded_whatever_the_cut(tiny_gpt2):
+    def losses(split, dropout):
+        spec = TrainSpec(codec="fp32", lr=1e-2, lora_dropout=dropout)
+        pipeline = WiredPipeline(tiny_gpt2, spec, split)
+        trained = pipeline.train(batches(4))
+        assert pipeline.run_round([row(9)]) == pipeline.run_round([row(9)])
+        return trained
+
+    assert losses([4], 0.5) == pytest.approx(losses([1, 2, 1], 0.5), abs=1e-6)
+    assert losses([4], 0.5) != pytest.approx(losses([4], 0.0), abs=1e-4)
+
+
+def test_the_loss_in_chunks_is_the_loss(tiny_gpt2, monkeypatch):
+    expected = WiredPipeline(tiny_gpt2, FULL, [2, 2]).train(batches(3))
+    monkeypatch.setattr(loss, "_LOGITS_PER_CHUNK", 5 * 257)
+    assert WiredPipeline(tiny_gpt2, FULL, [2, 2]).train(batches(3)) == pytest.approx(expected)
+
+
+def test_no_stage_steps_on_a_gradient_that_is_not_finite(tiny_gpt2):
+    pipeline = WiredPipeline(tiny_gpt2, TrainSpec(full=True), [2, 2])
+    pipeline.stages["n1"].model.model.transformer.ln_f.bias.data[0] = math.inf
+    pipeline.run_round(batches(1)[0], step=1, lr=0.1)
+    assert all(math.isnan(report.grad_norm) for report in pipeline.reports)
+    assert all(p.isfinite().all() for p in pipeline.stages["n0"].model.model.parameters())
+
+
+def test_the_lossless_codec_never_computes_in_bf16():
+    assert not Precision.for_training(torch.device("cpu"), FULL).bf16
+    assert not Precision.for_training(torch.device("cpu"), TrainSpec(compute="fp32")).bf16
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu_is_an_error():
+    assert choose_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="--device cuda"):
+        choose_device("cuda")

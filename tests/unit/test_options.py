@@ -1,0 +1,99 @@
+import dataclasses
+import inspect
+
+import pytest
+
+from hecopipe.cli.options import merge_config
+from hecopipe.cli.terminal import printable
+from hecopipe.cli.train import train
+from hecopipe.cli.train_options import RunOptions, parse_options
+from hecopipe.errors import InputError
+from hecopipe.files import FileRef
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.spec import TrainSpec
+from hecopipe.status import JobState, LinkStats
+from hecopipe.v1 import common_pb2, scheduler_pb2
+
+NO_FLAGS = dict.fromkeys(inspect.signature(train).parameters.keys() - {"context", "config"})
+FILES = {"model": "m", "data": "d", "out": "o"}
+
+
+def from_config(tmp_path, raw, **flags):
+    (tmp_path / "job.toml").write_bytes(raw)
+    return parse_options(merge_config(NO_FLAGS | FILES | flags, tmp_path / "job.toml"))[1]
+
+
+def test_flags_spec_and_protocol_name_the_same_settings():
+    assert NO_FLAGS.keys() == TrainSpec.model_fields.keys() | RunOptions.model_fields.keys()
+    assert TrainSpec.model_fields.keys() == set(common_pb2.TrainSpec.DESCRIPTOR.fields_by_name)
+    link_fields = {field.name for field in dataclasses.fields(LinkStats)}
+    assert link_fields == set(common_pb2.LinkStats.DESCRIPTOR.fields_by_name)
+    for state in JobState:
+        assert scheduler_pb2.JobState.Value(f"JOB_STATE_{state.name}") == state
+
+
+def test_zero_and_unset_stay_apart_in_the_protocol():
+    spec = TrainSpec(lr=0.0, clip_norm=0.0, split=(2, 0))
+    assert from_message(TrainSpec, common_pb2.TrainSpec(**to_fields(spec))) == spec
+    assert from_message(TrainSpec, common_pb2.TrainSpec()) == TrainSpec()
+
+
+def test_flags_win_over_the_file(tmp_path):
+    raw = b"steps = 5\nbatch-size = 4\nseq_len = 9\nfull = true\nsplit = [2, 2]"
+    spec = from_config(tmp_path, raw, epochs=2.0, batch_size=6, lora_rank=2)
+    assert spec == TrainSpec(epochs=2, batch_size=6, seq_len=9, lora_rank=2, split=(2, 2))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_from_windows_reads(tmp_path, encoding):
+    assert from_config(tmp_path, "# job\r\nsteps = 5\r\n".encode(encoding)).steps == 5
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (b"stepz = 5", "no option 'stepz'"),
+        (b"steps = ", "not valid TOML"),
+        (b"steps = 0", "--steps 0: should be greater"),
+        (b"lr = nan", "--lr nan"),
+        (b"steps = 1\nepochs = 1", "not both"),
+        (b"full = true\nlora_rank = 4", "no adapter"),
+        (b"microbatches = 9", "more than the 8 rows"),
+        (b"codec = 'fp16'", "'adaptive', 'fp32', 'bf16' or 'int8'"),
+        (b"split = '1,x'", "--split 'x'"),
+        (b"split = [2, 0, 2]", "only the first and the last"),
+        (b"seq-len = 1\nseq_len = 2", "twice"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, raw, message):
+    with pytest.raises(InputError, match=message):
+        from_config(tmp_path, raw)
+
+
+@pytest.mark.parametrize("text", ["127.0.0.1:1", "127.8.9.1:0", "localhost:80", "[::1]:7470"])
+def test_loopback_needs_no_flag(text):
+    assert str(Address.parse(text, insecure=False)) == text
+
+
+@pytest.mark.parametrize("text", ["0.0.0.0:1", "[::]:1", "192.0.2.1:1", "localhost.example:1"])
+def test_other_addresses_need_insecure(text):
+    with pytest.raises(InputError, match="--insecure"):
+        Address.parse(text, insecure=False)
+    assert str(Address.parse(text, insecure=True)) == text
+
+
+@pytest.mark.parametrize("text", ["", "host", ":1", "host:65536", "http://host:1", "::1:80"])
+def test_a_malformed_address_is_refused(text):
+    with pytest.raises(InputError, match="HOST:PORT"):
+        Address.parse(text, insecure=True)
+
+
+@pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", ""])
+def test_a_file_name_cannot_leave_its_folder(name):
+    with pytest.raises(InputError, match="relative"):
+        FileRef(name, "0" * 64, 1)
+
+
+def test_names_cannot_steer_the_terminal():
+    assert printable("é [red]\x1b[2J\n") == "é [red]\\x1b[2J\\n"
