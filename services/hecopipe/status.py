@@ -33,6 +33,7 @@ class LinkStats:
     delivered_bytes: int = 0
     repair_bytes: int = 0
     silent_s: float = 0.0
+    trouble: str = ""
 
 
 @dataclass(frozen=True)

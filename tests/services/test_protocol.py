@@ -5,20 +5,12 @@ import json
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 from hecopipe.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc
-from support.cluster import Cluster, hecopipe, wait_until
-
-
-def is_serving(address, service=""):
-    with grpc.insecure_channel(str(address)) as channel:
-        request = health_pb2.HealthCheckRequest(service=service)
-        response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
-    return response.status == response.SERVING
+from support.cluster import Cluster, hecopipe, is_serving, wait_until
 
 
 @pytest.fixture

@@ -8,6 +8,9 @@ import sys
 import time
 from contextlib import closing
 
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
 from hecopipe.client.local import Service
 from hecopipe.client.scheduler import SchedulerClient
 
@@ -47,6 +50,13 @@ def wait_until(condition, what, timeout_s=120):
     return result
 
 
+def is_serving(address, service=""):
+    with grpc.insecure_channel(str(address)) as channel:
+        request = health_pb2.HealthCheckRequest(service=service)
+        response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
+    return response.status == response.SERVING
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -75,8 +85,8 @@ class Cluster:
         for service in self.services.values():
             service.stop()
 
-    def start_scheduler(self, **settings):
-        return self._start("scheduler", ["scheduler", f"--listen={self.scheduler}"], **settings)
+    def start_scheduler(self, *options):
+        return self._start("scheduler", ["scheduler", f"--listen={self.scheduler}", *options])
 
     def start_node(self, name, *options, **settings):
         arguments = ["node", f"--scheduler={self.scheduler}", f"--name={name}", "--threads=1"]

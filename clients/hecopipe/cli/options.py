@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
@@ -46,8 +45,10 @@ _DISPLACES = {
 
 def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
     """The file's options, under the flags that were given."""
+    from hecopipe.client.toml import read_toml
+
     given = {name: value for name, value in flags.items() if value is not None}
-    options = _read_config(path) if path else {}
+    options = read_toml(path) if path else {}
     for name in options.keys() - flags.keys():
         raise InputError(f"{path}: there is no option {name!r}; see `hecopipe train --help`")
     for name, value in given.items():
@@ -55,23 +56,3 @@ def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
             for displaced in _DISPLACES.get(name, ()):
                 options.pop(displaced, None)
     return options | given
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    from hecopipe.data.text import decode_text
-
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        table = tomllib.loads("".join(decode_text(path, str(path))))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    options = {name.replace("-", "_"): value for name, value in table.items()}
-    if len(options) < len(table):
-        raise InputError(f"{path} gives one option twice, once with '-' and once with '_'")
-    return options

@@ -32,6 +32,8 @@ ModelDirs = Annotated[
     ),
 ]
 ExitWithParent = Annotated[bool, typer.Option("--exit-with-parent", hidden=True)]
+# NAME=HOST:PORT, to reach a peer through the emulator of a local run.
+Routes = Annotated[list[str] | None, typer.Option("--route", hidden=True)]
 
 
 def scheduler(
@@ -39,6 +41,7 @@ def scheduler(
     state: State = None,
     model_dir: ModelDirs = None,
     insecure: Insecure = False,
+    route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
     """Run the scheduler, which plans and drives jobs. One per cluster."""
@@ -50,6 +53,7 @@ def scheduler(
         state=_state_folder(state, "scheduler"),
         model_dirs=tuple(model_dir or ()),
         insecure=insecure,
+        routes=_routes(route),
     )
     serve(lambda: Scheduler(settings), exit_with_parent=exit_with_parent)
 
@@ -80,6 +84,7 @@ def node(
     state: State = None,
     model_dir: ModelDirs = None,
     insecure: Insecure = False,
+    route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
     """Run a node, which computes a stage. One per device."""
@@ -96,8 +101,14 @@ def node(
         threads=threads,
         model_dirs=tuple(model_dir or ()),
         insecure=insecure,
+        routes=_routes(route),
     )
     serve(lambda: Node(settings), exit_with_parent=exit_with_parent)
+
+
+def _routes(given: list[str] | None) -> dict[str, Address]:
+    pairs = (each.partition("=") for each in given or ())
+    return {name: Address.parse(address, insecure=False) for name, _, address in pairs}
 
 
 def _state_folder(given: Path | None, service: str) -> Path:

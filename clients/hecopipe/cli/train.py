@@ -69,6 +69,14 @@ def train(
     carrier: Annotated[
         str | None, _option("What carries the links.", "auto|grpc|udp", "auto")
     ] = None,
+    scenario: Annotated[
+        str | None,
+        _option(
+            "Emulate Wi-Fi in a local run: stable, mobility, loss, mobility-loss, obstruction, "
+            "a scenario file or a trace.",
+            "NAME|FILE",
+        ),
+    ] = None,
     scheduler: Annotated[
         str | None, service_option("scheduler", "Use a running cluster.", metavar="HOST:PORT")
     ] = None,

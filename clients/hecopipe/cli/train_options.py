@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hecopipe.client.training import Local
+from hecopipe.client.local import Local
+from hecopipe.client.scenarios import load_scenario
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address
 from hecopipe.spec import Count, TrainSpec, explain, parse_spec
 
-_LOCAL_ONLY = ("device", "threads")
+_LOCAL_ONLY = ("device", "threads", "scenario")
 
 
 class RunOptions(BaseModel):
@@ -25,6 +26,7 @@ class RunOptions(BaseModel):
     insecure: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Count | None = None
+    scenario: str | None = None
     overwrite: bool = False
 
     @field_validator("data", "out", "eval_data")
@@ -34,7 +36,8 @@ class RunOptions(BaseModel):
 
     def where(self) -> Address | Local:
         if not self.scheduler:
-            return Local(self.device, self.threads)
+            scenario = None if self.scenario is None else load_scenario(self.scenario)
+            return Local(self.device, self.threads, scenario)
         for name in self.model_fields_set.intersection(_LOCAL_ONLY):
             raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
         return Address.parse(self.scheduler, insecure=self.insecure)

@@ -9,12 +9,19 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from hecopipe.client.relay import Relay
+from hecopipe.emulator.scenario import Scenario
 from hecopipe.errors import HecopipeError, InputError
+from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address
+from hecopipe.status import JobState, JobStatus
 
 _STOP_TIMEOUT_S = 5.0
+# The relay opens two sockets for each pair of hosts, and a process may usually open 1,024.
+_MOST_EMULATED_NODES = 16
 
 
 class Service:
@@ -75,29 +82,43 @@ class Service:
         self.process.stdout.close()
 
 
+@dataclass(frozen=True)
+class Local:
+    """What a local run's nodes compute on, and the network that is emulated between them."""
+
+    device: str = "auto"
+    threads: int | None = None
+    scenario: Scenario | None = None
+
+
 class LocalCluster:
-    def __init__(self, state: Path, logs: Path, model_dir: Path | None) -> None:
+    def __init__(
+        self, local: Local, nodes: int, seed: int, state: Path, logs: Path, model_dir: Path | None
+    ) -> None:
+        self._local, self._node_count, self._seed = local, nodes, seed
         self._state, self._logs = state, logs
         self._lend = [f"--model-dir={model_dir}"] if model_dir else []
         self._services: list[Service] = []
-        self._stopping = False
+        self._scheduler: Address | None = None
+        self._relay: Relay | None = None
+        self._has_trained = self._stopping = False
         self.on_exit: Callable[[], None] = lambda: None
-        self.scheduler: Address | None = None
 
     def start_scheduler(self) -> Address:
-        self.scheduler = self._start("scheduler", ["scheduler"]).read_address()
-        return self.scheduler
+        if self._local.scenario:
+            if self._node_count > _MOST_EMULATED_NODES:
+                raise InputError(f"--scenario emulates at most {_MOST_EMULATED_NODES} stages")
+            self._relay = Relay(self._local.scenario, self._seed, [SCHEDULER, *self._node_names()])
+        self._scheduler = self._address_of(SCHEDULER, self._start(SCHEDULER, ["scheduler"]))
+        return self._scheduler
 
-    def start_nodes(self, count: int, device: str, threads: int | None) -> None:
-        threads = threads or max(1, _usable_cores() // count)
-        for name in (f"stage-{index}" for index in range(count)):
-            options = {
-                "scheduler": self.scheduler,
-                "name": name,
-                "device": device,
-                "threads": threads,
-            }
-            self._start(name, ["node", *(f"--{key}={value}" for key, value in options.items())])
+    def follow(self, job: JobStatus) -> None:
+        """Nodes start once the job is checked: until then they would only delay an error."""
+        if len(self._services) == 1 and JobState.CHECKING < job.state < JobState.DONE:
+            self._start_nodes()
+        if self._relay and job.state is JobState.TRAINING and not self._has_trained:
+            self._has_trained = True
+            self._relay.begin()
 
     def check(self) -> None:
         """Raises if a service has ended."""
@@ -111,9 +132,37 @@ class LocalCluster:
             service.ask_to_stop()
         for service in self._services:
             service.stop()
+        if self._relay:
+            self._relay.close()
 
-    def _start(self, name: str, arguments: list[str]) -> Service:
+    def _node_names(self) -> list[str]:
+        return [f"stage-{index}" for index in range(self._node_count)]
+
+    def _start_nodes(self) -> None:
+        threads = self._local.threads or max(1, _usable_cores() // self._node_count)
+        node = [
+            "node",
+            f"--scheduler={self._scheduler}",
+            f"--device={self._local.device}",
+            f"--threads={threads}",
+        ]
+        started = {
+            name: self._start(name, [*node, f"--name={name}"]) for name in self._node_names()
+        }
+        for name, service in started.items():
+            self._address_of(name, service)
+
+    def _address_of(self, host: str, service: Service) -> Address:
+        address = service.read_address()
+        if self._relay:
+            self._relay.hosts[host] = address
+        return address
+
+    def _start(self, host: str, arguments: list[str]) -> Service:
+        name = "scheduler" if host == SCHEDULER else host
+        routes = self._relay.routes_from(host) if self._relay else {}
         arguments += ["--listen=127.0.0.1:0", f"--state={self._state / name}", *self._lend]
+        arguments += [f"--route={peer}={address}" for peer, address in routes.items()]
         service = Service(name, arguments, self._logs / f"{name}.log")
         self._services.append(service)
         threading.Thread(target=self._await_exit, args=[service], daemon=True).start()

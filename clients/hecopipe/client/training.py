@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from hecopipe.client.inputs import Inputs
-from hecopipe.client.local import LocalCluster
+from hecopipe.client.local import Local, LocalCluster
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.errors import HecopipeError, InputError, describe
@@ -25,14 +24,6 @@ class Observer(Protocol):
     def on_update(self, update: JobUpdate) -> None: ...
 
     def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
-
-
-@dataclass(frozen=True)
-class Local:
-    """How to start the nodes of a local run."""
-
-    device: str = "auto"
-    threads: int | None = None
 
 
 class _NotFetchedError(HecopipeError):
@@ -75,22 +66,13 @@ def _train_locally(
     stages = spec.wanted_stages or LOCAL_STAGES
     spec = spec.model_copy(update={"stages": stages})
     with ExitStack() as stack:
-        cluster = LocalCluster(folder.work, folder.logs, inputs.model_dir)
+        cluster = LocalCluster(local, stages, spec.seed, folder.work, folder.logs, inputs.model_dir)
         stack.callback(cluster.close)
         client = SchedulerClient(cluster.start_scheduler(), cluster.check)
         stack.callback(client.close)
         cluster.on_exit = client.close  # which ends the wait for the job
-        has_nodes = False
-
-        def start_nodes_once_checked(job: JobStatus) -> None:
-            # Until then they would only take the processor from the checks, and delay an error.
-            nonlocal has_nodes
-            if not has_nodes and JobState.CHECKING < job.state < JobState.DONE:
-                has_nodes = True
-                cluster.start_nodes(stages, local.device, local.threads)
-
         try:
-            _run_job(client, inputs, spec, folder, observer, start_nodes_once_checked)
+            _run_job(client, inputs, spec, folder, observer, cluster.follow)
         except Exception:
             cluster.check()
             raise

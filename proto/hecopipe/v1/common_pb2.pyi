@@ -272,10 +272,11 @@ class LinkStats(google.protobuf.message.Message):
     DELIVERED_BYTES_FIELD_NUMBER: builtins.int
     REPAIR_BYTES_FIELD_NUMBER: builtins.int
     SILENT_S_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
     peer: builtins.str
     """The receiver's name."""
     carrier: builtins.str
-    """"udp" or "grpc": what carries the link now."""
+    """"udp" or "grpc": what carries the link now. Empty until it has connected."""
     queue_messages: builtins.int
     """What was handed to the link and is not yet delivered."""
     queue_bytes: builtins.int
@@ -284,7 +285,7 @@ class LinkStats(google.protobuf.message.Message):
     queue_message_s: builtins.float
     """`queue_messages` integrated over the link's life. Its growth per second is the mean depth."""
     rate_mbit: builtins.float
-    """The recent delivery rate."""
+    """The highest recent delivery rate: what the link carries when it has enough to send."""
     rtt_s: builtins.float
     """The smoothed round trip."""
     loss: builtins.float
@@ -294,6 +295,8 @@ class LinkStats(google.protobuf.message.Message):
     repair_bytes: builtins.int
     silent_s: builtins.float
     """How long the link has waited for any answer; 0 when it waits for none."""
+    trouble: builtins.str
+    """What is wrong with the link, in words for a person; empty when nothing is."""
     def __init__(
         self,
         *,
@@ -309,7 +312,8 @@ class LinkStats(google.protobuf.message.Message):
         delivered_bytes: builtins.int = ...,
         repair_bytes: builtins.int = ...,
         silent_s: builtins.float = ...,
+        trouble: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["carrier", b"carrier", "delivered_bytes", b"delivered_bytes", "loss", b"loss", "peer", b"peer", "queue_bytes", b"queue_bytes", "queue_message_s", b"queue_message_s", "queue_messages", b"queue_messages", "queue_wait_s", b"queue_wait_s", "rate_mbit", b"rate_mbit", "repair_bytes", b"repair_bytes", "rtt_s", b"rtt_s", "silent_s", b"silent_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["carrier", b"carrier", "delivered_bytes", b"delivered_bytes", "loss", b"loss", "peer", b"peer", "queue_bytes", b"queue_bytes", "queue_message_s", b"queue_message_s", "queue_messages", b"queue_messages", "queue_wait_s", b"queue_wait_s", "rate_mbit", b"rate_mbit", "repair_bytes", b"repair_bytes", "rtt_s", b"rtt_s", "silent_s", b"silent_s", "trouble", b"trouble"]) -> None: ...
 
 global___LinkStats = LinkStats

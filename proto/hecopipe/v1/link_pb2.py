@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16hecopipe/v1/link.proto\x12\x0bhecopipe.v1\"]\n\x0e\x43onnectRequest\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05\x63rc32\x18\x04 \x01(\x07\x12\x0c\n\x04last\x18\x05 \x01(\x08\"\x11\n\x0f\x43onnectResponse2P\n\x04Link\x12H\n\x07\x43onnect\x12\x1b.hecopipe.v1.ConnectRequest\x1a\x1c.hecopipe.v1.ConnectResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16hecopipe/v1/link.proto\x12\x0bhecopipe.v1\"D\n\x0e\x43onnectRequest\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x12.hecopipe.v1.Hello\x12\x0f\n\x07packets\x18\x02 \x03(\x0c\"I\n\x0f\x43onnectResponse\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.Welcome\x12\x0f\n\x07packets\x18\x02 \x03(\x0c\"M\n\x05Hello\x12\x0e\n\x06sender\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\x06\x12\x0f\n\x07resumes\x18\x03 \x01(\x08\x12\x12\n\nudp_secret\x18\x04 \x01(\x0c\".\n\x07Welcome\x12\x11\n\tudp_token\x18\x01 \x01(\x07\x12\x10\n\x08udp_salt\x18\x02 \x01(\x0c\x32P\n\x04Link\x12H\n\x07\x43onnect\x12\x1b.hecopipe.v1.ConnectRequest\x1a\x1c.hecopipe.v1.ConnectResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,9 +22,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hecopipe.v1.link_pb2', _glo
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CONNECTREQUEST']._serialized_start=39
-  _globals['_CONNECTREQUEST']._serialized_end=132
-  _globals['_CONNECTRESPONSE']._serialized_start=134
-  _globals['_CONNECTRESPONSE']._serialized_end=151
-  _globals['_LINK']._serialized_start=153
-  _globals['_LINK']._serialized_end=233
+  _globals['_CONNECTREQUEST']._serialized_end=107
+  _globals['_CONNECTRESPONSE']._serialized_start=109
+  _globals['_CONNECTRESPONSE']._serialized_end=182
+  _globals['_HELLO']._serialized_start=184
+  _globals['_HELLO']._serialized_end=261
+  _globals['_WELCOME']._serialized_start=263
+  _globals['_WELCOME']._serialized_end=309
+  _globals['_LINK']._serialized_start=311
+  _globals['_LINK']._serialized_end=391
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,9 @@ class LinkServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Connect(self, request_iterator, context):
-        """Missing associated documentation comment in .proto file."""
+        """NOT_FOUND if the session to resume is unknown, as after a restart.
+        DATA_LOSS after a packet that breaks the protocol; the session is then gone.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

@@ -1,106 +1,157 @@
-"""A service's end of all its links. Messages cross as numbered, checksummed chunks."""
+"""A service's end of all its links: it opens the outgoing ones, and receives on the incoming."""
 
 from __future__ import annotations
 
 import asyncio
-import time
-import zlib
-from collections import deque
-from collections.abc import AsyncIterator, Callable
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import partial
 
-import grpc
-
-from hecopipe.errors import HecopipeError, PeerError
+from hecopipe.errors import HecopipeError, InputError, PeerError
+from hecopipe.harq.receiver import Receiver
+from hecopipe.link import udp
+from hecopipe.link.link import GIVE_UP_S, Link
+from hecopipe.link.sealing import SECRET_BYTES, TOKEN_BYTES, Seal, token_of
 from hecopipe.rpc.address import Address
-from hecopipe.rpc.channel import open_channel
-from hecopipe.rpc.errors import Context, answering
+from hecopipe.rpc.errors import Context, NotFoundError, answering
 from hecopipe.rpc.server import Server
-from hecopipe.status import LinkStats
+from hecopipe.rpc.udp_port import Where
+from hecopipe.spec import CarrierName
 from hecopipe.v1 import link_pb2, link_pb2_grpc
 
+log = logging.getLogger(__name__)
+
 SERVICE = "hecopipe.v1.Link"
-_CHUNK_BYTES = 1 << 18
-_QUEUE_BYTES = 16 << 20
+_MAX_SESSIONS = 4096
+_EXPIRE_S = 10 * GIVE_UP_S
 
-# Sender, message, and what to call once the message no longer takes up room.
-OnMessage = Callable[[str, bytes, Callable[[], None]], None]
+# The sender's name, the message, and what to call once the message no longer takes up room.
+OnMessage = Callable[[str, bytearray, Callable[[], None]], None]
 
 
-class Link:
-    def __init__(self, endpoint: Endpoint, peer: str, address: Address) -> None:
-        self._endpoint, self._peer = endpoint, peer
-        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
-        self._waiting: deque[tuple[int, float, asyncio.Future[None]]] = deque()
-        self._waited_s = 0.0
-        self._task = asyncio.create_task(self._run(address))
-
-    @property
-    def is_full(self) -> bool:
-        return sum(size for size, _, _ in tuple(self._waiting)) > _QUEUE_BYTES
-
-    def send(self, message: bytes, priority: int) -> asyncio.Future[None]:
-        delivered = asyncio.get_running_loop().create_future()
-        self._waiting.append((len(message), time.monotonic(), delivered))
-        self._unsent.put_nowait(message)
-        return delivered
-
-    def stats(self) -> LinkStats:
-        return LinkStats(self._peer, "grpc", len(self._waiting), queue_message_s=self._waited_s)
-
-    def close(self) -> None:
-        self._task.cancel()
-
-    async def _run(self, address: Address) -> None:
-        async with open_channel(address) as channel:
-            try:
-                async for _ in link_pb2_grpc.LinkStub(channel).Connect(self._chunks()):
-                    _, since, delivered = self._waiting.popleft()
-                    self._waited_s += time.monotonic() - since
-                    if not delivered.done():
-                        delivered.set_result(None)
-            except grpc.RpcError:
-                for _, _, delivered in self._waiting:
-                    delivered.set_exception(HecopipeError(f"the link to {self._peer} broke"))
-
-    async def _chunks(self) -> AsyncIterator[link_pb2.ConnectRequest]:
-        sequence = 0
-        while True:
-            message = await self._unsent.get()
-            for offset in range(0, len(message), _CHUNK_BYTES):
-                data = message[offset : offset + _CHUNK_BYTES]
-                self._endpoint.wire_bytes += len(data)
-                yield link_pb2.ConnectRequest(
-                    sender=self._endpoint.name,
-                    sequence=sequence,
-                    data=data,
-                    crc32=zlib.crc32(data),
-                    last=offset + _CHUNK_BYTES >= len(message),
-                )
-                sequence += 1
+class _Session:
+    def __init__(self, hello: link_pb2.Hello, token: int) -> None:
+        self.number, self.sender, self.secret = hello.session, hello.sender, hello.udp_secret
+        self.welcome = link_pb2.Welcome(udp_token=token, udp_salt=secrets.token_bytes(16))
+        self.seal = Seal(self.secret, self.welcome.udp_salt, token, is_sender=False)
+        self.receiver = Receiver(self.number)
+        self.streams = 0
+        self.heard_at = 0.0
 
 
 class Endpoint:
-    def __init__(self, name: str, server: Server) -> None:
-        self.name = name
+    """`routes` names peers to reach at other addresses than their own: through the emulator."""
+
+    def __init__(
+        self, name: str, server: Server, routes: Mapping[str, Address] | None = None
+    ) -> None:
+        self.name, self._routes = name, routes or {}
         self.on_message: OnMessage | None = None
         self.wire_bytes = 0
+        self._loop = asyncio.get_running_loop()
+        self._sessions: dict[int, _Session] = {}
+        self._by_token: dict[int, _Session] = {}
+        self._socket = udp.UdpSocket(server.udp, self._on_datagrams)
+        self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
         link_pb2_grpc.add_LinkServicer_to_server(self, server.grpc)
 
-    def open(self, peer: str, address: Address, carrier: str) -> Link:
-        return Link(self, peer, address)
+    def route(self, peer: str, address: Address) -> Address:
+        return self._routes.get(peer, address)
+
+    def open(self, peer: str, address: Address, carrier: CarrierName) -> Link:
+        return Link(self.name, peer, self.route(peer, address), carrier, self._count)
+
+    def close(self) -> None:
+        self._sweep.cancel()
+        self._socket.close()
 
     async def Connect(
         self, requests: AsyncIterator[link_pb2.ConnectRequest], context: Context
-    ) -> AsyncIterator[link_pb2.ConnectResponse]:
+    ) -> None:
         async with answering(context):
-            sequence, chunks = 0, []
-            async for chunk in requests:
-                if chunk.sequence != sequence or zlib.crc32(chunk.data) != chunk.crc32:
-                    raise PeerError(f"chunk {sequence} is missing or damaged")
-                sequence += 1
-                chunks.append(chunk.data)
-                if chunk.last:
-                    if self.on_message:
-                        self.on_message(chunk.sender, b"".join(chunks), lambda: None)
-                    chunks = []
-                    yield link_pb2.ConnectResponse()
+            stream = aiter(requests)
+            first = await anext(stream, None)
+            if first is None:
+                return
+            session = self._session_for(first.hello)
+            session.streams += 1
+            try:
+                await context.write(link_pb2.ConnectResponse(welcome=session.welcome))
+                async for request in stream:
+                    self._receive(session, request.packets)
+                    if feedback := session.receiver.feedback():
+                        self._count(len(feedback))
+                        await context.write(link_pb2.ConnectResponse(packets=[feedback]))
+            except PeerError:
+                raise
+            except Exception as error:  # gRPC has no public class for a write to a broken stream
+                log.debug("a stream from %s broke: %r", session.sender, error)
+            finally:
+                session.streams -= 1
+                session.heard_at = self._loop.time()
+
+    def _session_for(self, hello: link_pb2.Hello) -> _Session:
+        if len(hello.udp_secret) != SECRET_BYTES:
+            raise InputError(f"a stream starts with a Hello that has a {SECRET_BYTES}-byte secret")
+        known = self._sessions.get(hello.session)
+        if known and secrets.compare_digest(known.secret, hello.udp_secret):
+            return known
+        if known or hello.resumes:
+            raise NotFoundError("it has restarted, and no longer knows this link")
+        if len(self._sessions) >= _MAX_SESSIONS:
+            raise HecopipeError(f"it has {_MAX_SESSIONS} links already")
+        while (token := secrets.randbits(8 * TOKEN_BYTES)) in self._by_token:
+            pass
+        self._sessions[hello.session] = self._by_token[token] = session = _Session(hello, token)
+        return session
+
+    def _on_datagrams(self, batch: udp.Datagrams) -> None:
+        arrived: dict[_Session, list[bytes]] = {}
+        sources: dict[_Session, Where] = {}
+        for datagram, source in batch:
+            session = self._by_token.get(token_of(datagram))
+            if session and (packet := session.seal.open(datagram)):
+                arrived.setdefault(session, []).append(packet)
+                sources[session] = source
+        for session, packets in arrived.items():
+            replies = [udp.PONG] if udp.PING in packets else []
+            try:
+                self._receive(session, packets)  # to the engine a ping is a damaged packet
+            except PeerError:
+                continue
+            if feedback := session.receiver.feedback():
+                replies.append(feedback)
+            if replies:
+                self._count(self._socket.send(map(session.seal.close, replies), sources[session]))
+
+    def _receive(self, session: _Session, packets: Iterable[bytes]) -> None:
+        if session.number not in self._sessions:
+            raise PeerError("the session has ended")
+        now = session.heard_at = self._loop.time()
+        receiver = session.receiver
+        for packet in packets:
+            try:
+                message = receiver.on_packet(now, packet)
+            except PeerError as error:
+                log.warning("dropping the link from %r, which sent %s", session.sender, error)
+                self._drop(session)
+                raise
+            if message is not None:
+                release = partial(receiver.release, len(message))
+                if self.on_message:
+                    self.on_message(session.sender, message, release)
+                else:
+                    release()
+
+    def _expire_sessions(self) -> None:
+        for session in list(self._sessions.values()):
+            if not session.streams and self._loop.time() - session.heard_at > _EXPIRE_S:
+                self._drop(session)
+        self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
+
+    def _drop(self, session: _Session) -> None:
+        del self._sessions[session.number], self._by_token[session.welcome.udp_token]
+
+    def _count(self, size: int) -> None:
+        self.wire_bytes += size

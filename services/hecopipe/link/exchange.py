@@ -8,8 +8,11 @@ from pathlib import Path
 
 from hecopipe.errors import PeerError
 from hecopipe.files import PIECE_BYTES, FilePiece, FileRef, FileStore
-from hecopipe.link.endpoint import Endpoint, Link
+from hecopipe.harq.outgoing import Priority
+from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.file_inbox import FileInbox
+from hecopipe.link.link import Link
+from hecopipe.pipeline.messages import Tensor, TiedGradient
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body, seal, unseal
 from hecopipe.spec import CarrierName
@@ -54,7 +57,7 @@ class Exchange:
 
     def send(self, peer: str, body: Body) -> asyncio.Future[None]:
         """The future ends on delivery. A failure also goes to `on_error`."""
-        delivered = self.connect(peer).send(seal(self._epoch, body), 0)
+        delivered = self.connect(peer).send(seal(self._epoch, body), _priority(body))
         delivered.add_done_callback(self._check_delivery)
         return delivered
 
@@ -77,7 +80,7 @@ class Exchange:
             link.close()
         self.files.close()
 
-    def _receive(self, sender: str, data: bytes, release: Callable[[], None]) -> None:
+    def _receive(self, sender: str, data: bytearray, release: Callable[[], None]) -> None:
         try:
             body = unseal(self._epoch, data) if sender in self._addresses else None
         except PeerError as error:
@@ -93,3 +96,11 @@ class Exchange:
     def _check_delivery(self, delivered: asyncio.Future[None]) -> None:
         if not delivered.cancelled() and (error := delivered.exception()):
             self._on_error(error)
+
+
+def _priority(body: Body) -> Priority:
+    if isinstance(body, Tensor):
+        return Priority.GRADIENT if body.backward else Priority.ACTIVATION
+    if isinstance(body, TiedGradient):
+        return Priority.GRADIENT
+    return Priority.BULK if isinstance(body, FilePiece) else Priority.CONTROL

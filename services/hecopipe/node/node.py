@@ -6,7 +6,7 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from hecopipe.files import FileStore
 from hecopipe.link import endpoint
 from hecopipe.node import stage_service
 from hecopipe.node.session import Assignment, Session
+from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import to_fields
@@ -47,6 +48,7 @@ class NodeSettings:
     threads: int | None = None
     model_dirs: tuple[Path, ...] = ()
     insecure: bool = False
+    routes: Mapping[str, Address] | None = None
 
 
 class Node:
@@ -56,7 +58,7 @@ class Node:
         self.name = check_node_name(
             settings.name or f"{socket.gethostname()}-{self._server.address.port}"
         )
-        self._endpoint = endpoint.Endpoint(self.name, self._server)
+        self._endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._incarnation = secrets.randbits(53)
         self._progress = 0
@@ -114,7 +116,7 @@ class Node:
         scheduler, registered = self.settings.scheduler, None
         while True:
             # A new connection after each failure: the old one may be backing off for long.
-            async with open_channel(scheduler) as channel:
+            async with open_channel(self._endpoint.route(SCHEDULER, scheduler)) as channel:
                 stub = scheduler_pb2_grpc.SchedulerStub(channel)
                 while not (problem := await self._beat(stub)):
                     if not registered:

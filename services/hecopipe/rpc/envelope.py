@@ -30,10 +30,10 @@ def seal(epoch: int, body: Body) -> bytes:
     return envelope_pb2.Envelope(epoch=epoch, **fields).SerializeToString()
 
 
-def unseal(epoch: int, data: bytes) -> Body | None:
+def unseal(epoch: int, data: bytes | bytearray) -> Body | None:
     """None for a message of another epoch, or of a kind that only a later version knows."""
     try:
-        envelope = envelope_pb2.Envelope.FromString(data)
+        envelope = envelope_pb2.Envelope.FromString(memoryview(data))  # type: ignore[arg-type]
         field = envelope.WhichOneof("body")
         if envelope.epoch != epoch or field is None:
             return None

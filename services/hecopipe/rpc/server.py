@@ -12,10 +12,12 @@ from grpc_reflection.v1alpha import reflection
 
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address
+from hecopipe.rpc.udp_port import bind_udp, resolve
 
 # A health check under this name says only that the process works, whatever the network does.
 LIVENESS = "liveness"
 
+_FREE_PORT_TRIES = 20
 _OPTIONS = (
     # With it, gRPC's default, a second server on a port would silently take half the calls.
     ("grpc.so_reuseport", 0),
@@ -28,15 +30,18 @@ _OPTIONS = (
 
 
 class Server:
-    """Add servicers to `grpc`, then start."""
+    """Add servicers to `grpc`, then start. `udp` is a socket bound to the same port number."""
 
     def __init__(self, listen: Address) -> None:
         self.grpc = grpc.aio.server(options=_OPTIONS)
         try:
-            port = self.grpc.add_insecure_port(str(listen))
-        except RuntimeError:
-            raise listen_error(listen, _bind_problem(listen)) from None
-        self.address = Address(listen.host, port)
+            self.udp, self.address = self._bind(listen)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                problem = f"port {listen.port} is in use on {listen.host}"
+            else:
+                problem = f"cannot listen on {listen} ({error.strerror})"
+            raise InputError(f"{problem}: choose another --listen") from None
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
 
@@ -58,19 +63,14 @@ class Server:
         await self._health.enter_graceful_shutdown()
         await self.grpc.stop(grace=0.2)
 
-
-def listen_error(listen: Address, problem: OSError | None) -> InputError:
-    if problem and problem.errno == errno.EADDRINUSE:
-        return InputError(f"port {listen.port} is in use on {listen.host}: choose another --listen")
-    cause = problem.strerror if problem else "gRPC refused it"
-    return InputError(f"cannot listen on {listen} ({cause}): choose another --listen")
-
-
-def _bind_problem(listen: Address) -> OSError | None:
-    """gRPC does not say why it could not bind."""
-    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-    try:
-        socket.create_server((listen.host, listen.port), family=family).close()
-    except OSError as error:
-        return error
-    return None
+    def _bind(self, listen: Address) -> tuple[socket.socket, Address]:
+        """UDP first: its errors say what is wrong with an address, and gRPC's do not."""
+        for _ in range(1 if listen.port else _FREE_PORT_TRIES):
+            udp = bind_udp(*resolve(listen))
+            address = Address(listen.host, udp.getsockname()[1])
+            try:
+                self.grpc.add_insecure_port(str(address))
+                return udp, address
+            except RuntimeError:
+                udp.close()
+        raise OSError(errno.EADDRINUSE, "in use")

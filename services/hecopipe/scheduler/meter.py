@@ -9,6 +9,8 @@ from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.scheduler.rounds import Outcome
 from hecopipe.status import StepMetrics
 
+_LINK_FIELDS = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "delivered_bytes", "repair_bytes")
+
 
 @dataclass(frozen=True)
 class _Reading:
@@ -40,6 +42,7 @@ class Meter:
         self._first: StepMetrics | None = None
         self._last: StepMetrics | None = None
         self._tokens = 0
+        self._reports = before.reports
         self._coded = [0, 0, 0, 0]
         self._compute_s = dict.fromkeys(before.reports, 0.0)
 
@@ -54,6 +57,7 @@ class Meter:
             sum(report.gradient_values for report in reports),
         ]
         self._coded = [total + each for total, each in zip(self._coded, coded, strict=True)]
+        self._reports = outcome.reports
         self._tokens += work.target_tokens
         for node, report in outcome.reports.items():
             self._compute_s[node] += report.compute_s
@@ -95,6 +99,12 @@ class Meter:
             },
             "wire_bytes": total.wire_bytes,
             "queue_depth_mean": total.queue_depth,
+            "links": [
+                {"sender": node} | {name: getattr(link, name) for name in _LINK_FIELDS}
+                for node, report in sorted(self._reports.items())
+                for link in report.links
+                if link.peer != SCHEDULER
+            ],
         }
 
 

@@ -19,18 +19,19 @@ from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.model_files import ModelRef
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.pipeline.messages import Failure, Report
+from hecopipe.pipeline.messages import SCHEDULER, Failure, Report
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler import planner
 from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.link_watch import watch_links
 from hecopipe.scheduler.meter import Meter
 from hecopipe.scheduler.registry import Member, Registry
 from hecopipe.scheduler.rounds import Batch, Outcome, RoundFeeder
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import all_of, unless
 from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState
+from hecopipe.status import JobState, LinkStats
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workload import Workload
@@ -61,8 +62,11 @@ class PipelineRun:
             }
         )
         self._epoch = secrets.randbits(48) + 1
-        self._stages = [StageClient(member, self._epoch) for member in members]
         self._addresses = {member.info.name: member.address for member in members}
+        self._stages = [
+            StageClient(name, endpoint.route(name, address), self._epoch)
+            for name, address in self._addresses.items()
+        ]
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._feeder: RoundFeeder | None = None
         store = FileStore(job.folder / "trained")
@@ -74,8 +78,9 @@ class PipelineRun:
         for member in self._members:
             member.epoch = self._epoch
         try:
-            watch = registry.watch(self._members, self._job.note)
-            return await unless(self._run(model, model_folder), watch, self._failure)
+            nodes = registry.watch(self._members, self._job.note)
+            links = watch_links(self._links_by_sender, self._job.note)
+            return await unless(self._run(model, model_folder), nodes, links, self._failure)
         finally:
             self._exchange.close()
             for member in self._members:
@@ -180,6 +185,10 @@ class PipelineRun:
 
     async def _collect(self, stage: StageClient) -> Path:
         return await self._exchange.files.wait(await stage.export())
+
+    def _links_by_sender(self) -> dict[str, Sequence[LinkStats]]:
+        infos = (member.info for member in self._members if member.info.epoch == self._epoch)
+        return {SCHEDULER: self._exchange.stats(), **{info.name: info.links for info in infos}}
 
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
         if isinstance(body, Report) and self._feeder:

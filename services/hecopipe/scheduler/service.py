@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,7 @@ class SchedulerSettings:
     state: Path
     model_dirs: tuple[Path, ...] = ()
     insecure: bool = False
+    routes: Mapping[str, Address] | None = None
 
 
 class Scheduler:
@@ -39,7 +40,7 @@ class Scheduler:
         self._server = Server(settings.listen)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(insecure=settings.insecure)
-        links = endpoint.Endpoint(SCHEDULER, self._server)
+        links = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
         self._jobs = Jobs(settings.state / "jobs", self._store, self._registry, links)
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
 

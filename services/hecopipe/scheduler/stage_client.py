@@ -18,7 +18,7 @@ from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import error_from_status
-from hecopipe.scheduler.registry import GRACE_S, Member
+from hecopipe.scheduler.registry import GRACE_S
 from hecopipe.spec import TrainSpec
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
@@ -28,8 +28,8 @@ _WAS_CONNECTED_S = 25.0
 
 
 class StageClient:
-    def __init__(self, member: Member, epoch: int) -> None:
-        self.name, self._member, self._epoch = member.info.name, member, epoch
+    def __init__(self, name: str, address: Address, epoch: int) -> None:
+        self.name, self._address, self._epoch = name, address, epoch
 
     async def measure(self, config_json: str, spec: TrainSpec) -> LayerCosts:
         request = pb.MeasureRequest(config_json=config_json, spec=to_fields(spec))
@@ -65,7 +65,7 @@ class StageClient:
         while True:
             started = time.monotonic()
             try:
-                async with open_channel(self._member.address) as channel:
+                async with open_channel(self._address) as channel:
                     return await getattr(stage_pb2_grpc.StageStub(channel), method)(request)
             except grpc.RpcError as error:
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
@@ -74,7 +74,7 @@ class StageClient:
                 give_up_at = time.monotonic() + GRACE_S
             if time.monotonic() > give_up_at:
                 raise HecopipeError(
-                    f"the scheduler cannot reach node {self.name} at {self._member.address}: "
+                    f"the scheduler cannot reach node {self.name} at {self._address}: "
                     "check that node's --listen and --advertise"
                 )
             await asyncio.sleep(0.25)

@@ -1,0 +1,29 @@
+"""Reading a TOML file as people save it."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from hecopipe.data.text import decode_text
+from hecopipe.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Its top-level keys may be written with '-' or '_'; they come back with '_'."""
+    try:
+        table = tomllib.loads("".join(decode_text(path, str(path))))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    settings = {name.replace("-", "_"): value for name, value in table.items()}
+    if len(settings) < len(table):
+        raise InputError(f"{path} gives one setting twice, once with '-' and once with '_'")
+    return settings

@@ -1,0 +1,253 @@
+"""The sending half of a link."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from hecopipe.errors import InputError
+from hecopipe.harq.congestion import PathKind
+from hecopipe.harq.flight import Flight
+from hecopipe.harq.outgoing import Block, Message, Priority
+from hecopipe.harq.pacer import Pacer
+from hecopipe.harq.packets import (
+    BLOCK_BYTES,
+    CREDIT_BYTES,
+    MAX_BLOCK_SPAN,
+    MAX_MESSAGE_BYTES,
+    MAX_OPEN_BLOCKS,
+    MAX_PACKET_BYTES,
+    NOTHING_ARRIVED,
+    SYMBOL_BYTES,
+    WRAP,
+    Buffer,
+    DamagedPacketError,
+    Data,
+    Framer,
+    Probe,
+    ProtocolError,
+    credit_for,
+)
+from hecopipe.harq.redundancy import extra_symbols
+
+_FEEDBACKS_PER_WINDOW = 4
+_LEAST_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
+# On a stream a packet holds what the path carries in this time: gRPC's cost is per message.
+_STREAM_PACKET_S = 0.025
+_LEAST_STREAM_SYMBOLS = 4
+
+
+@dataclass
+class Totals:
+    delivered_bytes: int = 0
+    repair_bytes: int = 0
+    finished_wait_s: float = 0.0
+
+
+class Sender:
+    """Call `packets` after `submit` and `on_feedback`, and at `deadline`.
+
+    Without `coded`, there are no repair symbols and lost ones are sent again: plain ARQ.
+    """
+
+    def __init__(self, session: int, path: PathKind, *, coded: bool = True) -> None:
+        self.flight, self.totals = Flight(path), Totals()
+        self.messages: dict[int, Message] = {}  # all that are not finished, oldest first
+        self.queued_bytes = 0
+        self._framer, self._pacer, self._coded = Framer(session), Pacer(), coded
+        self._waiting: list[deque[Message]] = [deque() for _ in Priority]
+        self._ready: list[dict[int, Block]] = [{} for _ in Priority]  # with symbols to send
+        self._open: dict[int, Block] = {}
+        self._next_message = self._next_block = 0
+        self._unopened_bytes = 0
+        self._used_credit = self._released_credit = 0
+        self._bytes_since_request = 0
+        self._must_probe = False
+
+    def submit(self, now: float, data: Buffer, priority: Priority) -> int:
+        """Returns the message's number. `data` is not copied."""
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise InputError(f"a message of {len(data):,} bytes is over the link's limit of 1 GiB")
+        message = Message(self._next_message, memoryview(data), priority, now)
+        self._next_message += 1
+        self.messages[message.number] = message
+        self._waiting[priority].append(message)
+        self.queued_bytes += len(data)
+        self._unopened_bytes += len(data)
+        return message.number
+
+    def cancel(self, now: float, number: int) -> bool:
+        """True if the message will never be delivered; False if it is too late."""
+        message = self.messages.get(number)
+        if message is None or message.cancelled or message.is_all_opened:
+            return message is not None and message.cancelled
+        message.cancelled = True
+        self._unopened_bytes -= message.unopened_bytes
+        if not message.opened_blocks:
+            self._waiting[message.priority].remove(message)
+            self._finish(now, message)
+        return True
+
+    def use_path(self, path: PathKind) -> None:
+        """The carrier has changed. Ask what arrived, so that only the rest is sent again."""
+        self.flight.use_path(path)
+        self._must_probe = bool(self.messages)
+
+    def packets(self, now: float) -> list[bytes]:
+        flight = self.flight
+        paced = flight.congestion.kind.loses_packets
+        room = flight.room_bytes
+        allowance = min(room, self._pacer.allowance(now, flight.pacing_rate)) if paced else room
+        packets, size = [], 0
+        block = self._next_block_to_send() if allowance > 0 else None
+        most_symbols = 1 if paced else self._stream_symbols()
+        while block is not None:
+            sequence = flight.next_sequence
+            symbol, payload = block.take(sequence, most_symbols)
+            sent, message = block, block.message
+            if symbol >= block.sources:
+                self.totals.repair_bytes += len(payload)
+            if not block.unsent:
+                del self._ready[message.priority][block.number]
+                block = self._next_block_to_send()
+            size += len(payload)
+            wants_feedback = self._asks_for_feedback(len(payload), block is None or size >= room)
+            where = sent.number, message.number % WRAP, len(message.data), sent.place, symbol
+            packet = self._framer.write_data(
+                Data(sequence, *where, payload, wants_feedback, sent.cancels)
+            )
+            packets.append(packet)
+            flight.on_sent(now, len(packet))
+            if size >= allowance:
+                break
+        if packets and paced:
+            self._pacer.on_burst(now, size, flight.pacing_rate)
+        if block is None and allowance > 0:
+            flight.on_ran_dry(now)
+        if self._must_probe or (self.messages and now >= flight.probe_at()):
+            self._must_probe = False
+            packets.append(self._framer.write_probe(Probe(flight.next_sequence)))
+            flight.on_probe(now, len(packets[-1]))
+        return packets
+
+    def deadline(self) -> float:
+        """When `packets` may have more, if nothing else happens; infinite when all is done."""
+        if not self.messages:
+            return math.inf
+        can_send = self.flight.room_bytes > 0 and self._next_block_to_send() is not None
+        return min(self.flight.probe_at(), self._pacer.next_burst_at if can_send else math.inf)
+
+    def on_feedback(self, now: float, packet: bytes) -> list[int]:
+        """Returns the numbers of the messages that this shows to be delivered."""
+        try:
+            feedback = self._framer.read_feedback(packet)
+        except DamagedPacketError:
+            return []
+        flight = self.flight
+        if feedback.highest_sequence >= flight.next_sequence or feedback.horizon > self._next_block:
+            raise ProtocolError("feedback on packets that were never sent")
+        if feedback.highest_sequence <= flight.confirmed_sequence:
+            return []
+        flight.on_feedback(now, feedback)
+        self._released_credit = feedback.released_credit
+        delivered = []
+        for block in list(self._open.values()):
+            lack = feedback.lacks.get(block.number)
+            if lack is None and block.number < feedback.horizon:
+                if self._confirm(now, block):
+                    delivered.append(block.message.number)
+                continue
+            lack = lack or NOTHING_ARRIVED
+            shortfall = block.shortfall(lack, flight.confirmed_sequence)
+            if shortfall <= 0:
+                continue
+            if self._coded:
+                block.queue_new(shortfall + self._extra_symbols(block, shortfall))
+            else:
+                block.queue_missing_sources(lack)
+            if block.unsent:
+                self._ready[block.message.priority][block.number] = block
+        return delivered
+
+    def _next_block_to_send(self) -> Block | None:
+        """By priority; within one, repair before new data."""
+        for ready, waiting in zip(self._ready, self._waiting, strict=True):
+            if ready:
+                return ready[min(ready)]
+            if waiting and self._may_open(waiting[0]):
+                return self._open_block(waiting)
+        return None
+
+    def _may_open(self, message: Message) -> bool:
+        oldest = next(iter(self._open), self._next_block)
+        if len(self._open) >= MAX_OPEN_BLOCKS or self._next_block - oldest >= MAX_BLOCK_SPAN:
+            return False
+        if message.cancelled:
+            # Only after all its blocks, so that none of them can bring the message back.
+            return not message.unconfirmed_blocks
+        if message.opened_blocks:
+            return True
+        held = (self._used_credit - self._released_credit) % WRAP
+        limit = CREDIT_BYTES // 2 if message.priority is Priority.BULK else CREDIT_BYTES
+        return held + credit_for(len(message.data)) <= limit
+
+    def _open_block(self, waiting: deque[Message]) -> Block:
+        message = waiting[0]
+        place = message.opened_blocks
+        if not place:
+            self._used_credit += credit_for(len(message.data))
+        if message.cancelled:
+            message.is_voided = True
+            block = Block(self._next_block, message, 0, memoryview(b""), cancels=True)
+        else:
+            message.opened_blocks += 1
+            data = message.data[place * BLOCK_BYTES : (place + 1) * BLOCK_BYTES]
+            block = Block(self._next_block, message, place, data)
+            self._unopened_bytes -= len(data)
+        block.queue_new(self._extra_symbols(block, block.sources))
+        message.unconfirmed_blocks += 1
+        if message.is_all_opened:
+            waiting.popleft()
+        self._next_block += 1
+        self._open[block.number] = self._ready[message.priority][block.number] = block
+        return block
+
+    def _extra_symbols(self, block: Block, needed: int) -> int:
+        congestion = self.flight.congestion
+        if not (self._coded and congestion.kind.loses_packets):
+            return 0
+        is_last = self._unopened_bytes < congestion.window_bytes
+        cautious = block.message.priority is not Priority.BULK and (is_last or block.sources == 1)
+        return extra_symbols(needed, self.flight.loss.share, cautious=cautious)
+
+    def _asks_for_feedback(self, size: int, is_last_for_now: bool) -> bool:
+        self._bytes_since_request += size
+        # Request and answer can both be lost, and a few in a row would leave the window shut.
+        answered = (1 - self.flight.loss.share) ** 2
+        every = self.flight.congestion.window_bytes * answered**2 / _FEEDBACKS_PER_WINDOW
+        if is_last_for_now or self._bytes_since_request >= max(every, _LEAST_BYTES_PER_FEEDBACK):
+            self._bytes_since_request = 0
+            return True
+        return False
+
+    def _stream_symbols(self) -> int:
+        symbols = self.flight.congestion.rate * _STREAM_PACKET_S / SYMBOL_BYTES
+        return max(_LEAST_STREAM_SYMBOLS, int(symbols))
+
+    def _confirm(self, now: float, block: Block) -> bool:
+        """Whether that delivered the block's message."""
+        message = block.message
+        del self._open[block.number]
+        self._ready[message.priority].pop(block.number, None)
+        self.totals.delivered_bytes += len(block.data)
+        message.unconfirmed_blocks -= 1
+        if message.unconfirmed_blocks or not message.is_all_opened:
+            return False
+        self._finish(now, message)
+        return not message.cancelled
+
+    def _finish(self, now: float, message: Message) -> None:
+        del self.messages[message.number]
+        self.queued_bytes -= len(message.data)
+        self.totals.finished_wait_s += now - message.submitted_at
