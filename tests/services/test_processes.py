@@ -21,7 +21,8 @@ import sys
 class Finder:
     def find_spec(self, name, path, target=None):
         if name == "torch.distributed":
-            vars(sys.modules["torch._C"]).pop("_c10d_init", None)
+            for entry in ("_c10d_init", "_rpc_init", "_dist_autograd_init", "_faulty_agent_init"):
+                vars(sys.modules["torch._C"]).pop(entry, None)
             print("torch.distributed is unavailable", file=sys.stderr)
 
 sys.modules["pynvml"] = None

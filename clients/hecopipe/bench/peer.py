@@ -1,7 +1,7 @@
 """One rank of the peer: mini under torch.distributed.pipelining (1F1B, gloo, fp32).
 
-It gets every advantage that costs it no honesty: bare blocks, fused AdamW, no clipping, and no
-exchange to keep the tied embeddings equal. The last rank prints its tokens per second.
+It gets every advantage that costs it no honesty: bare blocks, fused GELU and AdamW, no clipping,
+and no exchange to keep the tied embeddings equal. The last rank prints its tokens per second.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from hecopipe.bench.mini import BATCH_SIZE, LR, SEQ_LEN, STAGES
+from hecopipe.model.loading import fuse_activations
 
 
 class _Part(nn.Module):
@@ -46,6 +47,7 @@ def main(
     tokens = AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
     batches = torch.tensor(tokens[: len(text)]).view(steps, BATCH_SIZE, SEQ_LEN + 1)
     part = _Part(GPT2LMHeadModel.from_pretrained(model), rank)
+    fuse_activations(part)
     optimizer = torch.optim.AdamW(part.parameters(), lr=LR, fused=True)
 
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=STAGES)

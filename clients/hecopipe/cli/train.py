@@ -104,8 +104,9 @@ def train(
     run, spec = parse_options(merge_config(flags, config))
     where = run.where()
     inputs = Inputs.find(run.model, run.data, run.eval_data)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, signal.default_int_handler)
     try:
         with closing(ProgressDisplay()) as display:

@@ -64,7 +64,9 @@ def _train_locally(
     inputs: Inputs, spec: TrainSpec, local: Local, folder: RunFolder, observer: Observer
 ) -> None:
     stages = spec.wanted_stages or LOCAL_STAGES
-    spec = spec.model_copy(update={"stages": stages})
+    # Within one machine nothing is lost, and a stream costs half of what datagrams do.
+    carrier = "grpc" if spec.carrier == "auto" and not local.scenario else spec.carrier
+    spec = spec.model_copy(update={"stages": stages, "carrier": carrier})
     with ExitStack() as stack:
         cluster = LocalCluster(local, stages, spec.seed, folder.work, folder.logs, inputs.model_dir)
         stack.callback(cluster.close)

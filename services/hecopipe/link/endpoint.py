@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 
@@ -26,7 +27,7 @@ SERVICE = "hecopipe.v1.Link"
 _MAX_SESSIONS = 4096
 _EXPIRE_S = 10 * GIVE_UP_S
 
-# The sender's name, the message, and what to call once the message no longer takes up room.
+# The sender's name, the message, and what to call, on any thread, once that takes up no room.
 OnMessage = Callable[[str, bytearray, Callable[[], None]], None]
 
 
@@ -36,6 +37,7 @@ class _Session:
         self.welcome = link_pb2.Welcome(udp_token=token, udp_salt=secrets.token_bytes(16))
         self.seal = Seal(self.secret, self.welcome.udp_salt, token, is_sender=False)
         self.receiver = Receiver(self.number)
+        self.released: deque[int] = deque()  # sizes, until the receiver next has to answer
         self.streams = 0
         self.heard_at = 0.0
 
@@ -52,7 +54,7 @@ class Endpoint:
         self._loop = asyncio.get_running_loop()
         self._sessions: dict[int, _Session] = {}
         self._by_token: dict[int, _Session] = {}
-        self._socket = udp.UdpSocket(server.udp, self._on_datagrams)
+        self._socket = udp.UdpSocket(server.udp, self._on_datagrams, gathers=True)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
         link_pb2_grpc.add_LinkServicer_to_server(self, server.grpc)
 
@@ -130,6 +132,8 @@ class Endpoint:
             raise PeerError("the session has ended")
         now = session.heard_at = self._loop.time()
         receiver = session.receiver
+        while session.released:
+            receiver.release(session.released.popleft())
         for packet in packets:
             try:
                 message = receiver.on_packet(now, packet)
@@ -138,7 +142,7 @@ class Endpoint:
                 self._drop(session)
                 raise
             if message is not None:
-                release = partial(receiver.release, len(message))
+                release = partial(session.released.append, len(message))
                 if self.on_message:
                     self.on_message(session.sender, message, release)
                 else:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.activations import NewGELUActivation
 
 from hecopipe.errors import InputError, describe
 from hecopipe.model.anatomy import Anatomy
@@ -61,7 +62,15 @@ def load_segments(
     model.to(device)
     for path, module in taken_out.items():
         model.set_submodule(path, _hollowed(module, device))
+    fuse_activations(model)
     return model.eval()
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2's GELU is written as eight operations. torch has the same function as one."""
+    for path, module in list(model.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            model.set_submodule(path, nn.GELU("tanh"))
 
 
 def _pruned_class(base: Any, prune: Callable[[nn.Module], None]) -> Any:

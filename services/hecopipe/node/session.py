@@ -157,7 +157,7 @@ class Session:
             stage = self._stage
             if stage is not None and isinstance(body, StageInput):
                 self._guarded(lambda: stage.accept(body))
-            self._loop.call_soon_threadsafe(release)
+            release()
 
         self._compute.post(accept)
 
