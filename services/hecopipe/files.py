@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,6 +99,11 @@ class FileStore:
             return self.path(file)
         candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
         return next(filter(file.matches, candidates), None)
+
+    def adopt(self, file: FileRef, path: Path) -> None:
+        """Move a file of this machine's into the store."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, self.path(file))
 
     def begin(self, file: FileRef) -> PartialFile:
         return PartialFile(file, self.path(file))

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
+
+
+class Flow(NamedTuple):
+    """One direction across the cut that follows segment `cut`."""
+
+    cut: int
+    backward: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,17 @@ class Segment:
 @dataclass(frozen=True)
 class Plan:
     segments: tuple[Segment, ...]
+    microbatches: int = 1
+
+    @property
+    def flows(self) -> list[Flow]:
+        cuts = range(len(self.segments) - 1)
+        return [Flow(cut, backward) for cut in cuts for backward in (False, True)]
+
+    def ends_of(self, flow: Flow) -> tuple[str, str]:
+        """The sender and the receiver."""
+        before, after = self.segments[flow.cut].node, self.segments[flow.cut + 1].node
+        return (after, before) if flow.backward else (before, after)
 
     @property
     def nodes(self) -> list[str]:
@@ -46,9 +66,37 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class LayerCosts:
-    """Seconds that one node takes for a token's forward and backward pass."""
+class Weights:
+    """A model's size, in values. `tied` of them are in both the embedding and the head."""
+
+    blocks: int
+    width: int
+    embedding: int
+    block: int
+    head: int
+    tied: int = 0
+
+    def held(self, segments: Sequence[Segment]) -> int:
+        embeds, head = any(s.embeds for s in segments), any(s.head for s in segments)
+        ends = self.embedding * embeds + self.head * head - self.tied * (embeds and head)
+        return ends + self.block * sum(each.end - each.start for each in segments)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a node measures of itself. stage.proto explains each field."""
 
     embedding_s: float
     block_s: float
     head_s: float
+    call_tokens: float = 0.0
+    kept_bytes: float = 0.0
+    machine: str = ""
+    memory_bytes: int = 2**62
+    slots: int = 1
+
+
+@dataclass(frozen=True)
+class PathSpeed:
+    rate_mbit: float
+    rtt_s: float

@@ -13,12 +13,15 @@ CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
 CarrierName = Literal["auto", "grpc", "udp"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
-Bits = Annotated[float, Field(ge=0.5, le=8)]
+MOST_BITS = 8.0
+Bits = Annotated[float, Field(ge=0.5, le=MOST_BITS)]
 
 DEFAULT_SEQ_LEN = 128
 DEFAULT_LORA_RANK = 8
+# Where the adaptive codec starts, before anything is measured.
 DEFAULT_ACTIVATION_BITS = 3.6
 DEFAULT_GRADIENT_BITS = 2.2
+DEFAULT_TOLERANCE = 0.02
 
 
 class TrainSpec(BaseModel):
@@ -46,6 +49,8 @@ class TrainSpec(BaseModel):
     gradient_bits: Bits | None = None
     compute: Literal["auto", "fp32"] = "auto"
     carrier: CarrierName = "auto"
+    tolerance: Annotated[float, Field(gt=0, le=10)] | None = None
+    eval_every: Count | None = None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> TrainSpec:
@@ -64,7 +69,17 @@ class TrainSpec(BaseModel):
             raise ValueError("in --split only the first and the last stage may have no blocks")
         if self.codec != "adaptive" and (self.activation_bits or self.gradient_bits):
             raise ValueError(f"--codec {self.codec} has a fixed rate: leave out the --*-bits flags")
+        if self.tolerance and not self.adapts:
+            raise ValueError("--tolerance does nothing when --codec or --*-bits fix the rates")
         return self
+
+    @property
+    def adapts(self) -> bool:
+        return self.codec == "adaptive" and not (self.activation_bits and self.gradient_bits)
+
+    @property
+    def tolerated_nats(self) -> float:
+        return self.tolerance or DEFAULT_TOLERANCE
 
     @property
     def rank(self) -> int:
@@ -80,8 +95,11 @@ class TrainSpec(BaseModel):
     def wanted_stages(self) -> int | None:
         return len(self.split) or self.stages
 
+    def fixed_bits(self, *, backward: bool) -> float | None:
+        return self.gradient_bits if backward else self.activation_bits
+
     def target_bits(self, *, backward: bool) -> float:
-        """Bits per value that the codec will spend on gradients, or on activations."""
+        """Bits per value that the codec spends on gradients, or on activations, until advised."""
         if self.codec != "adaptive":
             return {"fp32": 32, "bf16": 16, "int8": 8}[self.codec]
         if backward:

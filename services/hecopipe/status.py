@@ -27,6 +27,7 @@ class LinkStats:
     queue_bytes: int = 0
     queue_wait_s: float = 0.0
     queue_message_s: float = 0.0
+    queue_byte_s: float = 0.0
     rate_mbit: float = 0.0
     rtt_s: float = 0.0
     loss: float = 0.0
@@ -99,6 +100,9 @@ class StepMetrics:
     gradient_bits: float
     wire_bytes: int
     queue_depth: float
+    queue_messages: float
+    damage: float
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     options = "--epochs=2", "--batch-size=32", "--microbatches=2", "--lr=1e-2"
     result = cluster.train(model, text_file, out, *options, f"--eval-data={text_file}")
     assert result.returncode == 0, result.stderr
-    assert {p.name for p in out.iterdir()} == {"model", "adapter", "metrics.jsonl", "summary.json"}
+    left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html"}
+    assert {path.name for path in out.iterdir()} == left
     assert "held-out loss" in result.stdout
     assert "step 6/6" in result.stderr
     assert "\x1b" not in result.stderr
@@ -71,7 +72,7 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     assert (summary["steps"], summary["recoveries"], summary["steps_redone"]) == (6, 0, 0)
     assert len(summary["stages"]) == 4
     bits = summary["bits_per_value"]
-    assert bits["activations"] + bits["gradients"] <= 6
+    assert metrics[0]["activation_bits"] + metrics[0]["gradient_bits"] <= 6
     coded_bytes = (bits["activations"] + bits["gradients"]) / 8 * 3 * 128 * summary["tokens"]
     assert coded_bytes < summary["wire_bytes"] < 1.5 * coded_bytes
     assert summary["queue_depth_mean"] > 0
@@ -92,7 +93,10 @@ def test_a_manual_split_is_honoured(cluster, tiny_gpt2, text_file, tmp_path):
 
 
 def test_jobs_take_turns(cluster, tiny_gpt2, text_file, tmp_path):
-    outs, options = [tmp_path / "a", tmp_path / "b"], ["--steps=5", "--split=2,2"]
+    outs, options = (
+        [tmp_path / "a", tmp_path / "b"],
+        ["--steps=5", "--split=2,2", "--codec=int8", "--microbatches=2"],
+    )
     runs = [
         start_hecopipe(*cluster.train_arguments(tiny_gpt2, text_file, o, *options)) for o in outs
     ]

@@ -85,8 +85,9 @@ class Cluster:
         for service in self.services.values():
             service.stop()
 
-    def start_scheduler(self, *options):
-        return self._start("scheduler", ["scheduler", f"--listen={self.scheduler}", *options])
+    def start_scheduler(self, *options, **settings):
+        arguments = ["scheduler", f"--listen={self.scheduler}", *options]
+        return self._start("scheduler", arguments, **settings)
 
     def start_node(self, name, *options, **settings):
         arguments = ["node", f"--scheduler={self.scheduler}", f"--name={name}", "--threads=1"]

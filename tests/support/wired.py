@@ -11,7 +11,7 @@ from hecopipe.model.export import export_adapter, export_model
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import SCHEDULER, Round
 from hecopipe.rpc.envelope import seal, unseal
-from hecopipe.scheduler.planner import make_plan
+from hecopipe.scheduler.planner.cuts import make_plan
 from hecopipe.training.stage import Stage
 
 
@@ -20,14 +20,26 @@ class WiredPipeline:
         self.folder, self.spec = folder, spec
         self.config = parse_config((folder / "config.json").read_text())
         self.anatomy = study(tiny_model(self.config))
-        self.plan = make_plan({f"n{i}": blocks for i, blocks in enumerate(split)}, ring=ring)
-        self._flying, self._rounds = [], 0
+        self._flying, self.bits, self._device = [], {}, torch.device(device)
         self._random = random.Random(delivery_seed)
-        common = folder, self.config, self.anatomy, self.plan
+        self._load(make_plan({f"n{i}": blocks for i, blocks in enumerate(split)}, ring=ring))
+
+    def _load(self, plan):
+        self.plan, self._rounds = plan, 0
+        common = self.folder, self.config, self.anatomy, plan
         self.stages = {
-            node: Stage(*common, node, spec, torch.device(device), self._send)
-            for node in self.plan.nodes
+            node: Stage(*common, node, self.spec, self._device, self._send, self.bits)
+            for node in plan.nodes
         }
+
+    def move_to(self, plan, scratch):
+        givers = self.stages
+        self._load(plan)
+        for heir, stage in self.stages.items():
+            paths = {giver: scratch / f"{name}-{heir}" for name, giver in givers.items()}
+            stage.restore(
+                [path for giver, path in paths.items() if giver.save_for(heir, plan, path)]
+            )
 
     def _send(self, node, message):
         self._flying.append((node, seal(1, message)))

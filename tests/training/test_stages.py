@@ -8,7 +8,9 @@ from hecopipe.data.rows import Row
 from hecopipe.errors import InputError
 from hecopipe.model import loss
 from hecopipe.model.device import Precision, choose_device
+from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import NO_TARGET
+from hecopipe.scheduler.planner.cuts import make_plan
 from hecopipe.spec import TrainSpec
 from support.models import assert_same_weights, load
 from support.reference import batch_loss, train_reference
@@ -140,3 +142,15 @@ def test_cuda_without_a_gpu_is_an_error():
     assert choose_device("auto").type == "cpu"
     with pytest.raises(InputError, match="--device cuda"):
         choose_device("cuda")
+
+
+@pytest.mark.parametrize("spec", [FULL, TrainSpec(codec="fp32", lr=1e-2)], ids=["full", "lora"])
+@pytest.mark.parametrize("then", [{"n0": 1, "n1": 1, "n2": 2}, {"n1": 3, "n2": 1, "n0": 0}])
+def test_a_change_of_plan_changes_no_weight(tiny_gpt2, tmp_path, spec, then):
+    _, expected = train_reference(tiny_gpt2, spec, batches(8))
+    pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0])
+    for step, rows in enumerate(batches(8), 1):
+        if step == 5:
+            pipeline.move_to(make_plan(then, ring=False), tmp_path)
+        pipeline.run_round(rows, step, learning_rate(step, 8, spec.peak_lr, None))
+    assert_same_weights(load(pipeline.export(tmp_path / "out")), expected)

@@ -1,50 +1,140 @@
-from itertools import product
+from dataclasses import replace
+from itertools import combinations, product
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hecopipe.plan import LayerCosts
-from hecopipe.scheduler.planner import balanced_split, make_plan, wants_ring, without_noise
+from hecopipe.errors import HecopipeError
+from hecopipe.plan import Capacity, PathSpeed, Weights
+from hecopipe.scheduler.planner.cuts import balanced_split, make_plan, wants_ring
+from hecopipe.scheduler.planner.problem import Problem, even_nodes, even_paths
+from hecopipe.scheduler.planner.revision import Drift, judge_move
+from hecopipe.scheduler.planner.search import best_plan
+from hecopipe.scheduler.planner.timing import step_seconds
 from hecopipe.spec import TrainSpec
 
-GPT2 = LayerCosts(embedding_s=0.01, block_s=1.0, head_s=5.4)
+GPT2 = Weights(12, 768, 39_400_000, 7_100_000, 38_600_000, tied=38_600_000)
+MINI = Weights(4, 256, 98_560, 790_000, 66_304, tied=65_792)
+WIFI, WIRE = PathSpeed(20, 0.02), PathSpeed(1e6, 0)
+
+
+def node(slowness=1.0, head_blocks=5.4, **more):
+    block_s = 1e-4 * slowness
+    return Capacity(0.0, block_s, head_blocks * block_s, **({"call_tokens": 20} | more))
+
+
+def problem(*capacities, path=WIRE, paths=(), **changes):
+    nodes = {n: replace(c, machine=c.machine or n) for n, c in zip("abcdefgh", capacities)}  # noqa: B905
+    speeds = dict.fromkeys(map(frozenset, combinations(nodes, 2)), path)
+    speeds |= {frozenset(pair): speed for pair, speed in dict(paths).items()}
+    return replace(Problem(GPT2, 16, 128, False, False, 3, 2, nodes, speeds), **changes)
+
+
+def blocks(plan):
+    return {n: sum(s.end - s.start for s in plan.segments_of(n)) for n in plan.nodes}
 
 
 def test_a_heavy_head_gets_a_stage_to_itself():
-    assert balanced_split([GPT2] * 4, 12, ring=False) == [4, 4, 4, 0]
-    assert balanced_split([GPT2] * 4, 12, ring=True) == [0, 4, 4, 4]
-    assert balanced_split([GPT2] * 2, 12, ring=False) == [9, 3]
+    assert blocks(best_plan(problem(*[node()] * 4))) == {"a": 4, "b": 4, "c": 4, "d": 0}
+    assert blocks(best_plan(problem(*[node()] * 4, ring=True))) == {"a": 0, "b": 4, "c": 4, "d": 4}
+    assert blocks(best_plan(problem(node(), node()))) == {"a": 9, "b": 3}
 
 
-def test_timing_noise_does_not_move_the_cut_but_a_slow_device_does():
-    def split(*block_costs):
-        costs = without_noise([LayerCosts(0.0, each, 3 * each) for each in block_costs])
-        return balanced_split(costs, 12, ring=False)
+def test_a_device_three_times_slower_gets_fewer_blocks_and_not_the_head():
+    uneven = problem(node(), node(3))
+    plan = best_plan(uneven)
+    assert (plan.nodes, blocks(plan)) == (["b", "a"], {"b": 4, "a": 8})
+    assert step_seconds(uneven, best_plan(uneven, {"a": 6, "b": 6})) > 2 * step_seconds(
+        uneven, plan
+    )
 
-    assert split(1.0, 1.25, 0.8, 1.1) == split(1, 1, 1, 1)
-    assert split(1.0, 3.0, 1.0, 1.0)[1] == 1
+
+def test_a_manual_split_and_microbatch_count_are_honoured():
+    plan = best_plan(problem(node(), node(3)), {"a": 1, "b": 11}, 3)
+    assert (list(blocks(plan).items()), plan.microbatches) == ([("a", 1), ("b", 11)], 3)
+
+
+def test_two_nodes_with_a_bad_link_between_them_are_not_neighbours():
+    order = best_plan(problem(*[node()] * 4, path=WIFI, paths={"bc": PathSpeed(1, 0.05)})).nodes
+    assert abs(order.index("b") - order.index("c")) > 1
+
+
+def test_a_long_chain_of_nodes_is_found():
+    chain = "acebdf"
+    near = {chain[i : i + 2]: WIFI for i in range(5)}
+    order = best_plan(problem(*[node()] * 6, path=PathSpeed(0.5, 0.05), paths=near)).nodes
+    assert "".join(order) in (chain, chain[::-1])
+
+
+def test_noise_in_timings_moves_nothing():
+    noisy = problem(node(1.0), node(1.25), node(0.8), node(1.1)).nodes
+    assert len({each.block_s for each in even_nodes(noisy).values()}) == 1
+    assert even_nodes(problem(node(), node(), node(3)).nodes)["c"].block_s == node(3).block_s
+    ab, bc, cd, ad = map(frozenset, ("ab", "bc", "cd", "ad"))
+    paths = even_paths(
+        {ab: WIFI, bc: PathSpeed(26, 0.025), cd: PathSpeed(2, 0.02)}, (ab, bc, cd, ad)
+    )
+    assert paths[ab] == paths[bc] == paths[ad] != paths[cd]
 
 
 @given(st.lists(st.floats(0.5, 4), min_size=2, max_size=4), st.floats(0, 8), st.integers(4, 9))
-def test_no_split_has_a_faster_slowest_stage(block_costs, head_blocks, blocks):
-    costs = [LayerCosts(0.0, each, head_blocks * each) for each in block_costs]
+def test_no_split_has_a_faster_slowest_stage(slownesses, head_blocks, count):
+    nodes = [node(each, head_blocks) for each in slownesses]
+    posed = problem(*nodes, weights=replace(GPT2, blocks=count))
 
     def slowest(split):
-        loads = [count * cost.block_s for count, cost in zip(split, costs, strict=True)]
-        return max(*loads, loads[-1] + costs[-1].head_s)
+        loads = [n * each.block_s for n, each in zip(split, nodes, strict=True)]
+        return max(*loads, loads[-1] + nodes[-1].head_s)
 
-    counts = [range(1, blocks + 1)] * (len(costs) - 1) + [range(blocks + 1)]
-    best = min(slowest(split) for split in product(*counts) if sum(split) == blocks)
-    split = balanced_split(costs, blocks, ring=False)
-    assert sum(split) == blocks
-    assert slowest(split) <= best + 1e-9
+    counts = [range(1, count + 1)] * (len(nodes) - 1) + [range(count + 1)]
+    best = min(slowest(split) for split in product(*counts) if sum(split) == count)
+    split = list(balanced_split(posed, list(posed.nodes)).values())
+    assert sum(split) == count
+    assert slowest(split) <= best + 1e-12
+
+
+def test_on_free_links_a_step_takes_what_the_textbook_says():
+    posed = problem(*[node(100, head_blocks=0, call_tokens=0)] * 4)
+    plan = make_plan(dict.fromkeys("abcd", 3), ring=False, microbatches=8, per_stage=1)
+    assert step_seconds(posed, plan) == pytest.approx((8 + 3) * 3 * 256 * 1e-2, rel=1e-3)
+
+
+def test_the_schedule_follows_overhead_delay_and_shared_processors():
+    def plan(capacity=None, **changes):
+        return best_plan(problem(*[capacity or node()] * 4, **changes))
+
+    assert plan(node(call_tokens=600)).microbatches < plan().microbatches
+    assert plan(node(machine="one", slots=2)).microbatches < plan().microbatches
+    far = plan(path=PathSpeed(1000, 0.3))
+    assert far.segments[0].in_flight > plan().segments[0].in_flight
+
+
+def test_a_node_that_is_short_of_memory_gets_less():
+    posed = problem(node(), node(memory_bytes=70_000_000, kept_bytes=5000), node(), node())
+    plan = best_plan(posed)
+    assert blocks(plan)["b"] <= 2
+    assert not posed.memory_short(plan)
+
+
+def test_memory_bounds_the_microbatches_in_flight():
+    tight = node(memory_bytes=440_000_000, kept_bytes=100_000)
+    posed = problem(*[tight] * 4)
+    plan = best_plan(posed, {"a": 4, "b": 4, "c": 4, "d": 0})
+    assert plan.segments[0].in_flight < 7
+    assert not posed.memory_short(plan)
+
+
+def test_a_model_that_fits_nowhere_is_refused_with_the_figures():
+    posed = problem(*[node(machine="one", memory_bytes=400_000_000)] * 2)
+    with pytest.raises(HecopipeError, match=r"a, b would need 0.65 GB and there is 0.40 GB"):
+        best_plan(posed)
 
 
 def test_tied_embeddings_go_the_way_of_fewer_bytes():
-    full = TrainSpec(full=True)
-    assert wants_ring(full, 50257 * 768, 8 * 128 * 768)
-    assert not wants_ring(full, 257 * 256, 16 * 128 * 256)
-    assert not wants_ring(TrainSpec(), 50257 * 768, 8 * 128 * 768)
+    assert wants_ring(TrainSpec(full=True), GPT2, 128)
+    assert not wants_ring(TrainSpec(full=True, batch_size=16), MINI, 128)
+    assert not wants_ring(TrainSpec(), GPT2, 128)
 
 
 def test_a_ring_ends_where_it_began():
@@ -53,3 +143,28 @@ def test_a_ring_ends_where_it_began():
     assert plan.layers_of("a") == "embedding + block 0 + head"
     assert plan.layers_of("b") == "blocks 1-2"
     assert plan.neighbours_of("a") == ["b", "c"]
+
+
+def test_only_a_change_that_lasts_calls_for_a_new_plan():
+    drift = Drift()
+
+    def run(seconds, slowness):
+        for _ in range(round(seconds / slowness)):
+            drift.add(100, slowness, {"a": 0.5, "b": 0.5 * slowness})
+
+    run(90, 1)
+    run(20, 3)
+    run(100, 1)
+    assert not drift.changed
+    run(70, 3)
+    assert drift.changed == {"node b", "the pipeline"}
+
+
+def test_weights_move_only_when_the_gain_repays_it():
+    old = best_plan(problem(node(), node()))
+    slowed = problem(node(3), node(), path=WIFI, full=True)
+    new = best_plan(slowed)
+    assert judge_move(slowed, old, new, 10_000, 5, trained_share=1).moves
+    assert not judge_move(slowed, old, new, 50, 5, trained_share=1).moves
+    assert judge_move(replace(slowed, full=False), old, new, 50, 5, trained_share=0.02).moves
+    assert not judge_move(slowed, new, new, 10**9, 0, trained_share=0).moves

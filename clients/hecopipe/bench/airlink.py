@@ -1,7 +1,7 @@
 """The emulator's model on real packets, between network namespaces. Needs root and iproute2.
 
 Host i is a namespace with one TUN device at 10.77.0.(i+1). The calling process forwards their
-packets, so the programs under test run elsewhere: in children started with `command`.
+packets, so the programs under test run elsewhere: in children started with `launcher`.
 """
 
 from __future__ import annotations
@@ -10,32 +10,38 @@ import ctypes
 import fcntl
 import os
 import select
+import shutil
 import struct
 import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from hecopipe.emulator.network import Network
 from hecopipe.emulator.scenario import Scenario
+from hecopipe.errors import InputError
 
 _SUBNET = bytes([10, 77, 0])
 _CLONE_NEWNET, _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x40000000, 0x400454CA, 0x1001
-_POLL_S = 0.05
 
 
 def host_address(host: int) -> str:
     return f"10.77.0.{host + 1}"
 
 
+def check_available() -> None:
+    if os.geteuid() or not shutil.which("ip") or not Path("/dev/net/tun").exists():
+        raise InputError(
+            "real packets need network namespaces: run this as root, with iproute2 and /dev/net/tun"
+        )
+
+
 class Airlink:
     def __init__(self, scenario: Scenario, hosts: int, tcp: str = "cubic", seed: int = 0) -> None:
         """`tcp` is the hosts' default congestion control."""
-        if os.geteuid():
-            sys.exit("real packets need network namespaces: run this as root")
+        check_available()
         self.network: Network[tuple[int, bytes]] = Network(scenario, seed)
         self._names = [f"hecopipe-{os.getpid()}-{id(self):x}-{host}" for host in range(hosts)]
         with ExitStack() as stack:
@@ -49,21 +55,10 @@ class Airlink:
         """What to put before a command to run it on a host."""
         return ["ip", "netns", "exec", self._names[host]]
 
-    def forward(self, until: Callable[[], bool]) -> None:
-        """`until` is asked twenty times a second. Time is `time.monotonic`, as in the hosts."""
-        network, ask_at = self.network, 0.0
-        while True:
-            now = time.monotonic()
-            if now >= ask_at:
-                if until():
-                    return
-                ask_at = now + _POLL_S
-            for (target, packet), arrived in network.advance(now):
-                if arrived:
-                    os.write(self._devices[target], packet)
-            wait_s = max(0.0, min(network.next_event_at(), ask_at) - time.monotonic())
-            for device in select.select(self._devices, [], [], wait_s)[0]:
-                self._read(device)
+    def _deliver(self, now: float) -> None:
+        for (target, packet), arrived in self.network.advance(now):
+            if arrived:
+                os.write(self._devices[target], packet)
 
     def _read(self, device: int) -> None:
         source, now = self._devices.index(device), time.monotonic()
@@ -74,6 +69,22 @@ class Airlink:
                 is_ours = packet[0] >> 4 == 4 and packet[16:19] == _SUBNET
                 if is_ours and 0 <= target < len(self._devices):
                     self.network.offer(now, source, target, len(packet), (target, packet))
+
+
+def forward(airs: Sequence[Airlink], until: Callable[[], bool], ask_every_s: float = 0.05) -> None:
+    """Carry packets. Time is `time.monotonic`, as in the hosts."""
+    owners, ask_at = {device: air for air in airs for device in air._devices}, 0.0
+    while True:
+        now = time.monotonic()
+        if now >= ask_at:
+            if until():
+                return
+            ask_at = now + ask_every_s
+        for air in airs:
+            air._deliver(now)
+        due = min(ask_at, *(air.network.next_event_at() for air in airs))
+        for device in select.select(owners, [], [], max(0.0, due - time.monotonic()))[0]:
+            owners[device]._read(device)
 
 
 def _add_host(stack: ExitStack, name: str, host: int, tcp: str) -> int:

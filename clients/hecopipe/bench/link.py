@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from hecopipe.bench.airlink import Airlink, host_address
+from hecopipe.bench.airlink import Airlink, forward, host_address
 from hecopipe.bench.runs import print_header, print_row
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.emulator.scenario import BURSTS, SCENARIOS, Scenario
@@ -137,7 +137,7 @@ def _run(scenario: Scenario, seconds: float, size: int, labels: Sequence[str]) -
         senders = [start(0, "send", *each, str(size)) for each in ends]
         zero = time.monotonic()
         air.network.begin(zero)
-        air.forward(until=lambda: time.monotonic() >= zero + seconds)
+        forward([air], until=lambda: time.monotonic() >= zero + seconds)
         reports = [json.loads(end.communicate()[0]) for end in (*senders, *receivers)]
     return [
         _Flow(

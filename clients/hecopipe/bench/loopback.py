@@ -1,30 +1,32 @@
-"""What the services cost where the link costs nothing: mini in fp32, beside the peer."""
+"""What the services cost where the link costs nothing: mini on loopback, beside the peer."""
 
 from __future__ import annotations
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import typer
 
-from hecopipe.bench import mini
+from hecopipe.bench.baselines import Ranks
 from hecopipe.bench.runs import print_header, print_row, run_training
+from hecopipe.bench.workloads import STAGES, WORKLOADS, Materials
+
+_MINI = WORKLOADS["mini"]
 
 
 def main(data: Path, steps: int = 30, repeats: int = 3) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch)
-        mini.write_mini(model)
+        materials = Materials(Path(scratch))
+        materials.prepare(_MINI, data)
         systems: dict[str, Callable[[], float]] = {
-            "peer, 4 microbatches": partial(_peer, model, data, steps, 4),
-            "peer, 8 microbatches": partial(_peer, model, data, steps, 8),
-            "HeCoPipe": partial(_ours, model, data, steps),
+            "peer, 4 microbatches": partial(_peer, materials, steps, 4),
+            "peer, 8 microbatches": partial(_peer, materials, steps, 8),
+            "HeCoPipe, fp32": partial(_ours, materials, steps, "--codec=fp32"),
+            "HeCoPipe, adaptive": partial(_ours, materials, steps, "--compute=fp32"),
         }
         # In turns, so that a busy spell on the machine hits all alike.
         rounds = [{name: run() for name, run in systems.items()} for _ in range(repeats)]
@@ -36,32 +38,25 @@ def main(data: Path, steps: int = 30, repeats: int = 3) -> None:
         print_row(name, f"{median:.0f}", runs, f"{median / best_peer:.0%}")
 
 
-def _ours(model: Path, data: Path, steps: int) -> float:
-    options = f"--model={model}", f"--data={data}", f"--steps={steps}", "--threads=1"
-    return float(run_training(*options, *mini.OPTIONS, "--codec=fp32")["tokens_per_s"])
+def _ours(materials: Materials, steps: int, option: str) -> float:
+    summary = run_training(
+        f"--model={materials.model}", f"--data={materials.text('train')}", f"--steps={steps}",
+        f"--eval-data={materials.text('glimpse')}", "--threads=1", option, *_MINI.options,
+    )  # fmt: skip
+    return float(summary["tokens_per_s"])
 
 
-def _peer(model: Path, data: Path, steps: int, microbatches: int) -> float:
-    quiet = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [
-            sys.executable,
-            "-m",
-            "hecopipe.bench.peer",
-            model,
-            data,
-            f"file://{scratch}/meet",
-        ]
-        ranks = [
-            subprocess.Popen(
-                list(map(str, [*command, rank, steps, microbatches])),
-                stdout=subprocess.PIPE,
-                env=os.environ | quiet,
-            )
-            for rank in range(mini.STAGES)
-        ]
-        outputs = [rank.communicate()[0] for rank in ranks]
-    return float(outputs[-1])
+def _peer(materials: Materials, steps: int, microbatches: int) -> float:
+    with ExitStack() as stack:
+        orders = {
+            "materials": materials.folder,
+            "split": [1] * STAGES,
+            "microbatches": microbatches,
+        }
+        ranks = Ranks(stack, "peer", None, workload="mini", **orders)
+        ranks.wait_for("step", steps)
+        ends = ranks.step_ends()
+    return (len(ends) - 1) * _MINI.tokens_per_step / (ends[-1] - ends[0])
 
 
 if __name__ == "__main__":

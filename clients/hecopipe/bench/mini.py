@@ -11,14 +11,7 @@ from typing import Any
 
 import typer
 
-BATCH_SIZE, SEQ_LEN, STAGES, LR = 16, 128, 4, 1e-3
-OPTIONS = (
-    "--full",
-    f"--stages={STAGES}",
-    f"--batch-size={BATCH_SIZE}",
-    f"--seq-len={SEQ_LEN}",
-    f"--lr={LR}",
-)
+SEQ_LEN = 128
 VOCABULARY = 257
 _END = "<|endoftext|>"
 
@@ -36,7 +29,7 @@ def byte_tokenizer() -> Any:
     )
 
 
-def write_mini(folder: Path) -> None:
+def write_mini(folder: Path, blocks: int = 4) -> None:
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils.logging import disable_progress_bar
@@ -46,7 +39,7 @@ def write_mini(folder: Path) -> None:
     torch.manual_seed(0)
     end = VOCABULARY - 1
     config = GPT2Config(
-        vocab_size=VOCABULARY, n_positions=SEQ_LEN, n_embd=256, n_layer=4, n_head=4,
+        vocab_size=VOCABULARY, n_positions=SEQ_LEN, n_embd=256, n_layer=blocks, n_head=4,
         resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=end, eos_token_id=end,
     )  # fmt: skip
     GPT2LMHeadModel(config).save_pretrained(folder)

@@ -1,9 +1,9 @@
-"""Held-out loss after LoRA training at several rates, beside the lossless run."""
+"""Held-out loss after training at several rates, beside the lossless run."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,9 +13,10 @@ from hecopipe.bench.runs import print_header, print_row, run_training
 def main(
     model: str,
     data: Path,
-    rates: Annotated[list[str], typer.Argument(help="default, int8, or ACTIVATION,GRADIENT bits")],
+    rates: Annotated[list[str], typer.Argument(help="A codec, or ACTIVATION,GRADIENT bits")],
     steps: int = 60,
     seed: int = 0,
+    options: Annotated[str, typer.Option(help="More for `hecopipe train`")] = "",
 ) -> None:
     common = [
         f"--model={model}",
@@ -23,9 +24,10 @@ def main(
         f"--steps={steps}",
         f"--seed={seed}",
         "--lr=1e-3",
+        *options.split(),
     ]
     print_header(
-        "Codec", "Bits", "Mean bits", "Before", "After", "Above fp32", "Blocks", "Weights, MB"
+        "Codec", "Bits", "Mean bits", "Before", "After", "Above fp32", "Estimate", "Blocks", "MB"
     )
     lossless_loss = None
     split: list[str] = []
@@ -43,14 +45,19 @@ def main(
             f"{summary['eval_loss_before']:.4f}",
             f"{summary['eval_loss']:.4f}",
             f"{summary['eval_loss'] - lossless_loss:+.4f}",
+            " + ".join(f"{_damage(summary, kind):.4f}" for kind in summary["bits_per_value"]),
             blocks,
             ", ".join(f"{stage['weight_bytes'] / 1e6:.0f}" for stage in summary["stages"]),
         )
 
 
+def _damage(summary: dict[str, Any], tensors: str) -> float:
+    return float(sum(flow["damage"] for flow in summary["flows"] if flow["tensors"] == tensors))
+
+
 def _codec_options(rate: str) -> list[str]:
     if "," not in rate:
-        return [] if rate == "default" else [f"--codec={rate}"]
+        return [f"--codec={rate}"]
     activations, gradients = rate.split(",")
     return [f"--activation-bits={activations}", f"--gradient-bits={gradients}"]
 

@@ -31,11 +31,14 @@ def train(
     eval_data: Annotated[
         Path | None, _option("A text file for the held-out loss.", "PATH", "the end of --data")
     ] = None,
+    eval_every: Annotated[
+        int | None, _option("Steps between held-out losses.", "N", "only before and after")
+    ] = None,
     steps: Annotated[int | None, _option("Optimizer steps.", "N")] = None,
     epochs: Annotated[float | None, _option("Passes over the data.", "E", "1")] = None,
     batch_size: Annotated[int | None, _option("Rows per optimizer step.", "N", "8")] = None,
     microbatches: Annotated[
-        int | None, _option("Parts that a batch travels in.", "N", "two per stage")
+        int | None, _option("Parts that a batch travels in.", "N", "planned")
     ] = None,
     seq_len: Annotated[int | None, _option("Tokens per row.", "N", "128")] = None,
     lr: Annotated[
@@ -53,16 +56,20 @@ def train(
     stages: Annotated[
         int | None, _option("Nodes to split the model over.", "N", "4; on a cluster, all")
     ] = None,
-    split: Annotated[
-        str | None, _option("Blocks per stage.", "N,N,...", "balanced by measured cost")
-    ] = None,
+    split: Annotated[str | None, _option("Blocks per stage.", "N,N,...", "planned")] = None,
     codec: Annotated[
         str | None, _option("How tensors travel.", "adaptive|fp32|bf16|int8", "adaptive")
     ] = None,
-    activation_bits: Annotated[
-        float | None, _option("Bits per value for the adaptive codec.", "X", "3.6")
+    tolerance: Annotated[
+        float | None,
+        _option("Held-out loss that compression may cost; more is faster.", "NATS", "0.02"),
     ] = None,
-    gradient_bits: Annotated[float | None, _option("The same, for gradients.", "X", "2.2")] = None,
+    activation_bits: Annotated[
+        float | None, _option("Hold activations at this many bits per value.", "X", "adaptive")
+    ] = None,
+    gradient_bits: Annotated[
+        float | None, _option("The same, for gradients.", "X", "adaptive")
+    ] = None,
     compute: Annotated[
         str | None, _option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
     ] = None,
@@ -129,4 +136,5 @@ def _print_summary(summary: dict[str, Any], out: Path) -> None:
             f"between stages  {bits['activations']:.2f} bits per activation, "
             f"{bits['gradients']:.2f} per gradient, {summary['wire_bytes'] / 1e6:,.1f} MB in all"
         )
+    print(f"report          {printable(str(out / 'report.html'))}")
     print(f"model           {printable(str(out / 'model'))}")

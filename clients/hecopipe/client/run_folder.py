@@ -14,8 +14,8 @@ from pathlib import Path
 from hecopipe.errors import InputError
 from hecopipe.status import StepMetrics
 
-# In the order that they are put in place: a summary means that all is there.
-_RESULTS = ("adapter", "model", "summary.json")
+# In the order that they are put in place: a summary means that the model is there.
+_RESULTS = ("report.html", "adapter", "model", "summary.json")
 
 
 class RunFolder:

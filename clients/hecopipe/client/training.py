@@ -57,6 +57,10 @@ def train(
             refused=isinstance(problem, InputError), keep_work=isinstance(problem, _NotFetchedError)
         )
     summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
+    from hecopipe.client.report import write_report  # matplotlib is slow to import
+
+    scenario = where.scenario if isinstance(where, Local) else None
+    write_report(out, summary, scenario.rate if scenario else None)
     return summary
 
 

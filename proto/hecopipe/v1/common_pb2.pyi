@@ -92,13 +92,15 @@ class TrainSpec(google.protobuf.message.Message):
     GRADIENT_BITS_FIELD_NUMBER: builtins.int
     COMPUTE_FIELD_NUMBER: builtins.int
     CARRIER_FIELD_NUMBER: builtins.int
+    TOLERANCE_FIELD_NUMBER: builtins.int
+    EVAL_EVERY_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Optimizer steps, or passes over the data; not both. Default: one pass."""
     epochs: builtins.float
     batch_size: builtins.int
     """Rows per optimizer step. Default 8."""
     microbatches: builtins.int
-    """Parts that a batch travels in. Default: two per stage, at most one per row."""
+    """Parts that a batch travels in. Default: planned; with the "fp32" codec, two per stage."""
     seq_len: builtins.int
     """Tokens per row. Default: 128, or the model's context if that is shorter."""
     lr: builtins.float
@@ -122,15 +124,19 @@ class TrainSpec(google.protobuf.message.Message):
     codec: builtins.str
     """"adaptive" (default), "fp32", "bf16" or "int8"."""
     activation_bits: builtins.float
-    """Targets for the "adaptive" codec, in bits per value."""
+    """Rates for the "adaptive" codec to hold, in bits per value. Default: they follow the links."""
     gradient_bits: builtins.float
     compute: builtins.str
     """"auto" (default: bf16 where the hardware has it and the codec is not "fp32") or "fp32"."""
     carrier: builtins.str
     """"auto" (default), "grpc" or "udp"."""
+    tolerance: builtins.float
+    """The loss in nats that the "adaptive" codec may cost, by the run's own estimate. Default 0.02."""
+    eval_every: builtins.int
+    """Measure held-out loss after every so many steps, as well as before and after the run."""
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Blocks per stage. Default: balanced by measured cost."""
+        """Blocks per stage, for the nodes in the order of their names. Default: planned."""
 
     def __init__(
         self,
@@ -155,9 +161,11 @@ class TrainSpec(google.protobuf.message.Message):
         gradient_bits: builtins.float | None = ...,
         compute: builtins.str | None = ...,
         carrier: builtins.str | None = ...,
+        tolerance: builtins.float | None = ...,
+        eval_every: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_epochs", b"_epochs", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "epochs", b"epochs", "full", b"full", "gradient_bits", b"gradient_bits", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_epochs", b"_epochs", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "epochs", b"epochs", "full", b"full", "gradient_bits", b"gradient_bits", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload
@@ -172,6 +180,8 @@ class TrainSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_compute", b"_compute"]) -> typing.Literal["compute"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_epochs", b"_epochs"]) -> typing.Literal["epochs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eval_every", b"_eval_every"]) -> typing.Literal["eval_every"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_full", b"_full"]) -> typing.Literal["full"] | None: ...
     @typing.overload
@@ -192,6 +202,8 @@ class TrainSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_stages", b"_stages"]) -> typing.Literal["stages"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_warmup_steps", b"_warmup_steps"]) -> typing.Literal["warmup_steps"] | None: ...
     @typing.overload
@@ -241,6 +253,9 @@ class Plan(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEGMENTS_FIELD_NUMBER: builtins.int
+    MICROBATCHES_FIELD_NUMBER: builtins.int
+    microbatches: builtins.int
+    """Parts that a batch travels in."""
     @property
     def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """In the order of the forward pass."""
@@ -249,8 +264,9 @@ class Plan(google.protobuf.message.Message):
         self,
         *,
         segments: collections.abc.Iterable[global___Segment] | None = ...,
+        microbatches: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["segments", b"segments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["microbatches", b"microbatches", "segments", b"segments"]) -> None: ...
 
 global___Plan = Plan
 
@@ -266,6 +282,7 @@ class LinkStats(google.protobuf.message.Message):
     QUEUE_BYTES_FIELD_NUMBER: builtins.int
     QUEUE_WAIT_S_FIELD_NUMBER: builtins.int
     QUEUE_MESSAGE_S_FIELD_NUMBER: builtins.int
+    QUEUE_BYTE_S_FIELD_NUMBER: builtins.int
     RATE_MBIT_FIELD_NUMBER: builtins.int
     RTT_S_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
@@ -283,7 +300,10 @@ class LinkStats(google.protobuf.message.Message):
     queue_wait_s: builtins.float
     """How long the oldest of those messages has waited."""
     queue_message_s: builtins.float
-    """`queue_messages` integrated over the link's life. Its growth per second is the mean depth."""
+    """`queue_messages` and `queue_bytes` integrated over the link's life. Their growth per second
+    is the mean depth.
+    """
+    queue_byte_s: builtins.float
     rate_mbit: builtins.float
     """The highest recent delivery rate: what the link carries when it has enough to send."""
     rtt_s: builtins.float
@@ -306,6 +326,7 @@ class LinkStats(google.protobuf.message.Message):
         queue_bytes: builtins.int = ...,
         queue_wait_s: builtins.float = ...,
         queue_message_s: builtins.float = ...,
+        queue_byte_s: builtins.float = ...,
         rate_mbit: builtins.float = ...,
         rtt_s: builtins.float = ...,
         loss: builtins.float = ...,
@@ -314,6 +335,6 @@ class LinkStats(google.protobuf.message.Message):
         silent_s: builtins.float = ...,
         trouble: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["carrier", b"carrier", "delivered_bytes", b"delivered_bytes", "loss", b"loss", "peer", b"peer", "queue_bytes", b"queue_bytes", "queue_message_s", b"queue_message_s", "queue_messages", b"queue_messages", "queue_wait_s", b"queue_wait_s", "rate_mbit", b"rate_mbit", "repair_bytes", b"repair_bytes", "rtt_s", b"rtt_s", "silent_s", b"silent_s", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["carrier", b"carrier", "delivered_bytes", b"delivered_bytes", "loss", b"loss", "peer", b"peer", "queue_byte_s", b"queue_byte_s", "queue_bytes", b"queue_bytes", "queue_message_s", b"queue_message_s", "queue_messages", b"queue_messages", "queue_wait_s", b"queue_wait_s", "rate_mbit", b"rate_mbit", "repair_bytes", b"repair_bytes", "rtt_s", b"rtt_s", "silent_s", b"silent_s", "trouble", b"trouble"]) -> None: ...
 
 global___LinkStats = LinkStats

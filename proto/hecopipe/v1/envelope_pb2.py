@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from hecopipe.v1 import common_pb2 as hecopipe_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahecopipe/v1/envelope.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"\xeb\x02\n\x08\x45nvelope\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x12.hecopipe.v1.RoundH\x00\x12%\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.hecopipe.v1.TensorH\x00\x12\x32\n\rtied_gradient\x18\x04 \x01(\x0b\x32\x19.hecopipe.v1.TiedGradientH\x00\x12#\n\x05tally\x18\x05 \x01(\x0b\x32\x12.hecopipe.v1.TallyH\x00\x12%\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x13.hecopipe.v1.CommitH\x00\x12%\n\x06report\x18\x07 \x01(\x0b\x32\x13.hecopipe.v1.ReportH\x00\x12\'\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x14.hecopipe.v1.FailureH\x00\x12,\n\nfile_piece\x18\t \x01(\x0b\x32\x16.hecopipe.v1.FilePieceH\x00\x42\x06\n\x04\x62ody\";\n\nMicrobatch\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06inputs\x18\x02 \x03(\r\x12\x0f\n\x07targets\x18\x03 \x03(\x11\"v\n\x05Round\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\n\n\x02lr\x18\x03 \x01(\x01\x12\x15\n\rtarget_tokens\x18\x04 \x01(\r\x12-\n\x0cmicrobatches\x18\x05 \x03(\x0b\x32\x17.hecopipe.v1.Microbatch\"_\n\x06Tensor\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0f\n\x07segment\x18\x02 \x01(\r\x12\x12\n\nmicrobatch\x18\x03 \x01(\r\x12\x10\n\x08\x62\x61\x63kward\x18\x04 \x01(\x08\x12\x0f\n\x07payload\x18\x05 \x01(\x0c\"A\n\x0cTiedGradient\x12\r\n\x05round\x18\x01 \x01(\r\x12\x11\n\tparameter\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"+\n\x05Tally\x12\r\n\x05round\x18\x01 \x01(\r\x12\x13\n\x0bgrad_square\x18\x02 \x01(\x01\"*\n\x06\x43ommit\x12\r\n\x05round\x18\x01 \x01(\r\x12\x11\n\tgrad_norm\x18\x02 \x01(\x01\"\xf0\x01\n\x06Report\x12\r\n\x05round\x18\x01 \x01(\r\x12\x10\n\x08loss_sum\x18\x02 \x01(\x01\x12\x11\n\tgrad_norm\x18\x03 \x01(\x01\x12\x19\n\x11\x61\x63tivation_values\x18\x04 \x01(\x04\x12\x18\n\x10\x61\x63tivation_bytes\x18\x05 \x01(\x04\x12\x17\n\x0fgradient_values\x18\x06 \x01(\x04\x12\x16\n\x0egradient_bytes\x18\x07 \x01(\x04\x12\x11\n\tcompute_s\x18\x08 \x01(\x01\x12\x12\n\nwire_bytes\x18\t \x01(\x04\x12%\n\x05links\x18\n \x03(\x0b\x32\x16.hecopipe.v1.LinkStats\"\x19\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\"M\n\tFilePiece\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahecopipe/v1/envelope.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"\xb7\x03\n\x08\x45nvelope\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12#\n\x05round\x18\x02 \x01(\x0b\x32\x12.hecopipe.v1.RoundH\x00\x12%\n\x06tensor\x18\x03 \x01(\x0b\x32\x13.hecopipe.v1.TensorH\x00\x12\x32\n\rtied_gradient\x18\x04 \x01(\x0b\x32\x19.hecopipe.v1.TiedGradientH\x00\x12#\n\x05tally\x18\x05 \x01(\x0b\x32\x12.hecopipe.v1.TallyH\x00\x12%\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x13.hecopipe.v1.CommitH\x00\x12%\n\x06report\x18\x07 \x01(\x0b\x32\x13.hecopipe.v1.ReportH\x00\x12\'\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x14.hecopipe.v1.FailureH\x00\x12,\n\nfile_piece\x18\t \x01(\x0b\x32\x16.hecopipe.v1.FilePieceH\x00\x12#\n\x05pulse\x18\n \x01(\x0b\x32\x12.hecopipe.v1.PulseH\x00\x12%\n\x06\x61\x64vice\x18\x0b \x01(\x0b\x32\x13.hecopipe.v1.AdviceH\x00\x42\x06\n\x04\x62ody\";\n\nMicrobatch\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06inputs\x18\x02 \x03(\r\x12\x0f\n\x07targets\x18\x03 \x03(\x11\"v\n\x05Round\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04step\x18\x02 \x01(\r\x12\n\n\x02lr\x18\x03 \x01(\x01\x12\x15\n\rtarget_tokens\x18\x04 \x01(\r\x12-\n\x0cmicrobatches\x18\x05 \x03(\x0b\x32\x17.hecopipe.v1.Microbatch\"_\n\x06Tensor\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0f\n\x07segment\x18\x02 \x01(\r\x12\x12\n\nmicrobatch\x18\x03 \x01(\r\x12\x10\n\x08\x62\x61\x63kward\x18\x04 \x01(\x08\x12\x0f\n\x07payload\x18\x05 \x01(\x0c\"U\n\x0cTiedGradient\x12\r\n\x05round\x18\x01 \x01(\r\x12\x11\n\tparameter\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x12\n\nrow_scales\x18\x04 \x01(\x0c\"+\n\x05Tally\x12\r\n\x05round\x18\x01 \x01(\r\x12\x13\n\x0bgrad_square\x18\x02 \x01(\x01\"*\n\x06\x43ommit\x12\r\n\x05round\x18\x01 \x01(\r\x12\x11\n\tgrad_norm\x18\x02 \x01(\x01\"\xad\x01\n\x06Report\x12\r\n\x05round\x18\x01 \x01(\r\x12\x10\n\x08loss_sum\x18\x02 \x01(\x01\x12\x11\n\tgrad_norm\x18\x03 \x01(\x01\x12!\n\x05\x63oded\x18\x04 \x03(\x0b\x32\x12.hecopipe.v1.Coded\x12\x11\n\tcompute_s\x18\x05 \x01(\x01\x12\x12\n\nwire_bytes\x18\x06 \x01(\x04\x12%\n\x05links\x18\x07 \x03(\x0b\x32\x16.hecopipe.v1.LinkStats\"S\n\x05\x43oded\x12\x0b\n\x03\x63ut\x18\x01 \x01(\r\x12\x10\n\x08\x62\x61\x63kward\x18\x02 \x01(\x08\x12\x0e\n\x06values\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\r\n\x05noise\x18\x05 \x01(\x01\"/\n\x05Pulse\x12&\n\x06queues\x18\x01 \x03(\x0b\x32\x16.hecopipe.v1.FlowQueue\"Q\n\tFlowQueue\x12\x0b\n\x03\x63ut\x18\x01 \x01(\r\x12\x10\n\x08\x62\x61\x63kward\x18\x02 \x01(\x08\x12\x0e\n\x06wait_s\x18\x03 \x01(\x01\x12\x15\n\rmessage_bytes\x18\x04 \x01(\x04\"R\n\x06\x41\x64vice\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x12\n\npatience_s\x18\x02 \x01(\x01\x12$\n\x05rates\x18\x03 \x03(\x0b\x32\x15.hecopipe.v1.FlowRate\"K\n\x08\x46lowRate\x12\x0b\n\x03\x63ut\x18\x01 \x01(\r\x12\x10\n\x08\x62\x61\x63kward\x18\x02 \x01(\x08\x12\x0c\n\x04\x62its\x18\x03 \x01(\x01\x12\x12\n\nfloor_bits\x18\x04 \x01(\x01\"\x19\n\x07\x46\x61ilure\x12\x0e\n\x06reason\x18\x01 \x01(\t\"M\n\tFilePiece\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,23 +23,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hecopipe.v1.envelope_pb2', 
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_ENVELOPE']._serialized_start=70
-  _globals['_ENVELOPE']._serialized_end=433
-  _globals['_MICROBATCH']._serialized_start=435
-  _globals['_MICROBATCH']._serialized_end=494
-  _globals['_ROUND']._serialized_start=496
-  _globals['_ROUND']._serialized_end=614
-  _globals['_TENSOR']._serialized_start=616
-  _globals['_TENSOR']._serialized_end=711
-  _globals['_TIEDGRADIENT']._serialized_start=713
-  _globals['_TIEDGRADIENT']._serialized_end=778
-  _globals['_TALLY']._serialized_start=780
-  _globals['_TALLY']._serialized_end=823
-  _globals['_COMMIT']._serialized_start=825
-  _globals['_COMMIT']._serialized_end=867
-  _globals['_REPORT']._serialized_start=870
-  _globals['_REPORT']._serialized_end=1110
-  _globals['_FAILURE']._serialized_start=1112
-  _globals['_FAILURE']._serialized_end=1137
-  _globals['_FILEPIECE']._serialized_start=1139
-  _globals['_FILEPIECE']._serialized_end=1216
+  _globals['_ENVELOPE']._serialized_end=509
+  _globals['_MICROBATCH']._serialized_start=511
+  _globals['_MICROBATCH']._serialized_end=570
+  _globals['_ROUND']._serialized_start=572
+  _globals['_ROUND']._serialized_end=690
+  _globals['_TENSOR']._serialized_start=692
+  _globals['_TENSOR']._serialized_end=787
+  _globals['_TIEDGRADIENT']._serialized_start=789
+  _globals['_TIEDGRADIENT']._serialized_end=874
+  _globals['_TALLY']._serialized_start=876
+  _globals['_TALLY']._serialized_end=919
+  _globals['_COMMIT']._serialized_start=921
+  _globals['_COMMIT']._serialized_end=963
+  _globals['_REPORT']._serialized_start=966
+  _globals['_REPORT']._serialized_end=1139
+  _globals['_CODED']._serialized_start=1141
+  _globals['_CODED']._serialized_end=1224
+  _globals['_PULSE']._serialized_start=1226
+  _globals['_PULSE']._serialized_end=1273
+  _globals['_FLOWQUEUE']._serialized_start=1275
+  _globals['_FLOWQUEUE']._serialized_end=1356
+  _globals['_ADVICE']._serialized_start=1358
+  _globals['_ADVICE']._serialized_end=1440
+  _globals['_FLOWRATE']._serialized_start=1442
+  _globals['_FLOWRATE']._serialized_end=1517
+  _globals['_FAILURE']._serialized_start=1519
+  _globals['_FAILURE']._serialized_end=1544
+  _globals['_FILEPIECE']._serialized_start=1546
+  _globals['_FILEPIECE']._serialized_end=1623
 # @@protoc_insertion_point(module_scope)

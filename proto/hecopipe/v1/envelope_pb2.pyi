@@ -11,6 +11,10 @@ What a link's messages hold. Work comes in rounds: a training step, or a batch o
   every node -> scheduler   Report
 
 Evaluation has no gradients, Tally or Commit. Messages may arrive in any order.
+
+Beside the rounds, while the codec adapts, each node sends a Pulse twice a second and the
+scheduler answers with Advice. A flow is one direction across one cut: the activations from
+segment `cut` to the next, or with `backward` the gradients that come back.
 """
 
 import builtins
@@ -36,6 +40,8 @@ class Envelope(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     FILE_PIECE_FIELD_NUMBER: builtins.int
+    PULSE_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The plan epoch. A message of any other than the receiver's is dropped."""
     @property
@@ -54,6 +60,10 @@ class Envelope(google.protobuf.message.Message):
     def failure(self) -> global___Failure: ...
     @property
     def file_piece(self) -> global___FilePiece: ...
+    @property
+    def pulse(self) -> global___Pulse: ...
+    @property
+    def advice(self) -> global___Advice: ...
     def __init__(
         self,
         *,
@@ -66,10 +76,12 @@ class Envelope(google.protobuf.message.Message):
         report: global___Report | None = ...,
         failure: global___Failure | None = ...,
         file_piece: global___FilePiece | None = ...,
+        pulse: global___Pulse | None = ...,
+        advice: global___Advice | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "commit", b"commit", "failure", b"failure", "file_piece", b"file_piece", "report", b"report", "round", b"round", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "commit", b"commit", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "report", b"report", "round", b"round", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece"] | None: ...
+    def HasField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "failure", b"failure", "file_piece", b"file_piece", "pulse", b"pulse", "report", b"report", "round", b"round", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "pulse", b"pulse", "report", b"report", "round", b"round", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice"] | None: ...
 
 global___Envelope = Envelope
 
@@ -172,17 +184,21 @@ class TiedGradient(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     PARAMETER_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
+    ROW_SCALES_FIELD_NUMBER: builtins.int
     round: builtins.int
     parameter: builtins.str
     payload: builtins.bytes
+    """With `row_scales`, only the rows whose scale is not zero, each divided by it."""
+    row_scales: builtins.bytes
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         parameter: builtins.str = ...,
         payload: builtins.bytes = ...,
+        row_scales: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["parameter", b"parameter", "payload", b"payload", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parameter", b"parameter", "payload", b"payload", "round", b"round", "row_scales", b"row_scales"]) -> None: ...
 
 global___TiedGradient = TiedGradient
 
@@ -231,10 +247,7 @@ class Report(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     LOSS_SUM_FIELD_NUMBER: builtins.int
     GRAD_NORM_FIELD_NUMBER: builtins.int
-    ACTIVATION_VALUES_FIELD_NUMBER: builtins.int
-    ACTIVATION_BYTES_FIELD_NUMBER: builtins.int
-    GRADIENT_VALUES_FIELD_NUMBER: builtins.int
-    GRADIENT_BYTES_FIELD_NUMBER: builtins.int
+    CODED_FIELD_NUMBER: builtins.int
     COMPUTE_S_FIELD_NUMBER: builtins.int
     WIRE_BYTES_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
@@ -242,15 +255,14 @@ class Report(google.protobuf.message.Message):
     loss_sum: builtins.float
     """Summed over target tokens; 0 from nodes without the head."""
     grad_norm: builtins.float
-    activation_values: builtins.int
-    """What this node encoded in the round."""
-    activation_bytes: builtins.int
-    gradient_values: builtins.int
-    gradient_bytes: builtins.int
     compute_s: builtins.float
     """Time that the compute thread worked."""
     wire_bytes: builtins.int
-    """All that this node's links have sent since the process started."""
+    """All that this node's links have sent since its previous report."""
+    @property
+    def coded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Coded]:
+        """For a training round, each flow that this node sends."""
+
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
     def __init__(
@@ -259,17 +271,136 @@ class Report(google.protobuf.message.Message):
         round: builtins.int = ...,
         loss_sum: builtins.float = ...,
         grad_norm: builtins.float = ...,
-        activation_values: builtins.int = ...,
-        activation_bytes: builtins.int = ...,
-        gradient_values: builtins.int = ...,
-        gradient_bytes: builtins.int = ...,
+        coded: collections.abc.Iterable[global___Coded] | None = ...,
         compute_s: builtins.float = ...,
         wire_bytes: builtins.int = ...,
         links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["activation_bytes", b"activation_bytes", "activation_values", b"activation_values", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "gradient_bytes", b"gradient_bytes", "gradient_values", b"gradient_values", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coded", b"coded", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Coded(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CUT_FIELD_NUMBER: builtins.int
+    BACKWARD_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    NOISE_FIELD_NUMBER: builtins.int
+    cut: builtins.int
+    backward: builtins.bool
+    values: builtins.int
+    size: builtins.int
+    """Bytes that the codec emitted for them."""
+    noise: builtins.float
+    """For activations, the loss in nats that their rounding added; for gradients, its noise's share
+    of their power. Measured for the "adaptive" codec only.
+    """
+    def __init__(
+        self,
+        *,
+        cut: builtins.int = ...,
+        backward: builtins.bool = ...,
+        values: builtins.int = ...,
+        size: builtins.int = ...,
+        noise: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "cut", b"cut", "noise", b"noise", "size", b"size", "values", b"values"]) -> None: ...
+
+global___Coded = Coded
+
+@typing.final
+class Pulse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUES_FIELD_NUMBER: builtins.int
+    @property
+    def queues(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FlowQueue]:
+        """The flows that had something to send since the previous pulse."""
+
+    def __init__(
+        self,
+        *,
+        queues: collections.abc.Iterable[global___FlowQueue] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["queues", b"queues"]) -> None: ...
+
+global___Pulse = Pulse
+
+@typing.final
+class FlowQueue(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CUT_FIELD_NUMBER: builtins.int
+    BACKWARD_FIELD_NUMBER: builtins.int
+    WAIT_S_FIELD_NUMBER: builtins.int
+    MESSAGE_BYTES_FIELD_NUMBER: builtins.int
+    cut: builtins.int
+    backward: builtins.bool
+    wait_s: builtins.float
+    """How long a tensor of `message_bytes` takes, beyond the round trip of an empty link."""
+    message_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        cut: builtins.int = ...,
+        backward: builtins.bool = ...,
+        wait_s: builtins.float = ...,
+        message_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "cut", b"cut", "message_bytes", b"message_bytes", "wait_s", b"wait_s"]) -> None: ...
+
+global___FlowQueue = FlowQueue
+
+@typing.final
+class Advice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    PATIENCE_S_FIELD_NUMBER: builtins.int
+    RATES_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Counts up: a node keeps the highest."""
+    patience_s: builtins.float
+    """A node that gets no more advice goes to `floor_bits` on a flow that waits longer than this."""
+    @property
+    def rates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FlowRate]: ...
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        patience_s: builtins.float = ...,
+        rates: collections.abc.Iterable[global___FlowRate] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "patience_s", b"patience_s", "rates", b"rates"]) -> None: ...
+
+global___Advice = Advice
+
+@typing.final
+class FlowRate(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CUT_FIELD_NUMBER: builtins.int
+    BACKWARD_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
+    FLOOR_BITS_FIELD_NUMBER: builtins.int
+    cut: builtins.int
+    backward: builtins.bool
+    bits: builtins.float
+    floor_bits: builtins.float
+    def __init__(
+        self,
+        *,
+        cut: builtins.int = ...,
+        backward: builtins.bool = ...,
+        bits: builtins.float = ...,
+        floor_bits: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "bits", b"bits", "cut", b"cut", "floor_bits", b"floor_bits"]) -> None: ...
+
+global___FlowRate = FlowRate
 
 @typing.final
 class Failure(google.protobuf.message.Message):

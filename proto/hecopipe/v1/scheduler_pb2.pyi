@@ -251,6 +251,9 @@ class StepMetrics(google.protobuf.message.Message):
     GRADIENT_BITS_FIELD_NUMBER: builtins.int
     WIRE_BYTES_FIELD_NUMBER: builtins.int
     QUEUE_DEPTH_FIELD_NUMBER: builtins.int
+    QUEUE_MESSAGES_FIELD_NUMBER: builtins.int
+    DAMAGE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     step: builtins.int
     """From 1."""
     loss: builtins.float
@@ -267,7 +270,14 @@ class StepMetrics(google.protobuf.message.Message):
     wire_bytes: builtins.int
     """All that the links sent during the step."""
     queue_depth: builtins.float
-    """Undelivered messages on a link between stages: the mean over time and links."""
+    """What is undelivered on a link between stages, in bytes and in messages: the mean over time
+    and links.
+    """
+    queue_messages: builtins.float
+    damage: builtins.float
+    """The estimate of what the "adaptive" codec's rates in this step cost, in nats of loss."""
+    reason: builtins.str
+    """Why those rates, in words for a person; empty when they are fixed."""
     def __init__(
         self,
         *,
@@ -281,8 +291,11 @@ class StepMetrics(google.protobuf.message.Message):
         gradient_bits: builtins.float = ...,
         wire_bytes: builtins.int = ...,
         queue_depth: builtins.float = ...,
+        queue_messages: builtins.float = ...,
+        damage: builtins.float = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["activation_bits", b"activation_bits", "grad_norm", b"grad_norm", "gradient_bits", b"gradient_bits", "loss", b"loss", "lr", b"lr", "queue_depth", b"queue_depth", "seconds", b"seconds", "step", b"step", "tokens", b"tokens", "wire_bytes", b"wire_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activation_bits", b"activation_bits", "damage", b"damage", "grad_norm", b"grad_norm", "gradient_bits", b"gradient_bits", "loss", b"loss", "lr", b"lr", "queue_depth", b"queue_depth", "queue_messages", b"queue_messages", "reason", b"reason", "seconds", b"seconds", "step", b"step", "tokens", b"tokens", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___StepMetrics = StepMetrics
 

@@ -19,6 +19,11 @@ class StageStub(object):
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureResponse.FromString,
                 )
+        self.MeasureLink = channel.unary_unary(
+                '/hecopipe.v1.Stage/MeasureLink',
+                request_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkResponse.FromString,
+                )
         self.Open = channel.unary_unary(
                 '/hecopipe.v1.Stage/Open',
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.OpenRequest.SerializeToString,
@@ -28,6 +33,11 @@ class StageStub(object):
                 '/hecopipe.v1.Stage/Load',
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.LoadResponse.FromString,
+                )
+        self.HandOver = channel.unary_unary(
+                '/hecopipe.v1.Stage/HandOver',
+                request_serializer=hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.FromString,
                 )
         self.Export = channel.unary_unary(
                 '/hecopipe.v1.Stage/Export',
@@ -51,6 +61,13 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLink(self, request, context):
+        """Time a link from this node to another, for about half a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Open(self, request, context):
         """Join a plan epoch, leaving any other, and look for the model's files.
         """
@@ -60,7 +77,14 @@ class StageServicer(object):
 
     def Load(self, request, context):
         """Wait for the missing files, then load this node's segments and no other weights.
-        FAILED_PRECONDITION, here and in Export, if `epoch` is not the open one.
+        FAILED_PRECONDITION, here, in HandOver and in Export, if `epoch` is not the open one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HandOver(self, request, context):
+        """Send trained tensors and their optimizer state to the nodes that hold them in the next plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,6 +112,11 @@ def add_StageServicer_to_server(servicer, server):
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureResponse.SerializeToString,
             ),
+            'MeasureLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLink,
+                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkResponse.SerializeToString,
+            ),
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.OpenRequest.FromString,
@@ -97,6 +126,11 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.LoadRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.LoadResponse.SerializeToString,
+            ),
+            'HandOver': grpc.unary_unary_rpc_method_handler(
+                    servicer.HandOver,
+                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -136,6 +170,23 @@ class Stage(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def MeasureLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/MeasureLink',
+            hecopipe_dot_v1_dot_stage__pb2.MeasureLinkRequest.SerializeToString,
+            hecopipe_dot_v1_dot_stage__pb2.MeasureLinkResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Open(request,
             target,
             options=(),
@@ -166,6 +217,23 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/Load',
             hecopipe_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
             hecopipe_dot_v1_dot_stage__pb2.LoadResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def HandOver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/HandOver',
+            hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.SerializeToString,
+            hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

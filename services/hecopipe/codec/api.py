@@ -65,5 +65,14 @@ def decode(
     return values.view(shape)
 
 
+def noise_variance(payload: bytes) -> float:
+    """What the adaptive codec's rounding added to each value; 0 for the other encodings."""
+    reader = Reader(payload)
+    encoding, _ = read_header(reader, MAX_VALUES)
+    if encoding not in (Encoding.CENTRED, Encoding.DITHERED):
+        return 0.0
+    return uniform.read_step(reader) ** 2 / 12
+
+
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1

@@ -42,7 +42,7 @@ def write_centred(matrix: torch.Tensor, peak: float, bits: float) -> bytes:
 
 
 def read_centred(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    step = _read_step(reader)
+    step = read_step(reader)
     centre = _read_levels(reader, 1, columns, device)
     levels = _read_levels(reader, rows, columns, device)
     return levels.add_(centre, alpha=1 / _CENTRES_PER_STEP).mul_(step)
@@ -61,7 +61,7 @@ def write_dithered(matrix: torch.Tensor, peak: float, bits: float, seed: int) ->
 
 
 def read_dithered(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    step = _read_step(reader)
+    step = read_step(reader)
     (seed,) = reader.unpack("<Q")
     flags = np.unpackbits(np.frombuffer(reader.take(-(-rows // 8)), np.uint8), count=rows)
     levels = _read_levels(reader, rows, columns, device)
@@ -106,7 +106,7 @@ def _read_levels(reader: Reader, rows: int, columns: int, device: torch.device) 
     return levels.to(device).view(rows, columns).float()
 
 
-def _read_step(reader: Reader) -> float:
+def read_step(reader: Reader) -> float:
     (step,) = reader.unpack("<f")
     if not 0 < step < math.inf:
         raise PayloadError(f"a step of {step}")

@@ -41,7 +41,7 @@ class Congestion:
     def __init__(self, kind: PathKind) -> None:
         self.kind = kind
         self.window_bytes = kind.first_window_bytes
-        self._min_rtt_s, self._min_rtt_at = math.inf, 0.0
+        self.min_rtt_s, self._min_rtt_at = math.inf, 0.0
         self._round_rates: deque[float] = deque([0.0], maxlen=_RATE_ROUNDS)
         self._round_began_at = 0.0
         self._round_rtt_s = math.inf
@@ -60,8 +60,8 @@ class Congestion:
         faster than the `rate` that was delivered meanwhile."""
         rtt_s = now - sent_at
         self._follow_min_rtt(now, sent_at)
-        queue_s = max(self.kind.queue_s, self._min_rtt_s / 2)
-        is_queued = rtt_s > self._min_rtt_s + 2 * queue_s
+        queue_s = max(self.kind.queue_s, self.min_rtt_s / 2)
+        is_queued = rtt_s > self.min_rtt_s + 2 * queue_s
         if self._drain_began_at is None and (had_more or is_queued or rate > self.rate):
             self._follow_rate(now, sent_at, rate, queue_s)
         if not self.rate:
@@ -69,7 +69,7 @@ class Congestion:
         # What is lost at random has taken its time on the air, and its place in the window.
         air_rate = self.rate / (1 - min(loss, _MOST_COMPENSATED_LOSS))
         draining = self._drain_began_at is not None
-        window = air_rate * (self._min_rtt_s / 2 if draining else self._min_rtt_s + queue_s)
+        window = air_rate * (self.min_rtt_s / 2 if draining else self.min_rtt_s + queue_s)
         if not (draining or is_queued or len(self._round_rates) > 2):
             window = max(window, self.kind.first_window_bytes)
         self.window_bytes = int(min(max(window, self.kind.least_window_bytes), _MOST_WINDOW_BYTES))
@@ -77,7 +77,7 @@ class Congestion:
     def _follow_rate(self, now: float, sent_at: float, rate: float, queue_s: float) -> None:
         rates = self._round_rates
         if sent_at >= self._round_began_at:
-            if self._min_rtt_s + 2 * queue_s < self._round_rtt_s < math.inf:
+            if self.min_rtt_s + 2 * queue_s < self._round_rtt_s < math.inf:
                 # A whole round stood in a long queue: the faster rounds before it are history.
                 while len(rates) > 1:
                     rates.popleft()
@@ -89,13 +89,13 @@ class Congestion:
     def _follow_min_rtt(self, now: float, sent_at: float) -> None:
         """Our own queue hides the true round trip, so now and then it is drained (ProbeRTT)."""
         rtt_s = now - sent_at
-        if rtt_s <= self._min_rtt_s + self.kind.queue_s / 4:
-            self._min_rtt_s, self._min_rtt_at = min(rtt_s, self._min_rtt_s), now
+        if rtt_s <= self.min_rtt_s + self.kind.queue_s / 4:
+            self.min_rtt_s, self._min_rtt_at = min(rtt_s, self.min_rtt_s), now
             self._drain_began_at = None
         elif self._drain_began_at is not None:
             self._drain_rtt_s = min(self._drain_rtt_s, rtt_s)
             if sent_at > self._drain_began_at + _DRAIN_S:
-                self._min_rtt_s, self._min_rtt_at = self._drain_rtt_s, now
+                self.min_rtt_s, self._min_rtt_at = self._drain_rtt_s, now
                 self._drain_began_at = None
         elif now - self._min_rtt_at > _MIN_RTT_LIFE_S and self.kind.loses_packets:
             self._drain_began_at, self._drain_rtt_s = now, rtt_s

@@ -43,6 +43,7 @@ class Totals:
     delivered_bytes: int = 0
     repair_bytes: int = 0
     finished_wait_s: float = 0.0
+    finished_byte_s: float = 0.0
 
 
 class Sender:
@@ -251,3 +252,4 @@ class Sender:
         del self.messages[message.number]
         self.queued_bytes -= len(message.data)
         self.totals.finished_wait_s += now - message.submitted_at
+        self.totals.finished_byte_s += (now - message.submitted_at) * len(message.data)

@@ -63,6 +63,12 @@ class Link:
         """Whether to wait for a delivery before sending more. Any thread may ask."""
         return self._sender.queued_bytes > _FULL_BYTES
 
+    @property
+    def empty_rtt_s(self) -> float:
+        """The round trip without a queue; 0 until one has been seen."""
+        least_s = self._sender.flight.congestion.min_rtt_s
+        return least_s if least_s < math.inf else 0.0
+
     def send(self, message: Buffer, priority: Priority) -> asyncio.Future[None]:
         """The future ends on delivery, or with a LinkError. Cancelling it withdraws the message,
         unless all of that has been sent."""
@@ -79,6 +85,7 @@ class Link:
     def stats(self) -> LinkStats:
         sender, now, silent_s = self._sender, self._loop.time(), self._silent_s()
         waits = [now - message.submitted_at for message in sender.messages.values()]
+        byte_s = sum((now - m.submitted_at) * len(m.data) for m in sender.messages.values())
         trouble = "UDP does not pass; using gRPC" if self._carriers.udp_is_blocked else ""
         return LinkStats(
             peer=self._peer,
@@ -87,6 +94,7 @@ class Link:
             queue_bytes=sender.queued_bytes,
             queue_wait_s=max(waits, default=0.0),
             queue_message_s=sender.totals.finished_wait_s + sum(waits),
+            queue_byte_s=sender.totals.finished_byte_s + byte_s,
             rate_mbit=sender.flight.congestion.rate * 8e-6,
             rtt_s=sender.flight.rtt_s,
             loss=sender.flight.loss.share,

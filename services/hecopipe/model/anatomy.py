@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hecopipe.model.config import model_class, tiny_copy
-from hecopipe.plan import Segment
+from hecopipe.plan import Segment, Weights
 
 # A copy that is not shrunk is still cheap below this many parameters.
 _SMALL_PARAMETERS = 400_000_000
@@ -58,6 +58,22 @@ def skeleton(config: PreTrainedConfig) -> Any:
     """The model with no memory behind its weights."""
     with torch.device("meta"):
         return model_class(config)._from_config(copy.deepcopy(config))
+
+
+def count_weights(config: PreTrainedConfig, anatomy: Anatomy) -> Weights:
+    sizes = {n: p.numel() for n, p in skeleton(config).named_parameters(remove_duplicate=False)}
+
+    def used_by(segment: Segment) -> int:
+        return sum(size for name, size in sizes.items() if anatomy.uses([segment], name))
+
+    return Weights(
+        blocks=anatomy.blocks,
+        width=config.hidden_size,
+        embedding=used_by(Segment("", 0, 0, embeds=True)),
+        block=used_by(Segment("", 0, anatomy.blocks)) // anatomy.blocks,
+        head=used_by(Segment("", 0, 0, head=True)),
+        tied=sum(sizes[name] for name in anatomy.tied_ends),
+    )
 
 
 def tiny_model(config: PreTrainedConfig) -> Any:

@@ -15,18 +15,19 @@ from hecopipe.model.device import Precision
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import add_lora
 from hecopipe.model.loss import head_loss
-from hecopipe.plan import LayerCosts, Segment
+from hecopipe.plan import Capacity, Segment
 from hecopipe.spec import DEFAULT_SEQ_LEN, TrainSpec
 
 # The head's cost grows in line with the vocabulary, so a slice of it is timed.
 _VOCABULARY = 8192
-_MOST_TOKENS = 512
-_REPEATS = 4
+_TOKENS, _FEW_TOKENS = 256, 32
+# By the wall clock, and for long enough that a device that is throttled in spells looks slow.
+_BLOCK_WINDOW_S, _OTHER_WINDOW_S = 0.25, 0.05
 
 
 def measure_costs(
     config: PreTrainedConfig, anatomy: Anatomy, spec: TrainSpec, device: torch.device
-) -> LayerCosts:
+) -> Capacity:
     small = with_vocabulary(config, _VOCABULARY)
     middle = anatomy.blocks // 2
     holding = [Segment("", middle, middle + 1, embeds=True, head=True)]
@@ -35,11 +36,11 @@ def measure_costs(
         add_lora(model, anatomy, spec)
     cut, precision = CutModel(model, anatomy), Precision.for_training(device, spec)
 
-    length = min(spec.seq_len or DEFAULT_SEQ_LEN, _MOST_TOKENS)
-    rows = max(1, min(spec.batch_size // (spec.microbatches or 1), _MOST_TOKENS // length))
-    tokens = torch.randint(small.vocab_size, (rows, length), device=device)
+    length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
+    tokens = torch.randint(small.vocab_size, (-(-_TOKENS // length), length), device=device)
     with torch.no_grad():
         hidden = cut.hidden(tokens, 0, 0)
+    many, few = tokens.numel(), min(length, _FEW_TOKENS)
 
     def both_passes(inputs: torch.Tensor, start: int, end: int) -> None:
         with precision():
@@ -47,23 +48,48 @@ def measure_costs(
         if output.requires_grad:
             output.backward(torch.ones_like(output))
 
-    def per_token(work: Callable[[], object]) -> float:
-        return min(_seconds(work, device) for _ in range(_REPEATS)) / tokens.numel()
+    def block(inputs: torch.Tensor) -> None:
+        both_passes(inputs.clone().requires_grad_(), middle, middle + 1)
 
-    head_s = per_token(lambda: head_loss(cut, hidden, tokens, precision, 1.0))
-    return LayerCosts(
-        embedding_s=per_token(lambda: both_passes(tokens, 0, 0)),
-        block_s=per_token(lambda: both_passes(hidden.clone().requires_grad_(), middle, middle + 1)),
-        head_s=head_s * config.vocab_size / small.vocab_size,
+    # The difference leaves out the weights, which are saved too.
+    kept_bytes = _kept_bytes(lambda: block(hidden)) - _kept_bytes(lambda: block(hidden[:1, :few]))
+    many_s = _seconds(lambda: block(hidden), device, _BLOCK_WINDOW_S)
+    few_s = min(_seconds(lambda: block(hidden[:1, :few]), device, _OTHER_WINDOW_S), 0.9 * many_s)
+    call_tokens = max(0.0, (few_s * many - many_s * few) / (many_s - few_s))
+    embedding_s = _seconds(lambda: both_passes(tokens, 0, 0), device, _OTHER_WINDOW_S)
+    head_s = _seconds(
+        lambda: head_loss(cut, hidden, tokens, precision, 1.0), device, 2 * _OTHER_WINDOW_S
+    )
+    return Capacity(
+        embedding_s=embedding_s / (many + call_tokens),
+        block_s=many_s / (many + call_tokens),
+        head_s=head_s / (many + call_tokens) * config.vocab_size / small.vocab_size,
+        call_tokens=call_tokens,
+        kept_bytes=kept_bytes / (many - few),
     )
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    # Processor time where it can be had, so that other nodes on this machine do not count.
-    alone = device.type == "cpu" and torch.get_num_threads() == 1
-    clock = time.thread_time if alone else time.perf_counter
-    start = clock()
-    work()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return clock() - start
+def _kept_bytes(work: Callable[[], object]) -> int:
+    """All that autograd saves for the backward pass."""
+    sizes: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        work()
+    return sum(sizes.values())
+
+
+def _seconds(work: Callable[[], object], device: torch.device, window_s: float) -> float:
+    def run() -> float:
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start, count = run(), 1  # the first call sets things up
+    while (end := run()) - start < window_s:
+        count += 1
+    return (end - start) / count

@@ -4,6 +4,8 @@ the import takes seconds, during which the node must answer health checks."""
 from __future__ import annotations
 
 import gc
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,7 +16,8 @@ from hecopipe.model.anatomy import Anatomy, study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
 from hecopipe.model.device import Precision, choose_device
-from hecopipe.plan import LayerCosts, Plan
+from hecopipe.node import machine
+from hecopipe.plan import Capacity, Flow, Plan
 from hecopipe.spec import TrainSpec
 from hecopipe.training.stage import Send, Stage
 
@@ -28,14 +31,34 @@ class Hardware:
         # A full collection over the libraries' objects would stall the links for 100 ms or more.
         gc.freeze()
 
-    def measure(self, config_json: str, spec: TrainSpec) -> LayerCosts:
+    def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
         costs = measure_costs(*_architecture(config_json), spec, self.device)
         self.free_memory()
-        return costs
+        if self.device.type == "cuda":
+            # Where the GPU shares the system's memory, the page cache counts as used.
+            gpu = torch.cuda.get_device_properties(self.device)
+            free = (
+                machine.free_memory_bytes() if gpu.is_integrated else torch.cuda.mem_get_info()[0]
+            )
+            return replace(costs, machine=f"{machine.identity()}/{gpu.uuid}", memory_bytes=free)
+        return replace(
+            costs,
+            machine=machine.identity(),
+            memory_bytes=machine.free_memory_bytes(),
+            slots=max(1, machine.cores() // self.threads),
+        )
 
-    def load(self, folder: Path, plan: Plan, node: str, spec: TrainSpec, send: Send) -> Stage:
+    def load(
+        self,
+        folder: Path,
+        plan: Plan,
+        node: str,
+        spec: TrainSpec,
+        send: Send,
+        advised_bits: Mapping[Flow, float],
+    ) -> Stage:
         config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
-        return Stage(folder, config, anatomy, plan, node, spec, self.device, send)
+        return Stage(folder, config, anatomy, plan, node, spec, self.device, send, advised_bits)
 
     def precision(self, spec: TrainSpec) -> str:
         return str(Precision.for_training(self.device, spec))

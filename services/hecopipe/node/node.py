@@ -58,7 +58,7 @@ class Node:
         self.name = check_node_name(
             settings.name or f"{socket.gethostname()}-{self._server.address.port}"
         )
-        self._endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
+        self.endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._incarnation = secrets.randbits(53)
         self._progress = 0
@@ -87,7 +87,7 @@ class Node:
     def join(self, assignment: Assignment) -> Session:
         if self._session is None or self._session.epoch != assignment.epoch:
             self.leave()
-            parts = self._endpoint, self.compute, self.hardware, self._store, self.settings.state
+            parts = self.endpoint, self.compute, self.hardware, self._store, self.settings.state
             self._session = Session(assignment, *parts)
         return self._session
 
@@ -116,7 +116,7 @@ class Node:
         scheduler, registered = self.settings.scheduler, None
         while True:
             # A new connection after each failure: the old one may be backing off for long.
-            async with open_channel(self._endpoint.route(SCHEDULER, scheduler)) as channel:
+            async with open_channel(self.endpoint.route(SCHEDULER, scheduler)) as channel:
                 stub = scheduler_pb2_grpc.SchedulerStub(channel)
                 while not (problem := await self._beat(stub)):
                     if not registered:

@@ -16,7 +16,16 @@ from hecopipe.files import FileRef, FileStore, link_folder
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.messages import SCHEDULER, Failure, Report, StageInput, StageOutput
+from hecopipe.node.pulse import Pulser
+from hecopipe.pipeline.messages import (
+    SCHEDULER,
+    Advice,
+    Failure,
+    Report,
+    StageInput,
+    StageOutput,
+    Tensor,
+)
 from hecopipe.plan import Plan
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body
@@ -38,6 +47,7 @@ class Assignment:
     spec: TrainSpec
     plan: Plan
     addresses: Mapping[str, Address]
+    handed_over: tuple[FileRef, ...] = ()
 
 
 class Session:
@@ -63,6 +73,8 @@ class Session:
             self._receive,
             self._fail,
         )
+        self._pulser = Pulser(assignment.plan, self._name, self.exchange)
+        self._reported_wire_bytes = self.exchange.wire_bytes
         self.weight_bytes = 0
         self._stage: Stage | None = None  # the compute thread's
         self._found: dict[str, Path] = {}
@@ -76,6 +88,15 @@ class Session:
     async def load(self) -> str:
         """Returns the precision that the stage computes in."""
         return await self._once(self._load)
+
+    async def hand_over(self, next_plan: Plan) -> dict[str, FileRef]:
+        """By the node that has it now, a file of what it needs from this one."""
+
+        async def _hand_over() -> dict[str, FileRef]:
+            files = {heir: await self._bequeath(heir, next_plan) for heir in next_plan.nodes}
+            return {heir: file for heir, file in files.items() if file}
+
+        return await self._once(_hand_over)
 
     async def export(self) -> FileRef:
         return await self._once(self._export)
@@ -123,14 +144,26 @@ class Session:
             self._found[file.name] = await self.exchange.files.wait(file)
         folder = link_folder(self._folder / "model", self._found)
 
+        inherited = [self._store.path(file) for file in job.handed_over]
+        while not all(path.exists() for path in inherited):  # delivered, and not yet written
+            await asyncio.sleep(0.05)
+
         def load() -> str:
-            self._stage = self._hardware.load(folder, job.plan, self._name, job.spec, self._send)
-            self.weight_bytes = self._stage.weight_bytes
+            stage = self._hardware.load(
+                folder, job.plan, self._name, job.spec, self._send, self._pulser.bits
+            )
+            if inherited:
+                stage.restore(inherited)
+            for path in inherited:
+                path.unlink()
+            self._stage, self.weight_bytes = stage, stage.weight_bytes
             return self._hardware.precision(job.spec)
 
         for peer in (SCHEDULER, *job.plan.neighbours_of(self._name)):
             self.exchange.connect(peer)
         precision = await self._compute.call(load)
+        if job.spec.adapts:
+            self._tasks["pulse"] = asyncio.create_task(self._pulser.run())
         log.info("holding %s of %s", job.plan.layers_of(self._name), job.model.name)
         return precision
 
@@ -138,14 +171,30 @@ class Session:
         path = self._folder / "trained.safetensors"
 
         def save() -> FileRef:
-            if self._stage is None:
-                raise HecopipeError("no stage is loaded")
-            self._stage.save_trained(path)
+            self._loaded().save_trained(path)
             return FileRef.of(path)
 
         file = await self._compute.call(save)
         await self.exchange.send_file(SCHEDULER, path, file)
         return file
+
+    async def _bequeath(self, heir: str, next_plan: Plan) -> FileRef | None:
+        path = self._folder / "handed-over.safetensors"
+
+        def save() -> FileRef | None:
+            return FileRef.of(path) if self._loaded().save_for(heir, next_plan, path) else None
+
+        file = await self._compute.call(save)
+        if file and heir == self._name:
+            self._store.adopt(file, path)
+        elif file:
+            await self.exchange.send_file(heir, path, file)
+        return file
+
+    def _loaded(self) -> Stage:
+        if self._stage is None:
+            raise HecopipeError("no stage is loaded")
+        return self._stage
 
     def _unload(self) -> None:
         self._stage = None
@@ -159,7 +208,11 @@ class Session:
                 self._guarded(lambda: stage.accept(body))
             release()
 
-        self._compute.post(accept)
+        if isinstance(body, Advice):
+            self._pulser.take(body)
+            release()
+        else:
+            self._compute.post(accept)
 
     def _send(self, peer: str, body: StageOutput) -> None:
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
@@ -168,8 +221,12 @@ class Session:
         if self._ended:
             return
         if isinstance(body, Report):
-            body.wire_bytes, body.links = self.exchange.wire_bytes, self.exchange.stats()
+            body.wire_bytes = self.exchange.wire_bytes - self._reported_wire_bytes
+            self._reported_wire_bytes += body.wire_bytes
+            body.links = tuple(each for each in self.exchange.stats() if each.peer != SCHEDULER)
         delivered = self.exchange.send(peer, body)
+        if isinstance(body, Tensor) and self._job.spec.adapts:
+            self._pulser.time(body, delivered)
         if self.exchange.is_full:
             # The compute thread pauses now, and has to look again.
             delivered.add_done_callback(lambda _: self._compute.post(lambda: None))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import TYPE_CHECKING
 
+from hecopipe.files import FileRef
+from hecopipe.link.probe import probe
 from hecopipe.model_files import ModelRef
 from hecopipe.node.session import Assignment
 from hecopipe.pipeline.messages import SCHEDULER
@@ -12,7 +15,7 @@ from hecopipe.rpc.address import Address
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
 from hecopipe.rpc.server import Server
-from hecopipe.spec import TrainSpec
+from hecopipe.spec import TrainSpec, parse_spec
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
 
@@ -37,6 +40,15 @@ class StageService:
             )
             return pb.MeasureResponse(**to_fields(costs))
 
+    async def MeasureLink(
+        self, request: pb.MeasureLinkRequest, context: Context
+    ) -> pb.MeasureLinkResponse:
+        async with answering(context):
+            address = Address.parse(request.address, insecure=self._node.settings.insecure)
+            carrier = parse_spec({"carrier": request.carrier}).carrier
+            with closing(self._node.endpoint.open(request.peer, address, carrier)) as link:
+                return pb.MeasureLinkResponse(**to_fields(await probe(link)))
+
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
             settings = self._node.settings
@@ -50,6 +62,7 @@ class StageService:
                 from_message(TrainSpec, request.spec),
                 from_message(Plan, request.plan),
                 addresses | {SCHEDULER: settings.scheduler},
+                tuple(from_message(FileRef, each) for each in request.handed_over),
             )
             missing = await self._node.join(assignment).find_files()
             return pb.OpenResponse(missing=to_fields(missing))
@@ -59,6 +72,12 @@ class StageService:
             session = self._node.session(request.epoch)
             compute = await session.load()
             return pb.LoadResponse(weight_bytes=session.weight_bytes, compute=compute)
+
+    async def HandOver(self, request: pb.HandOverRequest, context: Context) -> pb.HandOverResponse:
+        async with answering(context):
+            next_plan = from_message(Plan, request.next_plan)
+            files = await self._node.session(request.epoch).hand_over(next_plan)
+            return pb.HandOverResponse(files={node: to_fields(f) for node, f in files.items()})
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         async with answering(context):

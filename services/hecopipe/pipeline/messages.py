@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hecopipe.plan import Flow
 from hecopipe.status import LinkStats
 
 NO_TARGET = -1
@@ -11,6 +12,7 @@ NO_TARGET = -1
 SCHEDULER = "(scheduler)"
 # How many rounds the scheduler hands out before their reports are in. It bounds what a stage holds.
 ROUNDS_AHEAD = 4
+PULSE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,17 @@ class Tensor:
     backward: bool
     payload: bytes
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.segment if self.backward else self.segment - 1, self.backward)
+
 
 @dataclass(frozen=True)
 class TiedGradient:
     round: int
     parameter: str
     payload: bytes
+    row_scales: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -69,18 +76,65 @@ class Commit:
     grad_norm: float
 
 
+@dataclass(frozen=True)
+class _AboutFlow:
+    cut: int
+    backward: bool
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.cut, self.backward)
+
+
+@dataclass(frozen=True)
+class Coded(_AboutFlow):
+    values: int = 0
+    size: int = 0
+    noise: float = 0.0
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.size / self.values
+
+    def plus(self, values: int, size: int, noise: float) -> Coded:
+        return Coded(
+            self.cut, self.backward, self.values + values, self.size + size, self.noise + noise
+        )
+
+
 @dataclass
 class Report:
     round: int
     loss_sum: float = 0.0
     grad_norm: float = 0.0
-    activation_values: int = 0
-    activation_bytes: int = 0
-    gradient_values: int = 0
-    gradient_bytes: int = 0
+    coded: tuple[Coded, ...] = ()
     compute_s: float = 0.0
     wire_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
+
+
+@dataclass(frozen=True)
+class FlowQueue(_AboutFlow):
+    wait_s: float
+    message_bytes: int
+
+
+@dataclass(frozen=True)
+class Pulse:
+    queues: tuple[FlowQueue, ...]
+
+
+@dataclass(frozen=True)
+class FlowRate(_AboutFlow):
+    bits: float
+    floor_bits: float
+
+
+@dataclass(frozen=True)
+class Advice:
+    number: int
+    patience_s: float
+    rates: tuple[FlowRate, ...]
 
 
 @dataclass(frozen=True)

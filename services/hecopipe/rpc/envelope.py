@@ -10,7 +10,14 @@ from hecopipe.pipeline import messages
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.v1 import envelope_pb2
 
-Body = messages.StageInput | messages.Report | messages.Failure | FilePiece
+Body = (
+    messages.StageInput
+    | messages.Report
+    | messages.Pulse
+    | messages.Advice
+    | messages.Failure
+    | FilePiece
+)
 
 _KINDS: dict[str, type[Body]] = {
     "round": messages.Round,
@@ -19,6 +26,8 @@ _KINDS: dict[str, type[Body]] = {
     "tally": messages.Tally,
     "commit": messages.Commit,
     "report": messages.Report,
+    "pulse": messages.Pulse,
+    "advice": messages.Advice,
     "failure": messages.Failure,
     "file_piece": FilePiece,
 }

@@ -97,8 +97,8 @@ class Jobs:
         complete = await call(lambda: model_source.complete(model, folder))
 
         members = await self._take_nodes(job, workload.blocks)
-        run = PipelineRun(job, workload, members, self._endpoint)
-        trained = await run.run(self._registry, complete, folder)
+        run = PipelineRun(job, workload, complete, members, self._endpoint)
+        trained = await run.run(self._registry)
 
         job.enter(JobState.EXPORTING, "writing the model")
         return await call(lambda: _write_results(workload, trained, job.results_folder))

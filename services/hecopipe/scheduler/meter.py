@@ -2,111 +2,124 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable
 from typing import Any
 
-from hecopipe.pipeline.messages import SCHEDULER
+from hecopipe.pipeline.messages import Coded
+from hecopipe.scheduler.adaptation.guard import damage
 from hecopipe.scheduler.rounds import Outcome
-from hecopipe.status import StepMetrics
+from hecopipe.status import LinkStats, StepMetrics
 
 _LINK_FIELDS = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "delivered_bytes", "repair_bytes")
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """Counters that only grow, at one moment."""
-
-    seconds: float
-    wire_bytes: int
-    queue_message_s: float
-
-    @classmethod
-    def after(cls, outcome: Outcome, now: float, own_wire_bytes: int) -> _Reading:
-        reports = outcome.reports.values()
-        queues = [k.queue_message_s for r in reports for k in r.links if k.peer != SCHEDULER]
-        wire_bytes = own_wire_bytes + sum(report.wire_bytes for report in reports)
-        return cls(now, wire_bytes, sum(queues) / max(1, len(queues)))
-
-    def since(self, earlier: _Reading) -> _Reading:
-        return _Reading(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
-
-    @property
-    def queue_depth(self) -> float:
-        return self.queue_message_s / self.seconds if self.seconds > 0 else 0.0
-
-
 class Meter:
-    def __init__(self, before: Outcome, now: float, own_wire_bytes: int) -> None:
-        """`before` is the last round ahead of training."""
-        self._start = self._latest = _Reading.after(before, now, own_wire_bytes)
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._read_at, self._own_wire_bytes = 0.0, 0
+        self._links: dict[tuple[str, str], LinkStats] = {}
         self._first: StepMetrics | None = None
-        self._last: StepMetrics | None = None
-        self._tokens = 0
-        self._reports = before.reports
-        self._coded = [0, 0, 0, 0]
-        self._compute_s = dict.fromkeys(before.reports, 0.0)
+        self._steps = 0
+        self._totals: dict[str, float] = {}
+        self._flows: dict[tuple[int, bool], Coded] = {}
 
-    def add(self, outcome: Outcome, now: float, own_wire_bytes: int) -> StepMetrics:
-        reading = _Reading.after(outcome, now, own_wire_bytes)
-        during, self._latest = reading.since(self._latest), reading
+    def resume(self, now: float, own_wire_bytes: int, before: Outcome) -> None:
+        """Leave out all since the last step, up to the end of that round of evaluation."""
+        self._read_at, self._own_wire_bytes = now, own_wire_bytes
+        self._links = _links_of(before)
+
+    def forget_links(self) -> None:
+        """A new plan's links count from zero."""
+        self._links = {}
+
+    def add(self, outcome: Outcome, now: float, own_wire_bytes: int, reason: str) -> StepMetrics:
         reports, work = outcome.reports.values(), outcome.round
-        coded = [
-            sum(report.activation_bytes for report in reports),
-            sum(report.activation_values for report in reports),
-            sum(report.gradient_bytes for report in reports),
-            sum(report.gradient_values for report in reports),
-        ]
-        self._coded = [total + each for total, each in zip(self._coded, coded, strict=True)]
-        self._reports = outcome.reports
-        self._tokens += work.target_tokens
-        for node, report in outcome.reports.items():
-            self._compute_s[node] += report.compute_s
-        self._last = StepMetrics(
+        took_s, self._read_at = max(now - self._read_at, 1e-9), now
+        self.seconds += took_s
+        wire_bytes = own_wire_bytes - self._own_wire_bytes + sum(r.wire_bytes for r in reports)
+        self._own_wire_bytes = own_wire_bytes
+        byte_s, message_s = self._queued_since(_links_of(outcome))
+        coded = [each for report in reports for each in report.coded]
+        step = StepMetrics(
             step=work.step,
             loss=outcome.loss_sum / max(1, work.target_tokens),
             tokens=work.target_tokens,
-            seconds=now - self._start.seconds,
+            seconds=self.seconds,
             lr=work.lr,
             grad_norm=next(iter(reports)).grad_norm,
-            activation_bits=_bits(*coded[:2]),
-            gradient_bits=_bits(*coded[2:]),
-            wire_bytes=during.wire_bytes,
-            queue_depth=during.queue_depth,
+            activation_bits=_bits(coded, backward=False),
+            gradient_bits=_bits(coded, backward=True),
+            wire_bytes=wire_bytes,
+            queue_depth=byte_s / took_s,
+            queue_messages=message_s / took_s,
+            damage=sum(map(damage, coded)),
+            reason=reason,
         )
-        self._first = self._first or self._last
-        return self._last
+        self._first, self._steps = self._first or step, self._steps + 1
+        self._count(tokens=step.tokens, wire_bytes=wire_bytes, byte_s=byte_s, message_s=message_s)
+        self._count(**{f"compute_s {node}": r.compute_s for node, r in outcome.reports.items()})
+        for each in coded:
+            old = self._flows.get(each.flow) or Coded(*each.flow)
+            self._flows[each.flow] = old.plus(each.values, each.size, each.noise)
+        return step
 
     def busy_share(self, node: str) -> float:
-        return self._compute_s[node] / self._latest.since(self._start).seconds
+        return self._totals[f"compute_s {node}"] / self.seconds
 
     def summary(self) -> dict[str, Any]:
-        first, last = self._first, self._last
-        assert first is not None and last is not None
-        total = self._latest.since(self._start)
+        first, totals, flows = self._first, self._totals, self._flows.values()
+        assert first is not None
         # The first step pays for warming up, and is left out unless it is the only one.
-        if last.seconds > first.seconds:
-            tokens_per_s = (self._tokens - first.tokens) / (last.seconds - first.seconds)
+        if self._steps > 1:
+            tokens_per_s = (totals["tokens"] - first.tokens) / (self.seconds - first.seconds)
         else:
-            tokens_per_s = self._tokens / last.seconds
+            tokens_per_s = totals["tokens"] / self.seconds
         return {
-            "steps": last.step,
-            "tokens": self._tokens,
-            "seconds": last.seconds,
+            "steps": self._steps,
+            "tokens": totals["tokens"],
+            "seconds": self.seconds,
             "tokens_per_s": tokens_per_s,
             "bits_per_value": {
-                "activations": _bits(*self._coded[:2]),
-                "gradients": _bits(*self._coded[2:]),
+                "activations": _bits(flows, backward=False),
+                "gradients": _bits(flows, backward=True),
             },
-            "wire_bytes": total.wire_bytes,
-            "queue_depth_mean": total.queue_depth,
+            "damage": sum(map(damage, flows)) / self._steps,
+            "wire_bytes": totals["wire_bytes"],
+            "queue_depth_mean": totals["byte_s"] / self.seconds,
+            "queue_messages_mean": totals["message_s"] / self.seconds,
+            "flows": [
+                {
+                    "cut": each.cut,
+                    "tensors": "gradients" if each.backward else "activations",
+                    "bits": each.bits,
+                    "damage": damage(each) / self._steps,
+                }
+                for _, each in sorted(self._flows.items())
+            ],
             "links": [
-                {"sender": node} | {name: getattr(link, name) for name in _LINK_FIELDS}
-                for node, report in sorted(self._reports.items())
-                for link in report.links
-                if link.peer != SCHEDULER
+                {"sender": sender} | {name: getattr(link, name) for name in _LINK_FIELDS}
+                for (sender, _), link in sorted(self._links.items())
             ],
         }
 
+    def _count(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._totals[name] = self._totals.get(name, 0) + amount
 
-def _bits(size: int, values: int) -> float:
-    return 8 * size / values if values else 0.0
+    def _queued_since(self, links: dict[tuple[str, str], LinkStats]) -> tuple[float, float]:
+        """Byte-seconds and message-seconds, on the mean link."""
+        pairs = [(link, self._links.get(key, LinkStats())) for key, link in links.items()]
+        self._links, count = links, max(1, len(links))
+        return (
+            sum(new.queue_byte_s - old.queue_byte_s for new, old in pairs) / count,
+            sum(new.queue_message_s - old.queue_message_s for new, old in pairs) / count,
+        )
+
+
+def _links_of(outcome: Outcome) -> dict[tuple[str, str], LinkStats]:
+    return {(node, k.peer): k for node, report in outcome.reports.items() for k in report.links}
+
+
+def _bits(flows: Iterable[Coded], *, backward: bool) -> float:
+    chosen = [each for each in flows if each.backward == backward]
+    return 8 * sum(each.size for each in chosen) / max(1, sum(each.values for each in chosen))

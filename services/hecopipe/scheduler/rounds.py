@@ -33,8 +33,8 @@ class Outcome:
 class RoundFeeder:
     """Stays several rounds ahead, so that no stage ever waits for the scheduler."""
 
-    def __init__(self, plan: Plan, microbatches: int, send: Callable[[str, Round], object]) -> None:
-        self._plan, self._microbatches, self._send = plan, microbatches, send
+    def __init__(self, plan: Plan, send: Callable[[str, Round], object]) -> None:
+        self._plan, self._send = plan, send
         self._next_index = 0
         self._reports: dict[int, dict[str, Report]] = defaultdict(dict)
         self._reported = asyncio.Event()
@@ -54,7 +54,7 @@ class RoundFeeder:
             yield await self._finish(running.popleft())
 
     def _start(self, batch: Batch) -> Round:
-        microbatches = split_batch(batch.rows, self._microbatches)
+        microbatches = split_batch(batch.rows, self._plan.microbatches)
         work = Round(
             self._next_index, batch.step, batch.lr, count_targets(batch.rows), microbatches
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from hecopipe.errors import HecopipeError
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
-from hecopipe.plan import LayerCosts, Plan
+from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import from_message, to_fields
@@ -28,36 +28,53 @@ _WAS_CONNECTED_S = 25.0
 
 
 class StageClient:
-    def __init__(self, name: str, address: Address, epoch: int) -> None:
-        self.name, self._address, self._epoch = name, address, epoch
+    def __init__(self, name: str, address: Address, route: Address) -> None:
+        """`address` is the node's own, and `route` is where the scheduler reaches it."""
+        self.name, self.address, self._route = name, address, route
 
-    async def measure(self, config_json: str, spec: TrainSpec) -> LayerCosts:
+    async def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
         request = pb.MeasureRequest(config_json=config_json, spec=to_fields(spec))
-        return from_message(LayerCosts, await self._call("Measure", request))
+        return from_message(Capacity, await self._call("Measure", request))
+
+    async def measure_link(self, peer: StageClient, carrier: str) -> PathSpeed:
+        request = pb.MeasureLinkRequest(peer=peer.name, address=str(peer.address), carrier=carrier)
+        return from_message(PathSpeed, await self._call("MeasureLink", request))
 
     async def open(
-        self, model: ModelRef, spec: TrainSpec, plan: Plan, addresses: Mapping[str, Address]
+        self,
+        epoch: int,
+        model: ModelRef,
+        spec: TrainSpec,
+        plan: Plan,
+        addresses: Mapping[str, Address],
+        handed_over: Sequence[FileRef],
     ) -> list[FileRef]:
         request = pb.OpenRequest(
-            epoch=self._epoch,
+            epoch=epoch,
             model=to_fields(model),
             spec=to_fields(spec),
             plan=to_fields(plan),
             addresses={name: str(address) for name, address in addresses.items()},
+            handed_over=to_fields(handed_over),
         )
         missing = {file.sha256 for file in (await self._call("Open", request)).missing}
         return [file for file in model.files if file.sha256 in missing]
 
-    async def load(self) -> tuple[int, str]:
-        response = await self._call("Load", pb.LoadRequest(epoch=self._epoch))
+    async def load(self, epoch: int) -> tuple[int, str]:
+        response = await self._call("Load", pb.LoadRequest(epoch=epoch))
         return response.weight_bytes, response.compute
 
-    async def export(self) -> FileRef:
-        response = await self._call("Export", pb.ExportRequest(epoch=self._epoch))
+    async def hand_over(self, epoch: int, next_plan: Plan) -> dict[str, FileRef]:
+        request = pb.HandOverRequest(epoch=epoch, next_plan=to_fields(next_plan))
+        files = (await self._call("HandOver", request)).files
+        return {node: from_message(FileRef, file) for node, file in files.items()}
+
+    async def export(self, epoch: int) -> FileRef:
+        response = await self._call("Export", pb.ExportRequest(epoch=epoch))
         return from_message(FileRef, response.file)
 
-    async def close(self) -> None:
-        await self._call("Close", pb.CloseRequest(epoch=self._epoch))
+    async def close(self, epoch: int) -> None:
+        await self._call("Close", pb.CloseRequest(epoch=epoch))
 
     async def _call(self, method: str, request: Message) -> Any:
         """Every method is safe to repeat, so a broken connection only means another try."""
@@ -65,7 +82,7 @@ class StageClient:
         while True:
             started = time.monotonic()
             try:
-                async with open_channel(self._address) as channel:
+                async with open_channel(self._route) as channel:
                     return await getattr(stage_pb2_grpc.StageStub(channel), method)(request)
             except grpc.RpcError as error:
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
@@ -74,7 +91,7 @@ class StageClient:
                 give_up_at = time.monotonic() + GRACE_S
             if time.monotonic() > give_up_at:
                 raise HecopipeError(
-                    f"the scheduler cannot reach node {self.name} at {self._address}: "
+                    f"the scheduler cannot reach node {self.name} at {self.address}: "
                     "check that node's --listen and --advertise"
                 )
             await asyncio.sleep(0.25)

@@ -22,7 +22,7 @@ class Workload:
     def __init__(self, job: Job, model_folder: Path, store: FileStore) -> None:
         """Needs the model's settings and tokenizer, and not yet its weights."""
         request = job.request
-        self._name, self._model_folder = request.model.name, model_folder
+        self._name, self.model_folder = request.model.name, model_folder
         if not (model_folder / "config.json").exists():
             raise InputError(f"{self._name} has no config.json: is it a transformers model?")
         self.config_json = (model_folder / "config.json").read_text("utf-8-sig", "replace")
@@ -49,25 +49,19 @@ class Workload:
         )
 
     def check_architecture(self) -> None:
+        from hecopipe.model.anatomy import count_weights
         from hecopipe.model.parity import checked_anatomy
 
         self._anatomy = checked_anatomy(self._config)
+        self.weights = count_weights(self._config, self._anatomy)
         gc.collect()
         gc.freeze()  # later full collections would stall the links
-
-    @property
-    def hidden_size(self) -> int:
-        return int(self._config.hidden_size)
-
-    @property
-    def tied_values(self) -> int:
-        return self._config.vocab_size * self.hidden_size if self._anatomy.tied_ends else 0
 
     def export(self, spec: TrainSpec, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
         from hecopipe.model.export import export_adapter, export_model
 
         config, anatomy = self._config, self._anatomy
-        export_model(self._model_folder, config, anatomy, spec, plan, trained, out / "model")
+        export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
         self._tokenizer.save(out / "model")
         if not spec.full:
             export_adapter(self._name, config, anatomy, spec, trained, out / "adapter")

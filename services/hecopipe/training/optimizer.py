@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import nn
@@ -43,6 +43,24 @@ class StageOptimizer:
             group["lr"] = lr
         self._adamw.step()
         self.discard_gradients()
+
+    def state_of(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Each parameter under its name, and AdamW's tensors for it under `name/what`."""
+        tensors = {}
+        for name in names:
+            parameter = tensors[name] = self.parameters[name]
+            for what, tensor in self._adamw.state.get(parameter, {}).items():
+                tensors[f"{name}/{what}"] = tensor
+        return {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+
+    def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for key, tensor in tensors.items():
+            name, _, what = key.partition("/")
+            parameter = self.parameters[name]
+            if what:
+                self._adamw.state[parameter][what] = tensor.to(parameter.device, copy=True)
+            else:
+                parameter.data.copy_(tensor)
 
     def discard_gradients(self) -> None:
         self._adamw.zero_grad()

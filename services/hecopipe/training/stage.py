@@ -15,12 +15,12 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig
 
 from hecopipe.errors import PeerError
@@ -29,9 +29,10 @@ from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import add_lora
 from hecopipe.pipeline import messages
-from hecopipe.pipeline.messages import SCHEDULER, Commit, Round, Tally, Tensor, TiedGradient
+from hecopipe.pipeline.messages import SCHEDULER, Commit, Report, Round, Tally, Tensor, TiedGradient
 from hecopipe.pipeline.order import Pass, PassOrder
-from hecopipe.plan import Plan
+from hecopipe.plan import Flow, Plan
+from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
 from hecopipe.training import tied
 from hecopipe.training.optimizer import StageOptimizer
@@ -46,7 +47,7 @@ _Work = Generator[bool, None, None]
 class _Arrived:
     round: Round | None = None
     payloads: dict[Pass, bytes] = field(default_factory=dict)
-    tied: dict[str, bytes] = field(default_factory=dict)
+    tied: dict[str, TiedGradient] = field(default_factory=dict)
     tally: Tally | None = None
     commit: Commit | None = None
 
@@ -62,14 +63,11 @@ class Stage:
         spec: TrainSpec,
         device: torch.device,
         send: Send,
+        advised_bits: Mapping[Flow, float],
     ) -> None:
-        self._plan, self._node, self._spec, self._device, self._send = (
-            plan,
-            node,
-            spec,
-            device,
-            send,
-        )
+        """Another thread may change `advised_bits` at any time."""
+        self._plan, self._node, self._spec, self._device = plan, node, spec, device
+        self._send, self._advised_bits = send, advised_bits
         model = load_segments(folder, config, anatomy, plan.segments_of(node), device)
         if not spec.full:
             add_lora(model, anatomy, spec)
@@ -102,7 +100,7 @@ class Stage:
                 which = Pass(message.segment, message.microbatch, message.backward)
                 arrived.payloads[which] = message.payload
             case TiedGradient():
-                arrived.tied[message.parameter] = message.payload
+                arrived.tied[message.parameter] = message
             case Tally():
                 arrived.tally = message
             case Commit():
@@ -124,23 +122,51 @@ class Stage:
         }
         save_file(tensors, path)
 
+    def save_for(self, heir: str, next_plan: Plan, path: Path) -> bool:
+        """Write what `heir` trains in the next plan and is to get from this node, if anything."""
+        holds = self.model.anatomy.holds
+
+        def giver(name: str) -> str:
+            return next(
+                n for n in (heir, *self._plan.nodes) if holds(self._plan.segments_of(n), name)
+            )
+
+        wanted = (n for n in self._optimizer.parameters if holds(next_plan.segments_of(heir), n))
+        tensors = self._optimizer.state_of(name for name in wanted if giver(name) == self._node)
+        if tensors:
+            save_file(tensors, path)
+        return bool(tensors)
+
+    def restore(self, paths: Iterable[Path]) -> None:
+        """Go on from what `save_for` wrote."""
+        missing = set(self._optimizer.parameters)
+        for path in paths:
+            tensors = load_file(path)
+            self._optimizer.restore(tensors)
+            missing -= tensors.keys()
+        if missing:
+            raise PeerError(f"no node handed over {min(missing)}")
+
     def _run_rounds(self) -> _Work:
         while True:
             arrived = self._arrived[self._index]
             while arrived.round is None:
                 yield False
             work = arrived.round
-            passes = RoundPasses(self.model, self._plan, self._spec, self._device, work)
+            passes = RoundPasses(
+                self.model, self._plan, self._spec, self._device, work, self._advised_bits
+            )
             yield from self._run_passes(work, passes, arrived)
+            report = Report(work.index, passes.loss_sum, coded=passes.noise.coded)
             if work.trains:
-                yield from self._tally(arrived)
+                yield from self._tally(work, arrived)
                 yield from self._commit(work, arrived)
                 assert arrived.commit is not None
-                passes.report.grad_norm = arrived.commit.grad_norm
-            passes.report.compute_s, self._busy_s = self._busy_s, 0.0
+                report.grad_norm = arrived.commit.grad_norm
+            report.compute_s, self._busy_s = self._busy_s, 0.0
             del self._arrived[self._index]
             self._index += 1
-            self._send(SCHEDULER, passes.report)
+            self._send(SCHEDULER, report)
             yield True
 
     def _run_passes(self, work: Round, passes: RoundPasses, arrived: _Arrived) -> _Work:
@@ -153,11 +179,12 @@ class Stage:
                     self._send(self._plan.segments[result.segment].node, result)
             yield which is not None
 
-    def _tally(self, arrived: _Arrived) -> _Work:
+    def _tally(self, work: Round, arrived: _Arrived) -> _Work:
         parameters = self._optimizer.parameters
         for name in self._tied:
-            payload = tied.share_gradient(parameters[name], self._spec)
-            self._send(self._other_end, TiedGradient(self._index, name, payload))
+            seed = derive_seed(self._spec.seed, "tied", work.step, self._previous is None)
+            encoded = tied.share_gradient(parameters[name], self._spec, seed)
+            self._send(self._other_end, TiedGradient(self._index, name, *encoded))
         if self._previous is None:
             yield from self._add_tied_gradients(arrived)
         # The first node counts the tied gradients, once it has summed them.

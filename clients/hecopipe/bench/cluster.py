@@ -1,0 +1,79 @@
+"""HeCoPipe's own services, each on a host of an emulated channel that carries real packets."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hecopipe.bench.airlink import Airlink, forward, host_address
+from hecopipe.bench.workloads import STAGES
+from hecopipe.client.local import Service
+from hecopipe.emulator.network import Network
+from hecopipe.emulator.rate import Rate
+from hecopipe.emulator.scenario import SCENARIOS, Scenario
+from hecopipe.errors import HecopipeError
+
+UNCONSTRAINED = replace(SCENARIOS["stable"], rate=Rate.constant(10_000), delay_ms=0, jitter_ms=0)
+_SCHEDULER_HOST = STAGES
+_SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
+
+
+class Cluster:
+    def __init__(self, stack: ExitStack, folder: Path, model: Path) -> None:
+        self._folder, self._model = folder, model
+        self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, STAGES + 1)))
+        for host in range(STAGES + 1):
+            name = f"host-{host}"
+            node = ["node", f"--scheduler={_SCHEDULER}", f"--name={name}", "--threads=1"]
+            arguments = [
+                *(["scheduler"] if host == _SCHEDULER_HOST else node),
+                f"--listen={host_address(host)}:7470", f"--state={folder / name}",
+                f"--model-dir={model}", "--insecure",
+            ]  # fmt: skip
+            service = Service(
+                name, arguments, folder / f"{name}.log", launcher=self._air.launcher(host)
+            )
+            stack.callback(service.stop)
+            service.read_address()
+
+    def train(self, scenario: Scenario, seed: int, *options: str) -> Path:
+        """Returns the run's folder, which the next run replaces. The scenario's clock starts with
+        the first step, and after the last the channel is free."""
+        air, out, log = self._air, self._folder / "run", self._folder / "client.log"
+        shutil.rmtree(out, ignore_errors=True)
+        air.network = Network(scenario, seed)
+        command = [
+            *air.launcher(_SCHEDULER_HOST), sys.executable, "-m", "hecopipe.cli", "train",
+            f"--scheduler={_SCHEDULER}", "--insecure", f"--model={self._model}", f"--out={out}",
+            f"--seed={seed}", *options,
+        ]  # fmt: skip
+        with log.open("w") as file:
+            client = subprocess.Popen(command, stdout=file, stderr=file)
+
+        def until(line: str) -> None:
+            forward([air], lambda: client.poll() is not None or line in log.read_text().split("\n"))
+
+        try:
+            until("training")
+            air.network.begin(time.monotonic())
+            until("collecting the trained weights")
+            air.network = Network(UNCONSTRAINED, seed)
+            forward([air], lambda: client.poll() is not None)
+        finally:
+            client.kill()
+        if client.wait():
+            raise HecopipeError(f"a benchmark run failed:\n{log.read_text()[-3000:]}")
+        return out
+
+
+def read_run(out: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Its summary and its metrics."""
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return json.loads((out / "summary.json").read_text()), list(map(json.loads, lines))

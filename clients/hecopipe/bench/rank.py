@@ -1,0 +1,75 @@
+"""What the baselines' processes share: their orders, their data and their reports.
+
+A rank prints "ready" once it has loaded, starts when a line comes on its input, and exits when
+that closes. It appends what happens to its events file, timed by the clock that all hosts share.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from hecopipe.bench.workloads import WORKLOADS, Materials
+from hecopipe.data.batches import training_batch
+from hecopipe.spec import TrainSpec
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Rank(BaseModel):
+    number: int
+    workload: str
+    materials: Path
+    scratch: Path
+    hosts: list[str]
+    split: list[int]
+    seed: int = 0
+    microbatches: int = 4
+    eval_every: int = 0  # with it the run has the workload's length; without, no end
+
+    @property
+    def spec(self) -> TrainSpec:
+        return WORKLOADS[self.workload].spec.model_copy(update={"seed": self.seed})
+
+    @property
+    def blocks(self) -> range:
+        return range(sum(self.split[: self.number]), sum(self.split[: self.number + 1]))
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == len(self.split) - 1
+
+    @property
+    def events(self) -> Path:
+        return self.scratch / f"events-{self.number}.jsonl"
+
+    def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Inputs and targets: the rows that HeCoPipe trains on, with a short batch filled up."""
+        import torch
+
+        size, length = self.spec.batch_size, self.spec.seq_len
+        rows = training_batch(Materials(self.materials).rows("train"), size, self.seed, step)
+        whole = ([row for row in rows if len(row.inputs) == length] * size)[:size]
+        return torch.tensor([r.inputs for r in whole]), torch.tensor([r.targets for r in whole])
+
+    def record(self, **event: float) -> None:
+        with self.events.open("a") as file:
+            file.write(json.dumps({"at": time.monotonic(), **event}) + "\n")
+
+
+def wait_for_start() -> None:
+    def exit_when_input_closes() -> None:
+        sys.stdin.read()
+        os._exit(0)
+
+    print("ready", flush=True)
+    sys.stdin.readline()
+    threading.Thread(target=exit_when_input_closes, daemon=True).start()

@@ -1,0 +1,78 @@
+"""Two nodes, one of them asleep two thirds of the time: the planner's cut beside the even one."""
+
+from __future__ import annotations
+
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import typer
+
+from hecopipe.bench import mini
+from hecopipe.bench.runs import print_header, print_row, run_training
+from hecopipe.client.local import Service
+
+_AWAKE_S = 0.005
+
+
+@contextmanager
+def slowed(service: Service, factor: float) -> Iterator[None]:
+    """The process sleeps in short spells, as a throttled device does."""
+    done = threading.Event()
+
+    def throttle() -> None:
+        while not done.wait(_AWAKE_S):
+            service.process.send_signal(signal.SIGSTOP)
+            time.sleep((factor - 1) * _AWAKE_S)
+            service.process.send_signal(signal.SIGCONT)
+
+    thread = threading.Thread(target=throttle)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def main(data: Path, blocks: int = 12, steps: int = 6) -> None:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        mini.write_mini(folder / "model", blocks)
+        (folder / "glimpse.txt").write_text(data.read_text("utf-8")[-200:], "utf-8")
+
+        def start(name: str, *arguments: str) -> Service:
+            common = (
+                "--listen=127.0.0.1:0",
+                f"--state={folder / name}",
+                f"--model-dir={folder / 'model'}",
+            )
+            service = Service(name, [*arguments, *common], folder / f"{name}.log")
+            stack.callback(service.stop)
+            return service
+
+        scheduler = f"--scheduler={start('scheduler', 'scheduler').read_address()}"
+        _, slow = (
+            start(n, "node", scheduler, f"--name={n}", "--threads=1") for n in ("fast", "slow")
+        )
+        options = [
+            scheduler, f"--model={folder / 'model'}", f"--data={data}", f"--steps={steps}",
+            f"--eval-data={folder / 'glimpse.txt'}", "--stages=2", "--batch-size=16", "--full",
+        ]  # fmt: skip
+        run_training(*options, "--steps=1")  # which loads the libraries at full speed
+        with slowed(slow, 3):
+            even = run_training(*options, f"--split={blocks // 2},{blocks - blocks // 2}")
+            planned = run_training(*options)
+    print_header("Cut", "Blocks", "Tokens/s", "Over the even cut")
+    for name, summary in (("even", even), ("planned", planned)):
+        cut = ", ".join(f"{stage['node']} {stage['blocks']}" for stage in summary["stages"])
+        speed = summary["tokens_per_s"]
+        print_row(name, cut, f"{speed:.0f}", f"{speed / even['tokens_per_s']:.2f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

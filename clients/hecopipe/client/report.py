@@ -1,0 +1,74 @@
+"""report.html: a run in plots and a few sentences, in one file that works offline."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from hecopipe.client.bottleneck import describe_bottleneck
+from hecopipe.client.plots import Timeline, loss_svg, timeline_svg
+from hecopipe.emulator.rate import Rate
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
+       color: #222; background: #fff; overflow-wrap: anywhere }
+svg { width: 100%; height: auto }
+table { border-collapse: collapse }
+th, td { text-align: left; padding: .2em 1.2em .2em 0; border-bottom: 1px solid #ddd }
+"""
+
+
+def write_report(out: Path, summary: Mapping[str, Any], rate: Rate | None) -> None:
+    with (out / "metrics.jsonl").open() as file:
+        metrics = [json.loads(line) for line in file]
+    held_out = [(each["seconds"], each["loss"]) for each in summary["evaluations"]]
+    training = [(line["seconds"], line["loss"]) for line in metrics]
+    title = escape(f"HeCoPipe run: {summary['model']}")
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width">',
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
+        f"<p>{escape(_outcome(summary))}</p>",
+        f"<h2>What set the pace</h2><p>{escape(describe_bottleneck(summary))}</p>",
+        "<h2>Loss</h2>",
+        loss_svg({"held-out": held_out}, training),
+        "<h2>Speed and links</h2>",
+        timeline_svg({"this run": Timeline.of_metrics(metrics)}, rate),
+        "<h2>Stages</h2>",
+        _table(("Node", "Layers", "Weights", "Computing"), map(_stage_row, summary["stages"])),
+    ]
+    if summary["links"]:
+        header = "Link", "Carrier", "Round trip", "Loss", "Delivered", "Repair"
+        parts += ["<h2>Links</h2>", _table(header, map(_link_row, summary["links"]))]
+    (out / "report.html").write_text("\n".join(parts), encoding="utf-8", errors="replace")
+
+
+def _outcome(summary: Mapping[str, Any]) -> str:
+    text = (
+        f"Held-out loss went from {summary['eval_loss_before']:.4f} to {summary['eval_loss']:.4f} "
+        f"nats in {summary['steps']:,} steps, at {summary['tokens_per_s']:,.0f} tokens/s."
+    )
+    if summary["damage"]:
+        text += f" Compression cost an estimated {summary['damage']:.3f} nats."
+    return text
+
+
+def _stage_row(stage: Mapping[str, Any]) -> Sequence[str]:
+    weights, busy = f"{stage['weight_bytes'] / 1e6:,.0f} MB", f"{stage['busy_share']:.0%}"
+    return stage["node"], stage["layers"], weights, f"{busy} of the time"
+
+
+def _link_row(link: Mapping[str, Any]) -> Sequence[str]:
+    sizes = (f"{link[name] / 1e6:,.1f} MB" for name in ("delivered_bytes", "repair_bytes"))
+    name = f"{link['sender']} > {link['peer']}"
+    return name, link["carrier"], f"{link['rtt_s'] * 1e3:.0f} ms", f"{link['loss']:.1%}", *sizes
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{row('th', header)}{''.join(row('td', each) for each in rows)}</table>"

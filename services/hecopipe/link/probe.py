@@ -1,0 +1,37 @@
+"""Measuring a link before there is traffic on it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+
+from hecopipe.harq.outgoing import Priority
+from hecopipe.link.link import Link
+from hecopipe.pipeline.messages import Tensor
+from hecopipe.plan import PathSpeed
+from hecopipe.rpc.envelope import seal
+
+_NO_EPOCH = 0
+_FIRST_BYTES, _MOST_BYTES = 16 << 10, 1 << 20
+_LONG_ENOUGH_S = 0.15
+
+
+async def probe(link: Link) -> PathSpeed:
+    """Sends ever larger messages, which the receiver drops, until one takes long enough to time."""
+
+    def send(size: int) -> asyncio.Future[None]:
+        filler = Tensor(0, 0, 0, False, os.urandom(size))
+        return link.send(seal(_NO_EPOCH, filler), Priority.ACTIVATION)
+
+    for _ in range(2):  # the first pays for connecting
+        await send(0)
+    size = _FIRST_BYTES
+    while True:
+        start = time.monotonic()
+        await send(size)
+        took_s = time.monotonic() - start
+        on_air_s = max(took_s - link.empty_rtt_s, took_s / 8)
+        if on_air_s > _LONG_ENOUGH_S or size >= _MOST_BYTES:
+            return PathSpeed(size * 8e-6 / on_air_s, link.empty_rtt_s)
+        size *= 4 if on_air_s < _LONG_ENOUGH_S / 4 and 4 * size <= _MOST_BYTES else 2

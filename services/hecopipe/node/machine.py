@@ -1,0 +1,38 @@
+"""The machine that a node runs on, which other nodes may share."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def identity() -> str:
+    """The same in all of a machine's containers."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    name = boot.read_text() if boot.exists() else socket.gethostname()
+    return hashlib.sha256(f"{name}{_own_cores()}".encode()).hexdigest()[:16]
+
+
+def cores() -> int:
+    return len(_own_cores())
+
+
+def free_memory_bytes() -> int:
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, max(0, limit - psutil.Process().memory_info().rss))
+    return free
+
+
+def _own_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

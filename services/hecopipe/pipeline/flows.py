@@ -1,0 +1,54 @@
+"""The flows that one node sends: how long their tensors wait, and the bits to send them at."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue
+from hecopipe.plan import Flow
+
+# Timers, jitter and waking up take this long, and fewer bits would not shorten them.
+_UNAVOIDABLE_S = 0.006
+_ADVICE_LIFE_S = 3 * PULSE_S
+
+
+class OutgoingFlows:
+    def __init__(self) -> None:
+        self.bits: dict[Flow, float] = {}
+        self._advice, self._advised_at = Advice(0, 0.0, ()), 0.0
+        self._queued: dict[Flow, dict[Hashable, tuple[float, int]]] = defaultdict(dict)
+        self._delivered: dict[Flow, list[tuple[float, int]]] = defaultdict(list)
+
+    def on_sent(self, now: float, flow: Flow, key: Hashable, size: int) -> None:
+        self._queued[flow][key] = now, size
+
+    def on_delivered(self, now: float, flow: Flow, key: Hashable) -> None:
+        sent_at, size = self._queued[flow].pop(key)
+        self._delivered[flow].append((now - sent_at, size))
+
+    def on_advice(self, now: float, advice: Advice) -> None:
+        if advice.number > self._advice.number:
+            self._advice, self._advised_at = advice, now
+            self.bits.update((rate.flow, rate.bits) for rate in advice.rates)
+
+    def pulse(self, now: float, empty_rtt_s: Mapping[Flow, float]) -> tuple[FlowQueue, ...]:
+        """The waits since the last call. Without recent advice, a long one is acted on here."""
+        found = (self._queue(now, flow, rtt_s) for flow, rtt_s in empty_rtt_s.items())
+        queues = {queue.flow: queue for queue in found if queue}
+        if now - self._advised_at > _ADVICE_LIFE_S:
+            for rate in self._advice.rates:
+                if rate.flow in queues and queues[rate.flow].wait_s > self._advice.patience_s:
+                    self.bits[rate.flow] = rate.floor_bits
+        return tuple(queues.values())
+
+    def _queue(self, now: float, flow: Flow, rtt_s: float) -> FlowQueue | None:
+        messages = self._delivered.pop(flow, [])
+        # One that is still queued counts once it is late: in an outage nothing else would.
+        late_s = max((took_s for took_s, _ in messages), default=PULSE_S / 2 + rtt_s)
+        waiting = ((now - sent_at, size) for sent_at, size in self._queued[flow].values())
+        messages += [each for each in waiting if each[0] > late_s]
+        if not messages:
+            return None
+        took_s, size = (sum(column) / len(messages) for column in zip(*messages, strict=True))
+        return FlowQueue(*flow, max(0.0, took_s - rtt_s - _UNAVOIDABLE_S), round(size))

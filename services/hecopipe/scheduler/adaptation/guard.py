@@ -1,0 +1,47 @@
+"""The fewest bits that this model can bear on each flow, from the damage measured in the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from hecopipe.pipeline.messages import Coded
+from hecopipe.plan import Flow
+from hecopipe.spec import MOST_BITS, TrainSpec
+
+# What a unit of each kind of measured noise costs in held-out loss, from the runs in
+# docs/benchmarks.md.
+_ACTIVATION_NATS, _GRADIENT_NATS = 1.0, 0.02
+# The measurement sees only what the model uses today. Below these, noise also hides what it has
+# yet to learn.
+_LEAST_ACTIVATION_BITS, _LEAST_GRADIENT_BITS = 2.0, 1.0
+# A floor rises quickly and sinks slowly.
+_RISE, _SINK = 0.4, 0.15
+
+
+def damage(coded: Coded) -> float:
+    """In nats."""
+    return coded.noise * (_GRADIENT_NATS if coded.backward else _ACTIVATION_NATS)
+
+
+class Guard:
+    """Each flow may do an equal share of the damage, which takes the fewest bits in all."""
+
+    def __init__(self, spec: TrainSpec, flows: Iterable[Flow]) -> None:
+        self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
+        self._share = spec.tolerated_nats / max(1, len(self.floors))
+        self._free = {f for f in self.floors if not spec.fixed_bits(backward=f.backward)}
+        self._measured: set[Flow] = set()
+
+    def observe(self, coded: Coded) -> None:
+        flow, nats = coded.flow, damage(coded)
+        if flow not in self._free or not 0 < nats < math.inf:
+            return
+        # One more bit halves the step, and quarters the noise.
+        needed = coded.bits + math.log2(nats / self._share) / 2
+        least = _LEAST_GRADIENT_BITS if flow.backward else _LEAST_ACTIVATION_BITS
+        change = min(max(needed, least), MOST_BITS) - self.floors[flow]
+        if flow in self._measured:
+            change *= _RISE if change > 0 else _SINK
+        self.floors[flow] += change
+        self._measured.add(flow)

@@ -1,0 +1,68 @@
+"""Driving the guard and the policy with what the nodes report, and sending their advice."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import NoReturn
+
+from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue, FlowRate, Pulse
+from hecopipe.plan import Flow, Plan
+from hecopipe.scheduler.adaptation.guard import Guard
+from hecopipe.scheduler.adaptation.policy import Policy
+from hecopipe.scheduler.rounds import Outcome
+from hecopipe.spec import TrainSpec
+
+_COMPUTE_WEIGHT = 0.3
+
+
+class Adviser:
+    def __init__(
+        self,
+        plan: Plan,
+        spec: TrainSpec,
+        values_per_step: int,
+        send: Callable[[str, Advice], asyncio.Future[None]],
+    ) -> None:
+        self._plan, self._send = plan, send
+        self._guard = Guard(spec, plan.flows)
+        fixed = {flow for flow in plan.flows if spec.fixed_bits(backward=flow.backward)}
+        self._policy = Policy(values_per_step // plan.microbatches, fixed)
+        self._queues: dict[Flow, FlowQueue] = {}
+        self._compute_s = 0.0
+        self._sending: dict[str, asyncio.Future[None]] = {}
+        self.reason = ""
+
+    def on_pulse(self, pulse: Pulse) -> None:
+        self._queues.update((queue.flow, queue) for queue in pulse.queues)
+
+    def on_step(self, outcome: Outcome) -> None:
+        reports = outcome.reports.values()
+        for report in reports:
+            for coded in report.coded:
+                self._guard.observe(coded)
+        compute_s = max(each.compute_s for each in reports) / len(outcome.round.microbatches)
+        self._compute_s += (compute_s - self._compute_s) * (
+            _COMPUTE_WEIGHT if self._compute_s else 1
+        )
+
+    async def run(self) -> NoReturn:
+        """Until the first step has measured the stages and the damage, nodes keep the defaults."""
+        numbers = count(1)
+        while True:
+            await asyncio.sleep(PULSE_S)
+            queues, self._queues = self._queues, {}
+            if not (self._compute_s and self._plan.flows):
+                continue
+            floors = self._guard.floors
+            decision = self._policy.decide(
+                time.monotonic(), queues.values(), floors, self._compute_s
+            )
+            self.reason, number = decision.reason, next(numbers)
+            for node in self._plan.nodes:
+                own = (flow for flow in floors if self._plan.ends_of(flow)[0] == node)
+                rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in own)
+                if node not in self._sending or self._sending[node].done():
+                    self._sending[node] = self._send(node, Advice(number, self._compute_s, rates))

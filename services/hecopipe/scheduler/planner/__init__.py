@@ -1,0 +1,1 @@
+"""Who computes what. Pure: measurements in, a plan out. docs/planner.md has the model."""

@@ -1,0 +1,62 @@
+"""Where to cut a model, for nodes in a given order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from hecopipe.plan import Plan, Segment, Weights
+from hecopipe.scheduler.planner.problem import Problem
+from hecopipe.spec import TrainSpec
+
+_TIED_BITS = {"adaptive": 4, "fp32": 32, "bf16": 16, "int8": 16}
+
+
+def wants_ring(spec: TrainSpec, weights: Weights, seq_len: int) -> bool:
+    """Trained tied embeddings stay one matrix either by swapping their gradients each step, or by
+    putting the head on the first node, which adds a link. Whichever sends fewer bytes."""
+    if not spec.full or not weights.tied:
+        return False
+    link_bits = spec.target_bits(backward=False) + spec.target_bits(backward=True)
+    values_per_step = spec.batch_size * seq_len * weights.width
+    return values_per_step * link_bits < 2 * weights.tied * _TIED_BITS[spec.codec]
+
+
+def make_plan(
+    split: Mapping[str, int], *, ring: bool, microbatches: int = 1, per_stage: int = 2
+) -> Plan:
+    """`per_stage` microbatches are in flight for each later stage. Textbook 1F1B has one, which
+    assumes free links."""
+    edges = [0, *accumulate(split.values())]
+    segments = [
+        Segment(node, edges[i], edges[i + 1], embeds=i == 0) for i, node in enumerate(split)
+    ]
+    if ring and len(segments) > 1:
+        segments.append(Segment(segments[0].node, edges[-1], edges[-1]))
+    segments[-1] = replace(segments[-1], head=True)
+    last = len(segments) - 1
+    limited = (replace(s, in_flight=per_stage * (last - i) + 1) for i, s in enumerate(segments))
+    return Plan(tuple(limited), microbatches)
+
+
+def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
+    """Blocks per node, so that the slowest node is as fast as memory lets it be."""
+    head_node = order[0] if problem.ring else order[-1]
+    tokens = problem.tokens(min(problem.rows, 2 * len(order)))
+
+    def load_with_one_more_s(node: str) -> float:
+        part = Segment(node, 0, split[node] + 1, node == order[0], node == head_node)
+        return problem.compute_s(part, tokens)
+
+    def fits_one_more(node: str) -> bool:
+        grown = split | {node: split[node] + 1}
+        leanest = make_plan(grown, ring=problem.ring, microbatches=problem.rows, per_stage=1)
+        return problem.nodes[node].machine not in problem.memory_short(leanest)
+
+    # Only the head is work enough for a node. Each further block goes where it hurts least.
+    split = {node: int(node != head_node or len(order) == 1) for node in order}
+    for _ in range(problem.weights.blocks - sum(split.values())):
+        by_load = sorted(order, key=load_with_one_more_s)
+        split[next(filter(fits_one_more, by_load), by_load[0])] += 1
+    return split

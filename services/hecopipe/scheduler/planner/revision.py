@@ -1,0 +1,83 @@
+"""When to look for a better plan in mid-run, and whether one is worth moving to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hecopipe.plan import Plan, Segment
+from hecopipe.scheduler.planner.problem import Problem
+from hecopipe.scheduler.planner.timing import step_seconds
+
+# Longer than a fade or a walk around the room.
+WINDOW_S = 30.0
+_LEAST_STEPS = 3
+_CHANGE = 1.4
+_LEAST_GAIN = 1.1
+_REPAYMENT = 2.0
+_TRAINED_BITS = 3 * 32  # a weight and AdamW's two moments
+
+
+class Drift:
+    """Compares each window of steps with the first, in the seconds that each thing takes."""
+
+    def __init__(self) -> None:
+        self._usual: Mapping[str, float] | None = None
+        self._sums: dict[str, float] = {}
+        self._seconds, self._tokens, self._steps = 0.0, 0, 0
+        self._changed_before: set[str] = set()
+        self.changed: set[str] = set()  # for two windows in a row
+
+    def add(self, tokens: int, step_s: float, compute_s: Mapping[str, float]) -> None:
+        times = {"the pipeline": step_s} | {f"node {name}": s for name, s in compute_s.items()}
+        self._sums = {what: self._sums.get(what, 0.0) + s for what, s in times.items()}
+        self._seconds += step_s
+        self._tokens += tokens
+        self._steps += 1
+        if self._seconds < WINDOW_S or self._steps < _LEAST_STEPS:
+            return
+        window = {what: s / max(1, self._tokens) for what, s in self._sums.items()}
+        self._sums, self._seconds, self._tokens, self._steps = {}, 0.0, 0, 0
+        usual = self._usual = self._usual or window
+        differing = {
+            k for k, s in window.items() if not usual[k] / _CHANGE < s < usual[k] * _CHANGE
+        }
+        self.changed |= differing & self._changed_before
+        self._changed_before = differing
+
+
+@dataclass(frozen=True)
+class Verdict:
+    moves: bool
+    reason: str
+
+
+def judge_move(
+    problem: Problem, now: Plan, then: Plan, steps_left: int, load_s: float, trained_share: float
+) -> Verdict:
+    """`load_s` is what loading the stages takes; `trained_share`, of a block's weights."""
+    now_s, then_s = step_seconds(problem, now), step_seconds(problem, then)
+    if now_s < _LEAST_GAIN * then_s:
+        return Verdict(False, "no other plan is clearly faster")
+    saved_s = steps_left * (now_s - then_s)
+    cost_s = load_s + _moving_seconds(problem, now, then, trained_share)
+    figures = f"would save about {saved_s:,.0f} s, and takes about {cost_s:,.0f} s to set up"
+    return Verdict(saved_s > _REPAYMENT * cost_s, f"a new plan {figures}")
+
+
+def _moving_seconds(problem: Problem, now: Plan, then: Plan, trained_share: float) -> float:
+    weights = problem.weights
+    parts = [(_owner(now, b), _owner(then, b), weights.block) for b in range(weights.blocks)]
+    if problem.full:
+        for end, values in ((0, weights.embedding), (-1, weights.head)):
+            parts.append((now.segments[end].node, then.segments[end].node, values))
+    return sum(
+        problem.air_s(giver, heir, values * trained_share * _TRAINED_BITS)
+        for giver, heir, values in parts
+        if giver != heir
+    )
+
+
+def _owner(plan: Plan, block: int) -> str:
+    segment: Segment = next(each for each in plan.segments if each.start <= block < each.end)
+    return segment.node

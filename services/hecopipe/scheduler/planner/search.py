@@ -1,0 +1,95 @@
+"""Choosing a plan: first the order of the nodes and the cuts, then how the batch travels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, pairwise, permutations, product
+
+from hecopipe.errors import HecopipeError
+from hecopipe.plan import Plan
+from hecopipe.scheduler.planner.cuts import balanced_split, make_plan
+from hecopipe.scheduler.planner.problem import Problem
+from hecopipe.scheduler.planner.timing import step_seconds
+
+_ALL_ORDERS_UP_TO = 4
+# Less than these is within the error of the model, and the plainer plan stays.
+_ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
+_MOST_MICROBATCHES_PER_STAGE = 8
+
+
+def best_plan(
+    problem: Problem, split: Mapping[str, int] | None = None, microbatches: int | None = None
+) -> Plan:
+    """A given `split`, which also fixes the order, and given `microbatches` are honoured."""
+    chosen = split or _best_split(problem)
+    counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(chosen))
+
+    def plans(counts: Sequence[int], depths: Sequence[int]) -> list[Plan]:
+        return [
+            make_plan(chosen, ring=problem.ring, microbatches=count, per_stage=depth)
+            for count, depth in product(counts, depths)
+        ]
+
+    # Fewer than two per stage leave no slack for a link's bad moment, so only memory forces that.
+    for depths in ((2, 3, 5), (1,), (0,)):
+        if fitting := [plan for plan in plans(counts, depths) if not problem.memory_short(plan)]:
+            seconds = [step_seconds(problem, plan) for plan in fitting]
+            good_s = _SCHEDULE_GAIN * min(seconds)
+            return next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
+    (leanest,) = plans(counts[-1:], [0])
+    if split:
+        return leanest
+    raise _too_large(problem, leanest)
+
+
+def _best_split(problem: Problem) -> dict[str, int]:
+    order = list(problem.nodes)
+    best = _rough_cost(problem, order)
+    while True:
+        rival, rival_order = min(
+            ((_rough_cost(problem, each), each) for each in _rearranged(order)),
+            default=(best, order),
+        )
+        if rival >= (best[0], best[1] / _ORDER_GAIN):
+            return balanced_split(problem, order)
+        best, order = rival, rival_order
+
+
+def _rearranged(order: list[str]) -> Iterator[list[str]]:
+    if len(order) <= _ALL_ORDERS_UP_TO:
+        yield from map(list, permutations(order))
+        return
+    for start, end in combinations(range(len(order) + 1), 2):
+        if end - start > 1:
+            yield order[:start] + order[start:end][::-1] + order[end:]
+
+
+def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:
+    """Bytes of memory short; and a step's seconds, as one trip and then the bottleneck's pace."""
+    count = min(problem.rows, 2 * len(order))
+    split, tokens = balanced_split(problem, order), problem.tokens(count)
+    plan = make_plan(split, ring=problem.ring, microbatches=problem.rows, per_stage=1)
+    loads = [sum(problem.compute_s(s, tokens) for s in plan.segments_of(node)) for node in order]
+    size_bits = sum(problem.tensor_bits(tokens, backward=each) for each in (False, True))
+    hops = [(a.node, b.node) for a, b in pairwise(plan.segments)]
+    air_s = sum(problem.air_s(*hop, size_bits) for hop in hops)
+    trip_s = sum(loads) + air_s + sum(problem.path(*hop).rtt_s for hop in hops)
+    return sum(problem.memory_short(plan).values()), trip_s + (count - 1) * max(*loads, air_s)
+
+
+def _microbatch_counts(rows: int, stages: int) -> list[int]:
+    """Those that split the batch about evenly, up to one row each."""
+    doubling = (1 << power for power in range(rows.bit_length()))
+    divisors = (n for n in range(1, _MOST_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
+    return sorted({*doubling, *divisors, rows})
+
+
+def _too_large(problem: Problem, plan: Plan) -> HecopipeError:
+    machine = next(iter(problem.memory_short(plan)))
+    names = [name for name, node in problem.nodes.items() if node.machine == machine]
+    need = sum(problem.memory_bytes(plan, name) for name in names)
+    return HecopipeError(
+        f"the model does not fit: {', '.join(names)} would need {need / 1e9:.2f} GB and there is "
+        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB free. Add a device, lower --seq-len, "
+        "or try it anyway with --split"
+    )

@@ -1,0 +1,58 @@
+"""How long a step takes: the stages' own order of passes, run against modelled costs."""
+
+from __future__ import annotations
+
+import heapq
+from itertools import count
+
+from hecopipe.pipeline.order import Pass, PassOrder
+from hecopipe.plan import Plan
+from hecopipe.scheduler.planner.problem import Problem
+
+_FORWARD_SHARE = 0.4
+# Coding a tensor and handing it to a link, whatever its size.
+_MESSAGE_S = 0.001
+
+
+def step_seconds(problem: Problem, plan: Plan) -> float:
+    """All links are taken to share one channel, as on one Wi-Fi network."""
+    microbatches, nodes = plan.microbatches, plan.nodes
+    tokens = problem.rows * problem.seq_len / microbatches
+    orders = {node: PassOrder(plan, node, microbatches, trains=True) for node in nodes}
+    arrived: dict[str, set[Pass]] = {node: set() for node in nodes}
+    slots = {node.machine: node.slots for node in problem.nodes.values()}
+    idle = nodes[::-1]
+    # (time, tie-breaker, node, pass, whether it ends here or else its input arrives)
+    events: list[tuple[float, int, str, Pass, bool]] = []
+    now = air_free_at = 0.0
+    number = count()
+
+    def start_passes() -> None:
+        for node in list(idle):
+            machine = problem.nodes[node].machine
+            if slots[machine] and (which := orders[node].take(arrived[node])):
+                slots[machine] -= 1
+                idle.remove(node)
+                share = 1 - _FORWARD_SHARE if which.backward else _FORWARD_SHARE
+                took_s = share * problem.compute_s(plan.segments[which.segment], tokens)
+                heapq.heappush(events, (now + took_s + _MESSAGE_S, next(number), node, which, True))
+
+    start_passes()
+    while events:
+        now, _, node, which, ends = heapq.heappop(events)
+        if ends:
+            slots[problem.nodes[node].machine] += 1
+            idle.append(node)
+            segment = which.segment + (-1 if which.backward else 1)
+            if 0 <= segment < len(plan.segments):
+                peer = plan.segments[segment].node
+                size_bits = problem.tensor_bits(tokens, backward=which.backward)
+                air_free_at = max(now, air_free_at) + problem.air_s(node, peer, size_bits)
+                at = air_free_at + problem.path(node, peer).rtt_s / 2
+                heapq.heappush(
+                    events, (at, next(number), peer, which._replace(segment=segment), False)
+                )
+        else:
+            arrived[node].add(which)
+        start_passes()
+    return now

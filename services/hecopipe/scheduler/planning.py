@@ -1,0 +1,92 @@
+"""Measuring a job's nodes and links, and putting the questions to the planner."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations, pairwise
+from typing import TYPE_CHECKING
+
+from hecopipe.plan import Capacity, Plan
+from hecopipe.scheduler.planner.cuts import make_plan, wants_ring
+from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
+from hecopipe.scheduler.planner.revision import Verdict, judge_move
+from hecopipe.scheduler.planner.search import best_plan
+from hecopipe.scheduler.stage_client import StageClient
+from hecopipe.spec import TrainSpec
+
+if TYPE_CHECKING:
+    from hecopipe.scheduler.workload import Workload
+
+# Links are timed one after another, since they may share a channel.
+_ALL_PAIRS_UP_TO = 6
+
+
+class Planning:
+    def __init__(
+        self, spec: TrainSpec, workload: Workload, stages: Mapping[str, StageClient]
+    ) -> None:
+        self._spec, self._workload, self._stages = spec, workload, stages
+        self._ring = wants_ring(spec, workload.weights, workload.seq_len)
+        self._split = dict(zip(stages, spec.split, strict=True)) if spec.split else None
+        self._usual_microbatches = min(spec.batch_size, 2 * len(stages))
+        # Their number changes how sums are rounded, and a lossless run must not hang on a timing.
+        is_lossless = spec.codec == "fp32"
+        self._microbatches = spec.microbatches or (
+            self._usual_microbatches if is_lossless else None
+        )
+        self._memory_bytes: dict[str, int] = {}
+
+    @property
+    def has_choice(self) -> bool:
+        return len(self._stages) > 1 and not (self._split and self._microbatches)
+
+    async def first_plan(self) -> Plan:
+        if self.has_choice:
+            return await self._best(await self._measure())
+        split = self._split or dict.fromkeys(self._stages, self._workload.weights.blocks)
+        count = self._microbatches or self._usual_microbatches
+        return make_plan(split, ring=self._ring, microbatches=count)
+
+    async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, Verdict]:
+        problem, spec = await self._measure(), self._spec
+        best = await self._best(problem)
+        # LoRA's two thin matrices, on layers that are about square.
+        trained_share = 1.0 if spec.full else 2 * spec.rank / problem.weights.width
+        return best, judge_move(problem, plan, best, steps_left, load_s, trained_share)
+
+    async def _best(self, problem: Problem) -> Plan:
+        return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
+
+    async def _measure(self) -> Problem:
+        spec = self._spec
+        return Problem(
+            weights=self._workload.weights,
+            rows=spec.batch_size,
+            seq_len=self._workload.seq_len,
+            full=spec.full,
+            ring=self._ring,
+            activation_bits=spec.target_bits(backward=False),
+            gradient_bits=spec.target_bits(backward=True),
+            nodes=even_nodes({name: await self._measure_node(name) for name in self._stages}),
+            paths=await self._measure_paths(),
+        )
+
+    async def _measure_node(self, name: str) -> Capacity:
+        """One at a time, since nodes may share a machine."""
+        capacity = await self._stages[name].measure(self._workload.config_json, self._spec)
+        # Later, the job's own stage takes up part of what it may use.
+        memory_bytes = self._memory_bytes.setdefault(name, capacity.memory_bytes)
+        return replace(capacity, memory_bytes=memory_bytes)
+
+    async def _measure_paths(self) -> Paths:
+        pairs = list(combinations(self._stages, 2))
+        few = self._split or len(self._stages) > _ALL_PAIRS_UP_TO
+        measured = {
+            frozenset((a, b)): await self._stages[a].measure_link(
+                self._stages[b], self._spec.carrier
+            )
+            for a, b in (pairwise(self._stages) if few else pairs)
+        }
+        return even_paths(measured, map(frozenset, pairs))

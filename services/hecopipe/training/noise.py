@@ -1,0 +1,48 @@
+"""What a node encodes in a training round, and what the rounding does to this model.
+
+To second order, independent errors of variance v in the activations add v/2 times the trace of the
+loss's Hessian. For a log-likelihood that trace is near the gradient's squared norm, summed over
+targets (the Fisher information). The gradient comes back anyway, so measuring costs one norm.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from hecopipe import codec
+from hecopipe.pipeline.messages import Coded, Round, Tensor
+from hecopipe.pipeline.order import Pass
+from hecopipe.plan import Flow
+
+
+class NoiseMeter:
+    def __init__(self, work: Round) -> None:
+        self._round = work
+        self._coded: dict[Flow, Coded] = {}
+        self._variances: dict[tuple[int, int], float] = {}  # by (cut, microbatch)
+
+    @property
+    def coded(self) -> tuple[Coded, ...]:
+        return tuple(self._coded.values())
+
+    def on_encoded(self, values: torch.Tensor, message: Tensor) -> None:
+        variance, share = codec.noise_variance(message.payload), 0.0
+        if not message.backward:
+            self._variances[message.flow.cut, message.microbatch] = variance
+        elif variance and (power := _square(values)):
+            share = variance * values.numel() / power / len(self._round.microbatches)
+        self._add(message.flow, values.numel(), len(message.payload), share)
+
+    def on_gradient(self, which: Pass, gradient: torch.Tensor) -> None:
+        """The gradient, of the mean loss, for activations that this node sent."""
+        if variance := self._variances.pop((which.segment, which.microbatch)):
+            nats = variance / 2 * _square(gradient) * self._round.target_tokens
+            self._add(Flow(which.segment, False), 0, 0, nats)
+
+    def _add(self, flow: Flow, values: int, size: int, noise: float) -> None:
+        old = self._coded.get(flow) or Coded(*flow)
+        self._coded[flow] = old.plus(values, size, noise)
+
+
+def _square(tensor: torch.Tensor) -> float:
+    return float(tensor.float().norm()) ** 2

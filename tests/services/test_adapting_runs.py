@@ -1,0 +1,117 @@
+"""Whole jobs in which the precision, or the plan, has to follow what is measured."""
+
+from html.parser import HTMLParser
+
+import pytest
+
+from hecopipe.bench.uneven import slowed
+from support.cluster import (
+    Cluster,
+    hecopipe,
+    read_metrics,
+    read_summary,
+    start_hecopipe,
+    wait_until,
+)
+from support.models import assert_same_weights, load, write_model
+
+SHORT_WINDOWS = "from hecopipe.scheduler.planner import revision\nrevision.WINDOW_S = 2.0\n"
+WORK = "--batch-size=8", "--seq-len=64", "--lr=1e-3"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not [v for k, v in attributes if k.endswith(("src", "href")) and v[0] != "#"]
+
+    def handle_data(self, text):
+        self.text += text
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "<b>deep & $wide$"
+    return write_model(folder, "gpt2", hidden_size=128, num_hidden_layers=8)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    (folder / "sitecustomize.py").write_text(SHORT_WINDOWS)
+    with Cluster(folder) as cluster:
+        cluster.start_scheduler(environment={"PYTHONPATH": str(folder)})
+        for name in ("a", "b"):
+            cluster.start_node(name)
+        cluster.wait_for_nodes(2)
+        yield cluster
+
+
+def blocks(out):
+    return {stage["node"]: stage["blocks"] for stage in read_summary(out)["stages"]}
+
+
+def test_bits_fall_to_the_floor_on_a_slow_link_and_the_report_says_so(
+    deep_model, text_file, tmp_path
+):
+    (tmp_path / "slow.toml").write_text("rate_mbit = 0.5")
+    out, scenario = tmp_path / "out", f"--scenario={tmp_path / 'slow.toml'}"
+    files = f"--model={deep_model}", f"--data={text_file}", f"--out={out}"
+    result = hecopipe("train", *files, *WORK, "--stages=2", "--steps=12", scenario)
+    assert result.returncode == 0, result.stderr
+    last = read_metrics(out)[-1]
+    assert "quality floor" in last["reason"]
+    assert last["activation_bits"] + last["gradient_bits"] < 7
+    assert 0 < last["damage"] < 0.04
+
+    page = Page(out / "report.html")
+    assert "The links." in page.text
+    assert "<b>deep & $wide$" in page.text
+    assert page.tags.count("svg") == 2
+    assert not {"b", "script"} & set(page.tags)
+
+
+def test_bits_rise_where_the_link_has_room(pair, deep_model, text_file, tmp_path):
+    options = (
+        "--steps=40",
+        "--split=4,4",
+        "--microbatches=2",
+        "--gradient-bits=3",
+        "--eval-every=15",
+    )
+    result = pair.train(deep_model, text_file, tmp_path, *WORK, *options)
+    assert result.returncode == 0, result.stderr
+    metrics, summary = read_metrics(tmp_path), read_summary(tmp_path)
+    assert max(line["activation_bits"] for line in metrics) > 7.5
+    assert all(line["gradient_bits"] == pytest.approx(3, abs=0.3) for line in metrics)
+    assert [each["step"] for each in summary["evaluations"]] == [0, 15, 30, 40]
+    assert summary["evaluations"][-1]["loss"] == summary["eval_loss"]
+
+
+def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_file, tmp_path):
+    with slowed(pair.services["a"], 3):
+        result = pair.train(deep_model, text_file, tmp_path, *WORK, "--steps=1")
+    assert result.returncode == 0, result.stderr
+    assert blocks(tmp_path)["a"] < blocks(tmp_path)["b"]
+
+
+def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
+    pair, deep_model, text_file, tmp_path
+):
+    options = *WORK, "--steps=250", "--codec=fp32", "--carrier=grpc", "--lr=1e-4"
+    moved, steady = tmp_path / "moved", tmp_path / "steady"
+    run = start_hecopipe(*pair.train_arguments(deep_model, text_file, moved, *options))
+    wait_until(lambda: any(line["seconds"] > 2.5 for line in read_metrics(moved)), "a window")
+    with slowed(pair.services["b"], 5):
+        assert any("moving to it" in line for line in run.stderr)
+    errors = run.communicate()[1]
+    assert run.returncode == 0, errors
+    assert read_summary(moved)["replans"] >= 1
+    assert [line["step"] for line in read_metrics(moved)] == list(range(1, 251))
+
+    assert pair.train(deep_model, text_file, steady, *options, "--split=4,4").returncode == 0
+    assert_same_weights(load(moved / "model"), load(steady / "model"))

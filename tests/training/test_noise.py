@@ -1,0 +1,68 @@
+"""What the guard is told, against what really happens to the model."""
+
+import random
+
+import pytest
+import torch
+
+from hecopipe import codec
+from hecopipe.data.rows import Row
+from hecopipe.pipeline.messages import Round, Tensor, TiedGradient
+from hecopipe.plan import Flow
+from hecopipe.spec import TrainSpec
+from hecopipe.training import tied
+from hecopipe.training.noise import NoiseMeter
+from support.wired import WiredPipeline
+
+
+def walks(seed, count):
+    """Text that can be learnt only in part, as real text can: each token is one or two higher."""
+    chance, rows = random.Random(seed), []
+    for _ in range(count):
+        tokens = [chance.randrange(64)]
+        for _ in range(32):
+            tokens.append((tokens[-1] + chance.choice((1, 2))) % 64)
+        rows.append(Row(tokens[:-1], tokens[1:]))
+    return rows
+
+
+def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tiny_gpt2):
+    pipeline = WiredPipeline(tiny_gpt2, TrainSpec(full=True, lr=1e-2, compute="fp32"), [2, 2])
+    pipeline.train([walks(step, 16) for step in range(120)])
+
+    def loss_and_estimate(bits):
+        pipeline.bits.update({Flow(0, False): bits, Flow(0, True): 8})
+        loss = pipeline.run_round(walks(-1, 256), step=1, lr=0.0)
+        coded = [each for report in pipeline.reports for each in report.coded]
+        return loss, next(each.noise for each in coded if not each.backward)
+
+    (exact, nothing), (rounded, estimate) = loss_and_estimate(8), loss_and_estimate(3)
+    assert nothing < estimate / 100
+    assert rounded - exact > 0.002
+    assert estimate / 2 < rounded - exact < 2 * estimate
+
+
+@pytest.mark.parametrize("bits", [1.5, 3, 6])
+def test_a_gradients_noise_is_reported_as_it_is(bits):
+    gradient = torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0))
+    payload = codec.encode(gradient, "adaptive", bits=bits, dither_seed=1)
+    meter = NoiseMeter(Round(0, 1, 0.0, 256, ("one microbatch",)))
+    meter.on_encoded(gradient, Tensor(0, 0, 0, True, payload))
+    real = (codec.decode(payload) - gradient).square().sum() / gradient.square().sum()
+    assert meter.coded[0].noise == pytest.approx(float(real), rel=0.05)
+
+
+@pytest.mark.parametrize("used_rows", [0, 40])
+def test_a_tied_gradient_keeps_each_rare_row_and_spends_nothing_on_unused_ones(used_rows):
+    gradient = torch.zeros(500, 128)
+    sizes = torch.logspace(0, -8, used_rows).unsqueeze(1)
+    gradient[:used_rows] = sizes * torch.randn(
+        used_rows, 128, generator=torch.Generator().manual_seed(0)
+    )
+    here, there = (torch.nn.Parameter(torch.zeros(500, 128)) for _ in range(2))
+    here.grad, there.grad = gradient.clone(), torch.zeros(500, 128)
+    encoded = tied.share_gradient(here, TrainSpec(full=True), seed=1)
+    tied.add_gradient(there, TiedGradient(0, "", *encoded))
+    assert torch.equal(here.grad, there.grad)
+    assert ((there.grad - gradient).norm(dim=1) <= 0.15 * gradient.norm(dim=1)).all()
+    assert sum(map(len, encoded)) < 1200 + used_rows * 128 * 4.5 / 8

@@ -1,0 +1,147 @@
+"""The policy and the guard in closed loops, in virtual time."""
+
+import math
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hecopipe.pipeline.flows import OutgoingFlows
+from hecopipe.pipeline.messages import PULSE_S, Advice, Coded, FlowQueue, FlowRate
+from hecopipe.plan import Flow
+from hecopipe.scheduler.adaptation import policy
+from hecopipe.scheduler.adaptation.guard import Guard, damage
+from hecopipe.spec import TrainSpec
+
+FLOWS = [Flow(cut, backward) for cut in range(3) for backward in (False, True)]
+FLOORS = {flow: 1.5 if flow.backward else 2.5 for flow in FLOWS}
+VALUES, COMPUTE_S = 65_536, 0.05
+
+
+class Loop:
+    """One shared channel, where waiting grows with the load. Flows across `wired` cuts are free."""
+
+    def __init__(self, seed=0, wired=(), fixed=()):
+        self.policy, self.chance = policy.Policy(VALUES, fixed), random.Random(seed)
+        self.now, self.bits, self.wired = 0.0, dict(FLOORS), wired
+
+    def run(self, seconds, mbit):
+        """Mean bits at each pulse."""
+        means = []
+        for _ in range(round(seconds / PULSE_S)):
+            self.now += PULSE_S
+            air_s = {
+                f: VALUES * b / mbit / 1e6 * (f.cut not in self.wired) for f, b in self.bits.items()
+            }
+            self.load = sum(air_s.values()) / COMPUTE_S
+            stretch = 1 / max(1 - self.load / 2, 0.25)
+            queues = [
+                FlowQueue(
+                    *f, s * stretch * self.chance.uniform(0.7, 1.3), int(VALUES * self.bits[f] / 8)
+                )
+                for f, s in air_s.items()
+            ]
+            decision = self.policy.decide(self.now, queues, FLOORS, COMPUTE_S)
+            self.bits, self.reason = decision.bits, decision.reason
+            assert all(FLOORS[f] <= bits <= 8 for f, bits in self.bits.items())
+            means.append(sum(self.bits.values()) / len(FLOWS))
+        return means
+
+
+def test_a_fade_is_met_within_two_seconds_and_spare_capacity_is_used_again():
+    loop = Loop()
+    assert loop.run(5, 300)[-1] == 8
+    assert loop.reason == policy.SPARE
+    loop.run(2, 10)
+    assert (loop.bits, loop.reason) == (FLOORS, policy.AT_FLOOR)
+    assert loop.run(2, 0.001) == [2.0] * 4
+    assert loop.run(6, 300)[-1] == 8
+
+
+@given(st.floats(10, 200), st.floats(10, 200), st.integers(0, 100))
+def test_on_a_steady_channel_it_settles_and_does_not_oscillate(before, mbit, seed):
+    loop = Loop(seed)
+    loop.run(10, before)
+    loop.run(10, mbit)
+    means = loop.run(60, mbit)
+    moves = [b - a for a, b in pairwise(means) if a != b]
+    assert not any(a * b < 0 for a, b in pairwise(moves))
+    assert means[-1] == 2.0 or loop.load < 0.75
+    assert means[-1] == 8.0 or loop.load > 0.2
+
+
+def test_links_that_share_a_channel_share_its_budget():
+    shared, alone = Loop(), Loop(wired=(1, 2))
+    shared.run(20, 60)
+    alone.run(20, 60)
+    assert shared.reason == policy.MATCHING
+    assert shared.bits[FLOWS[0]] + 2 < alone.bits[FLOWS[0]]
+
+
+def test_a_wired_link_keeps_its_bits_beside_a_bad_one():
+    loop = Loop(wired=(1,))
+    loop.run(10, 2)
+    assert loop.bits == FLOORS | {Flow(1, False): 8, Flow(1, True): 8}
+
+
+def test_a_rate_that_the_user_fixed_is_left_alone():
+    loop = Loop(fixed={flow for flow in FLOWS if flow.backward})
+    loop.run(10, 1000)
+    assert [loop.bits[flow] for flow in FLOWS] == [8, 1.5] * 3
+
+
+def settled(spec, sensitivity, steps=80):
+    """The guard's floors and their damage, on a model whose noise falls faster than it assumes."""
+    guard = Guard(spec, FLOWS)
+    for _ in range(steps):
+        coded = [
+            Coded(*flow, 8000, round(1000 * bits), sensitivity[flow] * 5.0**-bits)
+            for flow, bits in guard.floors.items()
+        ]
+        for each in coded:
+            guard.observe(each)
+    return guard.floors, sum(map(damage, coded))
+
+
+@pytest.mark.parametrize("tolerance", [0.005, 0.02, 0.05])
+def test_the_guard_holds_the_damage_at_the_tolerance(tolerance):
+    sensitivity = dict(zip(FLOWS, (2, 20, 30, 20, 2, 60), strict=True))
+    floors, nats = settled(TrainSpec(tolerance=tolerance), sensitivity)
+    assert nats == pytest.approx(tolerance, rel=0.02)
+    assert floors[Flow(1, False)] > floors[Flow(0, False)] + 1
+
+
+def test_floors_stay_within_bounds_whatever_is_measured():
+    assert set(settled(TrainSpec(), dict.fromkeys(FLOWS, 1e30))[0].values()) == {8}
+    assert min(settled(TrainSpec(), dict.fromkeys(FLOWS, 1e-30))[0].values()) >= 1
+    for noise in (0.0, math.nan, math.inf):
+        assert (
+            settled(TrainSpec(), dict.fromkeys(FLOWS, noise))[0] == Guard(TrainSpec(), FLOWS).floors
+        )
+
+
+def test_the_guard_leaves_a_fixed_rate_alone():
+    floors, _ = settled(TrainSpec(gradient_bits=0.7), dict.fromkeys(FLOWS, 100))
+    assert {bits for flow, bits in floors.items() if flow.backward} == {0.7}
+
+
+def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
+    stuck, fine = Flow(1, False), Flow(0, True)
+    flows, rtts = OutgoingFlows(), {stuck: 0.02, fine: 0.02}
+    advice = Advice(2, 0.1, (FlowRate(*stuck, 8, 2.5), FlowRate(*fine, 7, 1.5)))
+    flows.on_advice(0.0, advice)
+    flows.on_advice(0.1, Advice(1, 0.1, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
+    flows.on_sent(0.2, stuck, "tensor", 1000)
+    (queue,) = flows.pulse(1.0, rtts)
+    assert (queue.flow, queue.message_bytes) == (stuck, 1000)
+    assert queue.wait_s == pytest.approx(0.78, abs=0.01)
+    assert flows.bits == {stuck: 8, fine: 7}
+
+    flows.on_sent(1.8, fine, "tensor", 1000)
+    flows.on_delivered(1.85, fine, "tensor")
+    flows.pulse(2.0, rtts)
+    assert flows.bits == {stuck: 2.5, fine: 7}
+    flows.on_advice(2.1, Advice(3, 0.1, advice.rates))
+    assert flows.bits == {stuck: 8, fine: 7}
