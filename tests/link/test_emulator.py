@@ -112,6 +112,8 @@ def test_a_scenario_file_changes_its_base(tmp_path):
         ("0 20\n1\n", "line 2 has 1"),
         ("0 0\n1 0\n", "never above zero"),
         ("20.5\n21.5\n", "line 1: 20.5 alone"),
+        ("0.0\t\n1.0\t\n", "line 1: 0.0 alone"),
+        ("#REF!\t20\n1\t10\n", "line 1: '#REF!'"),
         ("loss = 5", "loss: .* less than 1"),
         ("speed = 5", "speed: no such setting"),
         ("base = 'storm'", "one of stable"),

@@ -39,7 +39,7 @@ _DISPLACES = {
     "lora_rank": ("full",),
     "stages": ("split",),
     "split": ("stages",),
-    "codec": ("activation_bits", "gradient_bits"),
+    "codec": ("activation_bits", "gradient_bits", "tolerance"),
 }
 
 

@@ -73,7 +73,7 @@ def node(
     name: Annotated[
         str | None,
         service_option(
-            "name", "Nodes take stages in the order of their names.", show_default="HOSTNAME-PORT"
+            "name", "--split goes by the order of the names.", show_default="HOSTNAME-PORT"
         ),
     ] = None,
     device: Annotated[Device, service_option("device", "What to compute on.")] = Device.auto,

@@ -61,7 +61,7 @@ def load_scenario(name: str) -> Scenario:
         raise InputError(f"--scenario {name!r} is neither a file nor one of {', '.join(SCENARIOS)}")
     text = _read(path)
     has_settings = any("=" in line.partition("#")[0] for line in text[:100_000].split("\n"))
-    if has_settings or path.suffix.lower() == ".toml":
+    if has_settings or (path.suffix.lower() == ".toml" and text.strip()):
         return _from_settings(path)
     return Scenario(_trace(path, text))
 

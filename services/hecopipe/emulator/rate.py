@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from hecopipe.errors import InputError
 _BYTES_PER_MBIT = 125_000
 _MAHIMAHI_PACKET_MBIT = 1500 / _BYTES_PER_MBIT
 _MAHIMAHI_BIN_MS = 50
+# A spreadsheet's #REF! or #N/A is a broken value.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 
 Steps = Sequence[tuple[float, float]]
 
@@ -74,8 +77,6 @@ def parse_trace(text: str) -> Rate:
             raise InputError(f"line {line} has {len(row)} numbers: write `seconds Mbit/s` on each")
         if row[0] < before[0] or (columns == 2 and row[0] == before[0] and row is not before):
             raise InputError(f"line {line}: time {row[0]:g} does not come after {before[0]:g}")
-        if columns == 1 and not row[0].is_integer():
-            raise InputError(f"line {line}: {row[0]:g} alone is not a Mahimahi millisecond")
     if columns == 2:
         return Rate.from_points([(row[0], row[1]) for _, row in rows])
     return _from_mahimahi([int(row[0]) for _, row in rows])
@@ -84,13 +85,15 @@ def parse_trace(text: str) -> Rate:
 def _numbered_rows(text: str) -> list[tuple[int, list[float]]]:
     rows: list[tuple[int, list[float]]] = []
     for line, content in enumerate(text.split("\n"), 1):
-        cells = _cells(content.partition("#")[0])
+        cells = _cells(_COMMENT.sub("", content))
         numbers = [_number(cell) for cell in cells]
         if not cells or (not rows and all(each is None for each in numbers)):
             continue  # a title or a header
         for cell, number in zip(cells, numbers, strict=True):
             if number is None or not 0 <= number < math.inf:
                 raise InputError(f"line {line}: {cell[:40]!r} is not a number of 0 or more")
+        if len(cells) == 1 and not cells[0].isdigit():
+            raise InputError(f"line {line}: {cells[0]} alone is not a Mahimahi millisecond")
         rows.append((line, [each for each in numbers if each is not None]))
     return rows
 

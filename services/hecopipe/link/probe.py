@@ -7,7 +7,7 @@ import os
 import time
 
 from hecopipe.harq.outgoing import Priority
-from hecopipe.link.link import Link
+from hecopipe.link.link import Link, LinkError
 from hecopipe.pipeline.messages import Tensor
 from hecopipe.plan import PathSpeed
 from hecopipe.rpc.envelope import seal
@@ -15,9 +15,18 @@ from hecopipe.rpc.envelope import seal
 _NO_EPOCH = 0
 _FIRST_BYTES, _MOST_BYTES = 16 << 10, 1 << 20
 _LONG_ENOUGH_S = 0.15
+_TIMEOUT_S = 8.0
 
 
 async def probe(link: Link) -> PathSpeed:
+    """A link that does not work comes out as useless, since a plan may do without it."""
+    try:
+        return await asyncio.wait_for(_time_messages(link), _TIMEOUT_S)
+    except (asyncio.TimeoutError, LinkError):
+        return PathSpeed(_FIRST_BYTES * 8e-6 / _TIMEOUT_S, _TIMEOUT_S)
+
+
+async def _time_messages(link: Link) -> PathSpeed:
     """Sends ever larger messages, which the receiver drops, until one takes long enough to time."""
 
     def send(size: int) -> asyncio.Future[None]:

@@ -122,12 +122,13 @@ class PipelineRun:
         return self._planning.has_choice and bool(self._drift.changed)
 
     async def _revise(self, epoch: Epoch) -> Epoch:
-        job, changed, self._drift = self._job, " and ".join(sorted(self._drift.changed)), Drift()
+        job, changed = self._job, " and ".join(sorted(self._drift.changed))
         job.enter(JobState.LOADING, "measuring the nodes and links again")
         steps_left = self._workload.steps - job.status.step
         plan, verdict = await self._planning.revise(epoch.plan, steps_left, epoch.load_s)
         outcome = "moving to it" if verdict.moves else "keeping this one"
         job.note(f"the speed of {changed} has changed; {verdict.reason}: {outcome}")
+        self._drift = Drift(0 if verdict.moves else self._drift.false_alarms + 1)
         if not verdict.moves:
             return epoch
         self._replans += 1

@@ -62,11 +62,10 @@ class Policy:
             headroom = self._headroom_bits + (scale - 1) * sum(bits.values()) / len(bits)
             self._headroom_bits = min(max(headroom, 0.0), MOST_BITS - min(floors.values()))
             bits = self._bits(floors, compute_s)
-        if all(each >= MOST_BITS for flow, each in bits.items() if flow not in self._fixed):
-            return Decision(
-                bits, SPARE if self._headroom_bits or not self._is_pressed(now) else AT_FLOOR
-            )
-        return Decision(bits, MATCHING if self._headroom_bits else AT_FLOOR)
+        if not self._headroom_bits and self._is_pressed(now):
+            return Decision(bits, AT_FLOOR)
+        is_spare = all(each >= MOST_BITS for flow, each in bits.items() if flow not in self._fixed)
+        return Decision(bits, SPARE if is_spare else MATCHING)
 
     def _hear(self, queue: FlowQueue, most_s: float) -> None:
         """The inverse of the flow's delivery rate, with queueing, sharing and repair in it."""

@@ -11,6 +11,7 @@ from hecopipe.scheduler.planner.timing import step_seconds
 
 # Longer than a fade or a walk around the room.
 WINDOW_S = 30.0
+_MOST_DOUBLINGS = 3
 _LEAST_STEPS = 3
 _CHANGE = 1.4
 _LEAST_GAIN = 1.1
@@ -21,7 +22,10 @@ _TRAINED_BITS = 3 * 32  # a weight and AdamW's two moments
 class Drift:
     """Compares each window of steps with the first, in the seconds that each thing takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, false_alarms: int = 0) -> None:
+        """Each false alarm doubles the window, since measuring again stops the pipeline."""
+        self.false_alarms = false_alarms
+        self._window_s = WINDOW_S * 2 ** min(false_alarms, _MOST_DOUBLINGS)
         self._usual: Mapping[str, float] | None = None
         self._sums: dict[str, float] = {}
         self._seconds, self._tokens, self._steps = 0.0, 0, 0
@@ -34,7 +38,7 @@ class Drift:
         self._seconds += step_s
         self._tokens += tokens
         self._steps += 1
-        if self._seconds < WINDOW_S or self._steps < _LEAST_STEPS:
+        if self._seconds < self._window_s or self._steps < _LEAST_STEPS:
             return
         window = {what: s / max(1, self._tokens) for what, s in self._sums.items()}
         self._sums, self._seconds, self._tokens, self._steps = {}, 0.0, 0, 0

@@ -1,0 +1,76 @@
+"""The benchmark's arithmetic, its resuming, and that its baselines really train."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from hecopipe.bench.baselines import Ranks
+from hecopipe.bench.matrix import Runner
+from hecopipe.bench.results import Run, Store
+from hecopipe.bench.suite import choose_matrix
+from hecopipe.bench.tables import Tables
+from hecopipe.bench.workloads import WORKLOADS, Materials
+from hecopipe.client.plots import Timeline
+from hecopipe.emulator.rate import Rate
+from hecopipe.errors import InputError
+from support.cluster import assert_refused, hecopipe
+
+FAST_THEN_SLOW = Rate([(10, 16), (10, 4)])
+
+
+def steady(step_s, steps=50):
+    seconds, ones = [step_s * (n + 1) for n in range(steps)], [1.0] * steps
+    return Run(Timeline(seconds, [2048] * steps, ones, ones, ones, ones), ones)
+
+
+def test_speed_is_taken_over_whole_loops_of_the_trace():
+    loop = [*range(1, 11), 15, 20]  # ten steps in the good half, and two in the bad
+    seconds = [0, *loop, *(20 + each for each in loop), *range(41, 50)]
+    run = Run(Timeline(seconds, [100] * len(seconds)))
+    assert run.tokens_per_s(FAST_THEN_SLOW) == pytest.approx(12 * 100 / 20)
+
+
+def test_the_limit_is_the_lower_of_processor_and_channel_at_each_moment():
+    limit = steady(1.0).limit(FAST_THEN_SLOW, 3000, lambda activations, gradients: 4000)
+    assert limit == pytest.approx((3000 + 1000) / 2, rel=0.01)
+
+
+def test_steps_to_a_loss_are_interpolated():
+    run = Run(Timeline((), ()), curve=[(0, 5.0), (10, 3.0), (20, 2.0)])
+    assert (run.steps_to_reach(2.5), run.steps_to_reach(1.0)) == (15, None)
+
+
+def test_stored_runs_are_not_run_again_and_make_the_tables(tmp_path):
+    matrix = choose_matrix("mini", ["stable"], ["hecopipe", "peer-bbr"], None, quick=True)
+    store, started = Store(tmp_path), []
+    store.put(steady(1.0), "stable", 0, "hecopipe")
+    store.put(steady(8.0), "stable", 0, "peer-bbr")
+    Runner(matrix, Materials(tmp_path), store, ExitStack(), started.append).run_all()
+    assert not started
+    tables = Tables(matrix, store)
+    assert "| HeCoPipe | 2,048 |" in tables.markdown()
+    assert "| torch pipelining, BBR | 8.00 |" in tables.markdown()
+    tables.write_plots(tmp_path)
+    assert "torch pipelining, BBR" in (tmp_path / "stable.svg").read_text()
+
+
+def test_bad_options_are_refused(text_file):
+    assert_refused(hecopipe("bench", f"--data={text_file}", "--system=mpi"), "'mpi'", "peer-bbr")
+    with pytest.raises(InputError, match="mini, gpt2"):
+        choose_matrix("llama", (), (), None, quick=False)
+
+
+def test_the_baselines_train(tmp_path, text_file):
+    (tmp_path / "long.txt").write_text(text_file.read_text() * 200)
+    materials = Materials(tmp_path)
+    materials.prepare(WORKLOADS["mini"], tmp_path / "long.txt")
+    orders = {"workload": "mini", "materials": tmp_path, "split": [1, 1, 1, 1]}
+    with ExitStack() as stack:
+        ranks = Ranks(stack, "ftpipehd", None, eval_every=12, **orders)
+        evaluated = ranks.wait_for("evaluated", 12)[0]
+        sizes = [event["queued"] for event in ranks.events("queued")]
+    assert evaluated["loss"] < materials.held_out_loss(materials.model) - 1
+
+    assert 0 < max(sizes) - 16 * 128 * 256 * 4 < 100, "a message is a whole batch in fp32"
+    with ExitStack() as stack:
+        assert Ranks(stack, "peer", None, **orders).wait_for("step", 2)
