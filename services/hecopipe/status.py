@@ -48,6 +48,7 @@ class NodeInfo:
     progress: int = 0
     weight_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
+    failure: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ import asyncio
 import random
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
 from hecopipe.client.relay import Relay
+from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.files import FileRef, FileStore
 from hecopipe.harq.outgoing import Priority
@@ -185,6 +187,24 @@ async def test_a_restarted_receiver_is_a_clear_error(carrier):
         with pytest.raises(LinkError):
             await link.send(b"more", Priority.CONTROL)
         assert host.received == []
+
+
+async def test_a_slow_stream_is_not_taken_for_a_broken_one():
+    async with linked("grpc", replace(STABLE, rate=Rate.constant(0.4))) as (link, _, host):
+        await link.send(content(280_000), Priority.ACTIVATION)
+        assert host.received == [content(280_000)]
+        assert link.stats().repair_bytes < 50_000
+
+
+@pytest.mark.parametrize("carrier", ["udp", "grpc"])
+async def test_a_message_that_the_receiver_fails_to_take_is_not_confirmed(carrier):
+    def fail(*_):
+        raise MemoryError
+
+    async with linked(carrier) as (link, _, host):
+        host.endpoint.on_message = fail
+        with pytest.raises(LinkError, match="dropped this link"):
+            await link.send(b"too much", Priority.ACTIVATION)
 
 
 async def test_a_peer_that_never_answers_is_a_clear_error(monkeypatch):

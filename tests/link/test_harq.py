@@ -264,3 +264,13 @@ def test_traffic_resumes_at_once_after_an_outage(length_s):
     assert len(link.sender.flight._sent) < 200
     assert keep_busy(world, [link], 0.3)[0] > 5
     assert link.sender.flight.loss.share < 0.02
+
+
+def test_a_link_that_has_delivered_all_is_not_silent_though_spare_packets_were_lost():
+    world = World(replace(STABLE, loss=0.3))
+    link = world.link()
+    for _ in range(30):
+        link.send(bytes(20_000))
+        world.settle()
+        world.run(5)
+        assert link.sender.flight.silent_s(world.now) == 0

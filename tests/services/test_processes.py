@@ -7,6 +7,7 @@ import pytest
 
 from support.cluster import (
     Cluster,
+    assert_refused,
     hecopipe,
     read_metrics,
     read_summary,
@@ -27,6 +28,11 @@ class Finder:
 
 sys.modules["pynvml"] = None
 sys.meta_path.insert(0, Finder())
+"""
+# As behind a firewall that opens the service's port for TCP only.
+DEAF_TO_UDP = """
+from hecopipe.link.endpoint import Endpoint
+Endpoint._on_datagrams = lambda *_: None
 """
 
 
@@ -98,3 +104,12 @@ def test_a_job_waits_for_its_nodes_and_names_one_that_dies(tiny_gpt2, text_file,
         result = cluster.train(tiny_gpt2, text_file, tmp_path / "again", "--steps=2")
         assert result.returncode == 0, result.stderr
         assert [stage["node"] for stage in read_summary(tmp_path / "again")["stages"]] == ["a"]
+
+
+def test_a_node_whose_link_to_the_scheduler_fails_ends_the_job(tiny_gpt2, text_file, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DEAF_TO_UDP)
+    with Cluster(tmp_path) as cluster:
+        cluster.start_scheduler(environment={"PYTHONPATH": str(tmp_path)})
+        cluster.start_node("alone")
+        result = cluster.train(tiny_gpt2, text_file, tmp_path / "out", "--carrier=udp")
+    assert_refused(result, "node alone failed", "UDP does not", status=1)

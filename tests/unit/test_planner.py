@@ -60,6 +60,12 @@ def test_two_nodes_with_a_bad_link_between_them_are_not_neighbours():
     assert abs(order.index("b") - order.index("c")) > 1
 
 
+def test_nodes_that_swap_tied_gradients_need_a_good_link_too():
+    posed = problem(*[node()] * 4, path=WIFI, paths={"ad": PathSpeed(0.02, 8)}, full=True)
+    order = best_plan(replace(posed, weights=MINI)).nodes
+    assert abs(order.index("a") - order.index("d")) == 2
+
+
 def test_a_long_chain_of_nodes_is_found():
     chain = "acebdf"
     near = {chain[i : i + 2]: WIFI for i in range(5)}
@@ -135,6 +141,7 @@ def test_tied_embeddings_go_the_way_of_fewer_bytes():
     assert wants_ring(TrainSpec(full=True), GPT2, 128)
     assert not wants_ring(TrainSpec(full=True, batch_size=16), MINI, 128)
     assert not wants_ring(TrainSpec(), GPT2, 128)
+    assert not wants_ring(TrainSpec(full=True, split=(4, 4, 4, 0)), GPT2, 128)
 
 
 def test_a_ring_ends_where_it_began():

@@ -99,6 +99,7 @@ class LocalCluster:
         self._state, self._logs = state, logs
         self._lend = [f"--model-dir={model_dir}"] if model_dir else []
         self._services: list[Service] = []
+        self._needed = self._services
         self._scheduler: Address | None = None
         self._relay: Relay | None = None
         self._has_trained = self._stopping = False
@@ -116,13 +117,15 @@ class LocalCluster:
         """Nodes start once the job is checked: until then they would only delay an error."""
         if len(self._services) == 1 and JobState.CHECKING < job.state < JobState.DONE:
             self._start_nodes()
+        if job.state is JobState.EXPORTING:  # a node's end must not cost the trained weights
+            self._needed = self._services[:1]
         if self._relay and job.state is JobState.TRAINING and not self._has_trained:
             self._has_trained = True
             self._relay.begin()
 
     def check(self) -> None:
-        """Raises if a service has ended."""
-        for service in self._services:
+        """Raises if a service that the job needs has ended."""
+        for service in self._needed:
             if service.process.poll() is not None:
                 raise service.exit_error()
 
@@ -170,7 +173,7 @@ class LocalCluster:
 
     def _await_exit(self, service: Service) -> None:
         service.process.wait()
-        if not self._stopping:
+        if not self._stopping and service in self._needed:
             self.on_exit()
 
 

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 _ANSWER_TIMEOUT_S = 5.0
 _RECONNECT_FOR_S = 90.0
+# A call that ran this long before it broke had reached the scheduler.
+_WAS_CONNECTED_S = 25.0
 _BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
@@ -121,13 +123,15 @@ class SchedulerClient:
         broken_at = None
         with self._calling():
             while True:
+                started = time.monotonic()
                 try:
                     for message in call():
                         broken_at = None
                         yield message
                     return
                 except grpc.RpcError as error:
-                    broken_at = broken_at or time.monotonic()
+                    if not broken_at or time.monotonic() - started > _WAS_CONNECTED_S:
+                        broken_at = time.monotonic()
                     too_long = time.monotonic() - broken_at > _RECONNECT_FOR_S
                     if error.code() not in _BROKEN or too_long:
                         raise

@@ -57,10 +57,11 @@ def train(
             refused=isinstance(problem, InputError), keep_work=isinstance(problem, _NotFetchedError)
         )
     summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
-    from hecopipe.client.report import write_report  # matplotlib is slow to import
-
     scenario = where.scenario if isinstance(where, Local) else None
-    write_report(out, summary, scenario.rate if scenario else None)
+    with suppress(KeyboardInterrupt):  # the run is whole by now
+        from hecopipe.client.report import write_report  # matplotlib is slow to import
+
+        write_report(out, summary, scenario.rate if scenario else None)
     return summary
 
 
@@ -79,6 +80,8 @@ def _train_locally(
         cluster.on_exit = client.close  # which ends the wait for the job
         try:
             _run_job(client, inputs, spec, folder, observer, cluster.follow)
+        except _NotFetchedError:
+            raise
         except Exception:
             cluster.check()
             raise
@@ -100,7 +103,7 @@ def _run_job(
             on_status(job)
             folder.add_steps(update.steps)
             observer.on_update(update)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError):  # nobody would fetch its results
         with suppress(HecopipeError):
             client.stop(job_id)
             client.delete(job_id)

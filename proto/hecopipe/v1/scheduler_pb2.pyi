@@ -452,6 +452,7 @@ class NodeInfo(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -466,6 +467,8 @@ class NodeInfo(google.protobuf.message.Message):
     """Operations that its compute thread has finished. Heartbeats go on when that thread is stuck."""
     weight_bytes: builtins.int
     """Size of the weights that it holds."""
+    failure: builtins.str
+    """Why it cannot go on with `epoch`, if so. The link that would say it sooner may be the cause."""
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
     def __init__(
@@ -480,8 +483,9 @@ class NodeInfo(google.protobuf.message.Message):
         progress: builtins.int = ...,
         weight_bytes: builtins.int = ...,
         links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
+        failure: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "epoch", b"epoch", "incarnation", b"incarnation", "links", b"links", "name", b"name", "progress", b"progress", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "epoch", b"epoch", "failure", b"failure", "incarnation", b"incarnation", "links", b"links", "name", b"name", "progress", b"progress", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 

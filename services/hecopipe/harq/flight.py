@@ -100,6 +100,10 @@ class Flight:
         """The window has room and the sender nothing to put in it."""
         self._ran_dry_at = now
 
+    def on_idle(self) -> None:
+        """All is delivered. Spare packets may still be unconfirmed, but nobody waits for them."""
+        self._waiting_since = None
+
     def on_feedback(self, now: float, feedback: Feedback) -> None:
         was_outage = self.silent_s(now) > max(0.25, 3 * self.rtt_s) and self._probes > 2
         packets = feedback.highest_sequence - self.confirmed_sequence

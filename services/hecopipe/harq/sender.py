@@ -33,9 +33,9 @@ from hecopipe.harq.redundancy import extra_symbols
 
 _FEEDBACKS_PER_WINDOW = 4
 _LEAST_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
-# On a stream a packet holds what the path carries in this time: gRPC's cost is per message.
-_STREAM_PACKET_S = 0.025
-_LEAST_STREAM_SYMBOLS = 4
+_STREAM_WRITE_S = 0.025
+_LEAST_STREAM_WRITE_BYTES, _MOST_STREAM_WRITE_BYTES = 4 * SYMBOL_BYTES, 1 << 20
+_STREAM_WRITES_PER_FEEDBACK = 3
 
 
 @dataclass
@@ -66,6 +66,12 @@ class Sender:
         self._bytes_since_request = 0
         self._must_probe = False
 
+    @property
+    def stream_write_bytes(self) -> int:
+        """For a stream: each write costs processor time, but a break loses it whole."""
+        size = self.flight.congestion.rate * _STREAM_WRITE_S
+        return int(min(max(size, _LEAST_STREAM_WRITE_BYTES), _MOST_STREAM_WRITE_BYTES))
+
     def submit(self, now: float, data: Buffer, priority: Priority) -> int:
         """Returns the message's number. `data` is not copied."""
         if len(data) > MAX_MESSAGE_BYTES:
@@ -88,6 +94,8 @@ class Sender:
         if not message.opened_blocks:
             self._waiting[message.priority].remove(message)
             self._finish(now, message)
+            if not self.messages:
+                self.flight.on_idle()
         return True
 
     def use_path(self, path: PathKind) -> None:
@@ -102,7 +110,7 @@ class Sender:
         allowance = min(room, self._pacer.allowance(now, flight.pacing_rate)) if paced else room
         packets, size = [], 0
         block = self._next_block_to_send() if allowance > 0 else None
-        most_symbols = 1 if paced else self._stream_symbols()
+        most_symbols = 1 if paced else self.stream_write_bytes // SYMBOL_BYTES
         while block is not None:
             sequence = flight.next_sequence
             symbol, payload = block.take(sequence, most_symbols)
@@ -169,6 +177,8 @@ class Sender:
                 block.queue_missing_sources(lack)
             if block.unsent:
                 self._ready[block.message.priority][block.number] = block
+        if not self.messages:
+            flight.on_idle()
         return delivered
 
     def _next_block_to_send(self) -> Block | None:
@@ -227,14 +237,13 @@ class Sender:
         # Request and answer can both be lost, and a few in a row would leave the window shut.
         answered = (1 - self.flight.loss.share) ** 2
         every = self.flight.congestion.window_bytes * answered**2 / _FEEDBACKS_PER_WINDOW
+        if not self.flight.congestion.kind.loses_packets:
+            # A stream's window may take seconds to cross, and silence would be taken for a break.
+            every = min(every, _STREAM_WRITES_PER_FEEDBACK * self.stream_write_bytes)
         if is_last_for_now or self._bytes_since_request >= max(every, _LEAST_BYTES_PER_FEEDBACK):
             self._bytes_since_request = 0
             return True
         return False
-
-    def _stream_symbols(self) -> int:
-        symbols = self.flight.congestion.rate * _STREAM_PACKET_S / SYMBOL_BYTES
-        return max(_LEAST_STREAM_SYMBOLS, int(symbols))
 
     def _confirm(self, now: float, block: Block) -> bool:
         """Whether that delivered the block's message."""

@@ -64,11 +64,11 @@ class Carriers:
         self._udp_heard_at = 0.0
         self._udp_failures = 0
 
-    def send(self, packets: list[bytes]) -> None:
+    def send(self, packets: list[bytes], stream_write_bytes: int) -> None:
         if self.current == "udp":
             self._send_datagrams(packets)
         elif self._stream:
-            self._on_wire(self._stream.send(packets))
+            self._on_wire(self._stream.send(packets, stream_write_bytes))
 
     async def run(self) -> NoReturn:
         """Raises when the link cannot go on."""

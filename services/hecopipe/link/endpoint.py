@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 
-from hecopipe.errors import HecopipeError, InputError, PeerError
+from hecopipe.errors import HecopipeError, InputError, PeerError, describe
 from hecopipe.harq.receiver import Receiver
 from hecopipe.link import udp
 from hecopipe.link.link import GIVE_UP_S, Link
@@ -100,7 +100,7 @@ class Endpoint:
         if known and secrets.compare_digest(known.secret, hello.udp_secret):
             return known
         if known or hello.resumes:
-            raise NotFoundError("it has restarted, and no longer knows this link")
+            raise NotFoundError("it has restarted, or has dropped this link: see its log")
         if len(self._sessions) >= _MAX_SESSIONS:
             raise HecopipeError(f"it has {_MAX_SESSIONS} links already")
         while (token := secrets.randbits(8 * TOKEN_BYTES)) in self._by_token:
@@ -134,19 +134,22 @@ class Endpoint:
         receiver = session.receiver
         while session.released:
             receiver.release(session.released.popleft())
-        for packet in packets:
-            try:
-                message = receiver.on_packet(now, packet)
-            except PeerError as error:
-                log.warning("dropping the link from %r, which sent %s", session.sender, error)
-                self._drop(session)
-                raise
-            if message is not None:
-                release = partial(session.released.append, len(message))
-                if self.on_message:
-                    self.on_message(session.sender, message, release)
-                else:
-                    release()
+        try:
+            for packet in packets:
+                if (message := receiver.on_packet(now, packet)) is not None:
+                    self._deliver(session, message)
+        except Exception as error:
+            # Whatever the cause, the next feedback would confirm a message that was lost.
+            log.warning("dropping the link from %r: %s", session.sender, describe(error))
+            self._drop(session)
+            raise PeerError(describe(error)) from error
+
+    def _deliver(self, session: _Session, message: bytearray) -> None:
+        release = partial(session.released.append, len(message))
+        if self.on_message:
+            self.on_message(session.sender, message, release)
+        else:
+            release()
 
     def _expire_sessions(self) -> None:
         for session in list(self._sessions.values()):

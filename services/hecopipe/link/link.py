@@ -120,7 +120,7 @@ class Link:
         if self._error or not self._carriers.current:
             return
         if packets := self._sender.packets(self._loop.time()):
-            self._carriers.send(packets)
+            self._carriers.send(packets, self._sender.stream_write_bytes)
         deadline = self._sender.deadline()
         # A timer that is too early only looks again, which is cheaper than moving it each time.
         if deadline < (self._timer.when() if self._timer else math.inf):

@@ -15,7 +15,6 @@ from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.errors import error_from_status
 from hecopipe.v1 import link_pb2, link_pb2_grpc
 
-_BATCH_BYTES = 1 << 20
 _HANDSHAKE_TIMEOUT_S = 8.0
 _WORTH_ANOTHER_TRY = (
     grpc.StatusCode.UNAVAILABLE,
@@ -35,6 +34,7 @@ class Stream:
         loop = asyncio.get_running_loop()
         self.welcome: asyncio.Future[link_pb2.Welcome | None] = loop.create_future()
         self._outbox: deque[bytes] = deque()
+        self._write_bytes = 1
         self._has_packets = asyncio.Event()
         self._task = loop.create_task(self._run(address, hello, on_packet))
         self._timeout = loop.call_later(_HANDSHAKE_TIMEOUT_S, self.close)
@@ -43,9 +43,10 @@ class Stream:
     def has_ended(self) -> bool:
         return self._task.done()
 
-    def send(self, packets: list[bytes]) -> int:
+    def send(self, packets: list[bytes], write_bytes: int) -> int:
         if self.has_ended:
             return 0
+        self._write_bytes = write_bytes
         self._outbox.extend(packets)
         self._has_packets.set()
         return sum(map(len, packets))
@@ -86,7 +87,7 @@ class Stream:
             await call.write(link_pb2.ConnectRequest(hello=hello))
             while await self._has_packets.wait():
                 batch, size = [], 0
-                while self._outbox and size < _BATCH_BYTES:
+                while self._outbox and size < self._write_bytes:
                     batch.append(self._outbox.popleft())
                     size += len(batch[-1])
                 if not self._outbox:

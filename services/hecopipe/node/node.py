@@ -122,16 +122,18 @@ class Node:
                     if not registered:
                         log.info("registered as %s with the scheduler at %s", self.name, scheduler)
                     registered = True
-                    await self._server.set_health(ready=True, alive=self.compute.is_alive)
+                    await self._server.set_health(ready=True)
                     await asyncio.sleep(_HEARTBEAT_S)
             if registered is not False:
                 log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
             registered = False
-            await self._server.set_health(ready=False, alive=self.compute.is_alive)
+            await self._server.set_health(ready=False)
             await asyncio.sleep(_HEARTBEAT_S / 4)
 
     async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
         """What went wrong, if it is worth another try."""
+        if not self.compute.is_alive:  # as after a CUDA error, which only a new process cures
+            raise HecopipeError("the compute thread has ended: start the node again")
         try:
             info = await self._info()
             request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
@@ -158,6 +160,7 @@ class Node:
             progress=self._progress,
             weight_bytes=session.weight_bytes if session else 0,
             links=session.exchange.stats() if session else (),
+            failure=session.failure if session else "",
         )
 
     async def _advertised(self) -> Address:

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_WRITE_TIMEOUT_S = 120.0
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -75,7 +77,7 @@ class Session:
         )
         self._pulser = Pulser(assignment.plan, self._name, self.exchange)
         self._reported_wire_bytes = self.exchange.wire_bytes
-        self.weight_bytes = 0
+        self.weight_bytes, self.failure = 0, ""
         self._stage: Stage | None = None  # the compute thread's
         self._found: dict[str, Path] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
@@ -145,7 +147,10 @@ class Session:
         folder = link_folder(self._folder / "model", self._found)
 
         inherited = [self._store.path(file) for file in job.handed_over]
+        give_up_at = self._loop.time() + _WRITE_TIMEOUT_S
         while not all(path.exists() for path in inherited):  # delivered, and not yet written
+            if self._loop.time() > give_up_at:
+                raise HecopipeError("the weights handed over were not written: is the disk full?")
             await asyncio.sleep(0.05)
 
         def load() -> str:
@@ -241,8 +246,8 @@ class Session:
 
     def _fail(self, error: BaseException) -> None:
         if not self._ended:
-            self._ended = True
+            self._ended, self.failure = True, describe(error)
             log.error(
                 "%s", describe(error), exc_info=not isinstance(error, HecopipeError) and error
             )
-            self.exchange.send(SCHEDULER, Failure(describe(error)))
+            self.exchange.send(SCHEDULER, Failure(self.failure))

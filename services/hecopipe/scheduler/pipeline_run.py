@@ -22,7 +22,7 @@ from hecopipe.scheduler.epoch import Epoch, new_epoch_number
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.link_watch import watch_links
 from hecopipe.scheduler.meter import Meter
-from hecopipe.scheduler.planner.revision import Drift
+from hecopipe.scheduler.planner.revision import Drift, Verdict
 from hecopipe.scheduler.planning import Planning
 from hecopipe.scheduler.registry import Member, Registry
 from hecopipe.scheduler.rounds import Batch
@@ -119,13 +119,16 @@ class PipelineRun:
 
     @property
     def _wants_revision(self) -> bool:
-        return self._planning.has_choice and bool(self._drift.changed)
+        return self._planning.can_revise and bool(self._drift.changed)
 
     async def _revise(self, epoch: Epoch) -> Epoch:
         job, changed = self._job, " and ".join(sorted(self._drift.changed))
         job.enter(JobState.LOADING, "measuring the nodes and links again")
         steps_left = self._workload.steps - job.status.step
-        plan, verdict = await self._planning.revise(epoch.plan, steps_left, epoch.load_s)
+        try:
+            plan, verdict = await self._planning.revise(epoch.plan, steps_left, epoch.load_s)
+        except HecopipeError as error:  # measuring takes memory, for one; the plan still works
+            plan, verdict = epoch.plan, Verdict(False, f"planning again failed ({error})")
         outcome = "moving to it" if verdict.moves else "keeping this one"
         job.note(f"the speed of {changed} has changed; {verdict.reason}: {outcome}")
         self._drift = Drift(0 if verdict.moves else self._drift.false_alarms + 1)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # Links are timed one after another, since they may share a channel.
 _ALL_PAIRS_UP_TO = 6
+# The rest is for what the planner does not count: logits, messages, and the allocator's slack.
+_USABLE_MEMORY = 0.85
 
 
 class Planning:
@@ -30,24 +32,19 @@ class Planning:
         self._spec, self._workload, self._stages = spec, workload, stages
         self._ring = wants_ring(spec, workload.weights, workload.seq_len)
         self._split = dict(zip(stages, spec.split, strict=True)) if spec.split else None
-        self._usual_microbatches = min(spec.batch_size, 2 * len(stages))
         # Their number changes how sums are rounded, and a lossless run must not hang on a timing.
-        is_lossless = spec.codec == "fp32"
-        self._microbatches = spec.microbatches or (
-            self._usual_microbatches if is_lossless else None
-        )
+        lossless_count = min(spec.batch_size, 2 * len(stages)) if spec.codec == "fp32" else None
+        self._microbatches = spec.microbatches or lossless_count
         self._memory_bytes: dict[str, int] = {}
 
     @property
-    def has_choice(self) -> bool:
+    def can_revise(self) -> bool:
         return len(self._stages) > 1 and not (self._split and self._microbatches)
 
     async def first_plan(self) -> Plan:
-        if self.has_choice:
-            return await self._best(await self._measure())
-        split = self._split or dict.fromkeys(self._stages, self._workload.weights.blocks)
-        count = self._microbatches or self._usual_microbatches
-        return make_plan(split, ring=self._ring, microbatches=count)
+        if self._split and self._microbatches:
+            return make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
+        return await self._best(await self._measure())
 
     async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, Verdict]:
         problem, spec = await self._measure(), self._spec
@@ -77,7 +74,9 @@ class Planning:
         """One at a time, since nodes may share a machine."""
         capacity = await self._stages[name].measure(self._workload.config_json, self._spec)
         # Later, the job's own stage takes up part of what it may use.
-        memory_bytes = self._memory_bytes.setdefault(name, capacity.memory_bytes)
+        memory_bytes = self._memory_bytes.setdefault(
+            name, int(_USABLE_MEMORY * capacity.memory_bytes)
+        )
         return replace(capacity, memory_bytes=memory_bytes)
 
     async def _measure_paths(self) -> Paths:
@@ -89,4 +88,4 @@ class Planning:
             )
             for a, b in (pairwise(self._stages) if few else pairs)
         }
-        return even_paths(measured, map(frozenset, pairs))
+        return even_paths(measured, map(frozenset, pairs)) if pairs else {}

@@ -91,6 +91,8 @@ class Registry:
         name = member.info.name
         if self._members.get(name) is not member:
             raise HecopipeError(f"node {name} restarted during the job: start the job again")
+        if member.info.failure and member.info.epoch == member.epoch:
+            raise HecopipeError(f"node {name} failed: {member.info.failure}")
         if member.silent_s > GRACE_S:
             raise HecopipeError(f"node {name} has been silent for {GRACE_S:.0f} s: is it in range?")
         if member.state == "silent" and await _refuses(member.address):

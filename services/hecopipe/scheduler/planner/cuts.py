@@ -16,7 +16,8 @@ _TIED_BITS = {"adaptive": 4, "fp32": 32, "bf16": 16, "int8": 16}
 def wants_ring(spec: TrainSpec, weights: Weights, seq_len: int) -> bool:
     """Trained tied embeddings stay one matrix either by swapping their gradients each step, or by
     putting the head on the first node, which adds a link. Whichever sends fewer bytes."""
-    if not spec.full or not weights.tied:
+    last_has_only_the_head = spec.split[-1:] == (0,)
+    if not spec.full or not weights.tied or last_has_only_the_head:
         return False
     link_bits = spec.target_bits(backward=False) + spec.target_bits(backward=True)
     values_per_step = spec.batch_size * seq_len * weights.width

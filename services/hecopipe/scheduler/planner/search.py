@@ -74,6 +74,9 @@ def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:
     hops = [(a.node, b.node) for a, b in pairwise(plan.segments)]
     air_s = sum(problem.air_s(*hop, size_bits) for hop in hops)
     trip_s = sum(loads) + air_s + sum(problem.path(*hop).rtt_s for hop in hops)
+    if problem.full and problem.weights.tied and not problem.ring and len(order) > 1:
+        swap_bits = problem.weights.tied * (problem.activation_bits + problem.gradient_bits)
+        trip_s += problem.air_s(order[0], order[-1], swap_bits)
     return sum(problem.memory_short(plan).values()), trip_s + (count - 1) * max(*loads, air_s)
 
 
@@ -90,6 +93,6 @@ def _too_large(problem: Problem, plan: Plan) -> HecopipeError:
     need = sum(problem.memory_bytes(plan, name) for name in names)
     return HecopipeError(
         f"the model does not fit: {', '.join(names)} would need {need / 1e9:.2f} GB and there is "
-        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB free. Add a device, lower --seq-len, "
+        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use. Add a device, lower --seq-len, "
         "or try it anyway with --split"
     )
