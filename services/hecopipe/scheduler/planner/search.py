@@ -93,6 +93,6 @@ def _too_large(problem: Problem, plan: Plan) -> HecopipeError:
     need = sum(problem.memory_bytes(plan, name) for name in names)
     return HecopipeError(
         f"the model does not fit: {', '.join(names)} would need {need / 1e9:.2f} GB and there is "
-        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use. Add a device, lower --seq-len, "
-        "or try it anyway with --split"
+        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use. Add a device, "
+        "lower --seq-len, or try it anyway with --split"
     )
