@@ -274,3 +274,16 @@ def test_a_link_that_has_delivered_all_is_not_silent_though_spare_packets_were_l
         world.settle()
         world.run(5)
         assert link.sender.flight.silent_s(world.now) == 0
+
+
+def test_a_full_channel_gets_fewer_spare_symbols():
+    def repair_bytes(channel_is_full):
+        world = World(SCENARIOS["loss"])
+        link = world.link()
+        link.sender.channel_is_full = channel_is_full
+        for _ in range(50):
+            link.send(bytes(20_000))
+            world.settle()
+        return link.sender.totals.repair_bytes
+
+    assert 0 < repair_bytes(True) < 0.6 * repair_bytes(False)

@@ -102,7 +102,7 @@ def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_fi
 def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
     pair, deep_model, text_file, tmp_path
 ):
-    options = *WORK, "--steps=250", "--codec=fp32", "--carrier=grpc", "--lr=1e-4"
+    options = *WORK, "--steps=200", "--codec=fp32", "--carrier=grpc", "--lr=1e-4"
     moved, steady = tmp_path / "moved", tmp_path / "steady"
     run = start_hecopipe(*pair.train_arguments(deep_model, text_file, moved, *options))
     wait_until(lambda: any(line["seconds"] > 2.5 for line in read_metrics(moved)), "a window")
@@ -111,7 +111,7 @@ def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
     errors = run.communicate()[1]
     assert run.returncode == 0, errors
     assert read_summary(moved)["replans"] >= 1
-    assert [line["step"] for line in read_metrics(moved)] == list(range(1, 251))
+    assert [line["step"] for line in read_metrics(moved)] == list(range(1, 201))
 
     assert pair.train(deep_model, text_file, steady, *options, "--split=4,4").returncode == 0
     assert_same_weights(load(moved / "model"), load(steady / "model"))

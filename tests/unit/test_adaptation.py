@@ -107,7 +107,7 @@ def settled(spec, sensitivity, steps=80):
 
 @pytest.mark.parametrize("tolerance", [0.005, 0.02, 0.05])
 def test_the_guard_holds_the_damage_at_the_tolerance(tolerance):
-    sensitivity = dict(zip(FLOWS, (2, 20, 30, 20, 2, 60), strict=True))
+    sensitivity = dict(zip(FLOWS, (2, 20, 40, 20, 2, 60), strict=True))
     floors, nats = settled(TrainSpec(tolerance=tolerance), sensitivity)
     assert nats == pytest.approx(tolerance, rel=0.02)
     assert floors[Flow(1, False)] > floors[Flow(0, False)] + 1

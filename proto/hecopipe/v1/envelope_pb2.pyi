@@ -361,10 +361,13 @@ class Advice(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     PATIENCE_S_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
+    CHANNEL_IS_FULL_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts up: a node keeps the highest."""
     patience_s: builtins.float
     """A node that gets no more advice goes to `floor_bits` on a flow that waits longer than this."""
+    channel_is_full: builtins.bool
+    """The links set the pace even at the floors, so they should send fewer repair symbols up front."""
     @property
     def rates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FlowRate]: ...
     def __init__(
@@ -373,8 +376,9 @@ class Advice(google.protobuf.message.Message):
         number: builtins.int = ...,
         patience_s: builtins.float = ...,
         rates: collections.abc.Iterable[global___FlowRate] | None = ...,
+        channel_is_full: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["number", b"number", "patience_s", b"patience_s", "rates", b"rates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channel_is_full", b"channel_is_full", "number", b"number", "patience_s", b"patience_s", "rates", b"rates"]) -> None: ...
 
 global___Advice = Advice
 

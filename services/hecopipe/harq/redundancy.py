@@ -11,7 +11,8 @@ _LEAST_PACKETS = 40
 # Above this, repair that is asked for does better than repair that is guessed.
 _MOST_LOSS = 0.35
 _LOSS_STEP = 0.005
-_BLOCK_FAILURE = 0.01
+# The share of blocks that may need a NACK: where air time is to spare, and where it is scarce.
+RARELY, OFTEN = 0.01, 0.3
 
 
 class LossEstimate:
@@ -27,24 +28,24 @@ class LossEstimate:
         self._packets, self._lost = kept * self._packets + packets, kept * self._lost + lost
 
 
-def extra_symbols(needed: int, loss: float, *, cautious: bool) -> int:
-    """What to send beyond `needed`.
+def extra_symbols(needed: int, loss: float, failures: float | None) -> int:
+    """What to send beyond `needed`, so that only a share `failures` of blocks need a NACK.
 
-    With other data to send meanwhile, a NACK's round trip costs nothing and a spare symbol does,
-    so it is only what loss will surely take. Otherwise enough that 99 blocks in 100 need no NACK.
+    None means that there is other data to send meanwhile. A NACK's round trip then costs nothing
+    and a spare symbol does, so it is only what loss will surely take.
     """
     loss = min(loss, _MOST_LOSS)
-    if not cautious:
+    if failures is None:
         return int(needed * loss / 2)
-    return _for_rare_failure(needed, round(loss / _LOSS_STEP))
+    return _for_failures(needed, round(loss / _LOSS_STEP), failures)
 
 
 @lru_cache(maxsize=4096)
-def _for_rare_failure(needed: int, loss_steps: int) -> int:
+def _for_failures(needed: int, loss_steps: int, failures: float) -> int:
     loss, extra = loss_steps * _LOSS_STEP, 0
     while True:
         sent = needed + extra
         chances = (comb(sent, n) * loss**n * (1 - loss) ** (sent - n) for n in range(extra + 1))
-        if sum(chances) >= 1 - _BLOCK_FAILURE:
+        if sum(chances) >= 1 - failures:
             return extra
         extra += 1

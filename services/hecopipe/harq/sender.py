@@ -29,7 +29,7 @@ from hecopipe.harq.packets import (
     ProtocolError,
     credit_for,
 )
-from hecopipe.harq.redundancy import extra_symbols
+from hecopipe.harq.redundancy import OFTEN, RARELY, extra_symbols
 
 _FEEDBACKS_PER_WINDOW = 4
 _LEAST_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
@@ -56,6 +56,7 @@ class Sender:
         self.flight, self.totals = Flight(path), Totals()
         self.messages: dict[int, Message] = {}  # all that are not finished, oldest first
         self.queued_bytes = 0
+        self.channel_is_full = False  # with other links' data too, which spare symbols would delay
         self._framer, self._pacer, self._coded = Framer(session), Pacer(), coded
         self._waiting: list[deque[Message]] = [deque() for _ in Priority]
         self._ready: list[dict[int, Block]] = [{} for _ in Priority]  # with symbols to send
@@ -229,8 +230,10 @@ class Sender:
         if not (self._coded and congestion.kind.loses_packets):
             return 0
         is_last = self._unopened_bytes < congestion.window_bytes
-        cautious = block.message.priority is not Priority.BULK and (is_last or block.sources == 1)
-        return extra_symbols(needed, self.flight.loss.share, cautious=cautious)
+        failures = None
+        if block.message.priority is not Priority.BULK and (is_last or block.sources == 1):
+            failures = OFTEN if self.channel_is_full and block.sources > 1 else RARELY
+        return extra_symbols(needed, self.flight.loss.share, failures)
 
     def _asks_for_feedback(self, size: int, is_last_for_now: bool) -> bool:
         self._bytes_since_request += size

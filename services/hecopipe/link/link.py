@@ -69,6 +69,9 @@ class Link:
         least_s = self._sender.flight.congestion.min_rtt_s
         return least_s if least_s < math.inf else 0.0
 
+    def set_channel_full(self, is_full: bool) -> None:
+        self._sender.channel_is_full = is_full
+
     def send(self, message: Buffer, priority: Priority) -> asyncio.Future[None]:
         """The future ends on delivery, or with a LinkError. Cancelling it withdraws the message,
         unless all of that has been sent."""

@@ -25,6 +25,8 @@ class Pulser:
 
     def take(self, advice: Advice) -> None:
         self._flows.on_advice(self._loop.time(), advice)
+        for receiver in self._receivers.values():
+            self._exchange.connect(receiver).set_channel_full(advice.channel_is_full)
 
     async def run(self) -> None:
         previous = None

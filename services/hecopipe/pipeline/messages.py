@@ -135,6 +135,7 @@ class Advice:
     number: int
     patience_s: float
     rates: tuple[FlowRate, ...]
+    channel_is_full: bool = False
 
 
 @dataclass(frozen=True)

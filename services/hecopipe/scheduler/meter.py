@@ -21,7 +21,7 @@ class Meter:
         self._first: StepMetrics | None = None
         self._steps = 0
         self._totals: dict[str, float] = {}
-        self._flows: dict[tuple[int, bool], Coded] = {}
+        self._flows: dict[tuple[int, bool], Coded] = {}  # with damage in the place of noise
 
     def resume(self, now: float, own_wire_bytes: int, before: Outcome) -> None:
         """Leave out all since the last step, up to the end of that round of evaluation."""
@@ -60,7 +60,7 @@ class Meter:
         self._count(**{f"compute_s {node}": r.compute_s for node, r in outcome.reports.items()})
         for each in coded:
             old = self._flows.get(each.flow) or Coded(*each.flow)
-            self._flows[each.flow] = old.plus(each.values, each.size, each.noise)
+            self._flows[each.flow] = old.plus(each.values, each.size, damage(each))
         return step
 
     def busy_share(self, node: str) -> float:
@@ -83,7 +83,7 @@ class Meter:
                 "activations": _bits(flows, backward=False),
                 "gradients": _bits(flows, backward=True),
             },
-            "damage": sum(map(damage, flows)) / self._steps,
+            "damage": sum(each.noise for each in flows) / self._steps,
             "wire_bytes": totals["wire_bytes"],
             "queue_depth_mean": totals["byte_s"] / self.seconds,
             "queue_messages_mean": totals["message_s"] / self.seconds,
@@ -92,7 +92,7 @@ class Meter:
                     "cut": each.cut,
                     "tensors": "gradients" if each.backward else "activations",
                     "bits": each.bits,
-                    "damage": damage(each) / self._steps,
+                    "damage": each.noise / self._steps,
                 }
                 for _, each in sorted(self._flows.items())
             ],

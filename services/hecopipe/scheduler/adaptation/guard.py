@@ -9,19 +9,22 @@ from hecopipe.pipeline.messages import Coded
 from hecopipe.plan import Flow
 from hecopipe.spec import MOST_BITS, TrainSpec
 
-# What a unit of each kind of measured noise costs in held-out loss, from the runs in
-# docs/benchmarks.md.
-_ACTIVATION_NATS, _GRADIENT_NATS = 1.0, 0.02
-# The measurement sees only what the model uses today. Below these, noise also hides what it has
-# yet to learn.
-_LEAST_ACTIVATION_BITS, _LEAST_GRADIENT_BITS = 2.0, 1.0
+# What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
+# in docs/benchmarks.md. Training takes back most of the loss that rounded activations add.
+_ACTIVATION_NATS, _GRADIENT_NATS = 0.2, 0.014
+# The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
+# which is nearly all for a new model, so this share of 4^-bits is added.
+_UNSEEN_NATS = 0.14
+_LEAST_ACTIVATION_BITS, _LEAST_GRADIENT_BITS = 1.5, 1.0
 # A floor rises quickly and sinks slowly.
 _RISE, _SINK = 0.4, 0.15
 
 
 def damage(coded: Coded) -> float:
     """In nats."""
-    return coded.noise * (_GRADIENT_NATS if coded.backward else _ACTIVATION_NATS)
+    if coded.backward or not coded.noise:
+        return _GRADIENT_NATS * coded.noise
+    return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * math.pow(4, -coded.bits)
 
 
 class Guard:

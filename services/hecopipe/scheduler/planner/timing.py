@@ -10,8 +10,8 @@ from hecopipe.plan import Plan
 from hecopipe.scheduler.planner.problem import Problem
 
 _FORWARD_SHARE = 0.4
-# Coding a tensor and handing it to a link, whatever its size.
-_MESSAGE_S = 0.001
+# Coding a tensor, and waking the threads at both ends of its link, whatever its size.
+_MESSAGE_S = 0.004
 
 
 def step_seconds(problem: Problem, plan: Plan) -> float:
