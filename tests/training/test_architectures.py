@@ -31,7 +31,7 @@ def test_it_passes_the_parity_check_and_can_be_measured(folder):
     anatomy = checked_anatomy(config)
     assert anatomy.blocks == 4
     costs = measure_costs(config, anatomy, TrainSpec(seq_len=8), torch.device("cpu"))
-    assert min(vars(costs).values()) > 0
+    assert min(costs.embedding_s, costs.block_s, costs.head_s, costs.kept_bytes) > 0
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])

@@ -112,8 +112,10 @@ class Runner:
         """The lowest that holds the quality, which a user could find only in hindsight."""
         allowed = (self._lossless(0).held_out_loss or 0) + self._workload.allowed_nats
         for rate in FIXED_RATES:
-            options = UNCONSTRAINED, 0, self._workload.steps, *_rate_options(rate)
-            run = self._once((FIXED, *rate), partial(self._train, *options))
+            measure = partial(
+                self._train, UNCONSTRAINED, 0, self._workload.steps, *_rate_options(rate)
+            )
+            run = self._once((FIXED, *rate), measure)
             if run.held_out_loss is not None and run.held_out_loss <= allowed:
                 break
         return rate
