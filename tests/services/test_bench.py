@@ -42,11 +42,11 @@ def test_steps_to_a_loss_are_interpolated():
 
 def test_stored_runs_are_not_run_again_and_make_the_tables(tmp_path):
     matrix = choose_matrix("mini", ["stable"], ["hecopipe", "peer-bbr"], None, quick=True)
-    store, started = Store(tmp_path), []
+    store, begun = Store(tmp_path), []
     store.put(steady(1.0), "stable", 0, "hecopipe")
     store.put(steady(8.0), "stable", 0, "peer-bbr")
-    Runner(matrix, Materials(tmp_path), store, ExitStack(), started.append).run_all()
-    assert not started
+    Runner(matrix, Materials(tmp_path), store, ExitStack(), begun.append).run_all()
+    assert not begun
     tables = Tables(matrix, store)
     assert "| HeCoPipe | 2,048 |" in tables.markdown()
     assert "| torch pipelining, BBR | 8.00 |" in tables.markdown()
@@ -60,17 +60,23 @@ def test_bad_options_are_refused(text_file):
         choose_matrix("llama", (), (), None, quick=False)
 
 
+def started(ranks):
+    ranks.wait_until_ready()
+    ranks.start()
+    return ranks
+
+
 def test_the_baselines_train(tmp_path, text_file):
     (tmp_path / "long.txt").write_text(text_file.read_text() * 200)
     materials = Materials(tmp_path)
     materials.prepare(WORKLOADS["mini"], tmp_path / "long.txt")
     orders = {"workload": "mini", "materials": tmp_path, "split": [1, 1, 1, 1]}
     with ExitStack() as stack:
-        ranks = Ranks(stack, "ftpipehd", None, eval_every=12, **orders)
+        ranks = started(Ranks(stack, "ftpipehd", None, eval_every=12, **orders))
         evaluated = ranks.wait_for("evaluated", 12)[0]
         sizes = [event["queued"] for event in ranks.events("queued")]
     assert evaluated["loss"] < materials.held_out_loss(materials.model) - 1
 
     assert 0 < max(sizes) - 16 * 128 * 256 * 4 < 100, "a message is a whole batch in fp32"
     with ExitStack() as stack:
-        assert Ranks(stack, "peer", None, **orders).wait_for("step", 2)
+        assert started(Ranks(stack, "peer", None, **orders)).wait_for("step", 2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -61,11 +62,14 @@ class Ranks:
             assert process.stdin is not None
             os.write(process.stdin.fileno(), b"\n")
 
+    def send_signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
     def stop(self) -> None:
         if not self._is_stopped:
             self._is_stopped = True
-            for process in self._processes:
-                process.kill()
+            self.send_signal(signal.SIGKILL)
             for process in self._processes:
                 process.communicate()
 
@@ -80,9 +84,7 @@ class Ranks:
         return [event["at"] for event in self.events("step", slice(1))]
 
     def wait_for(self, kind: str, value: int) -> list[dict[str, float]]:
-        """On loopback: start, and return the events of a kind once one has that value."""
-        self.wait_until_ready()
-        self.start()
+        """The events of a kind, once one has that value. For loopback: it forwards no packets."""
         while not any(each[kind] >= value for each in self.events(kind)):
             time.sleep(0.5)
         return self.events(kind)

@@ -1,7 +1,11 @@
-"""What the services cost where the link costs nothing: mini on loopback, beside the peer."""
+"""What the services cost where the link costs nothing: mini on loopback, beside the peer.
+
+All stay loaded and take short turns, since a shared machine's speed drifts within a minute.
+"""
 
 from __future__ import annotations
 
+import signal
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -12,51 +16,62 @@ from pathlib import Path
 import typer
 
 from hecopipe.bench.baselines import Ranks
-from hecopipe.bench.runs import print_header, print_row, run_training
+from hecopipe.bench.runs import print_header, print_row, run_training, start_cluster
 from hecopipe.bench.workloads import STAGES, WORKLOADS, Materials
 
 _MINI = WORKLOADS["mini"]
 
 
-def main(data: Path, steps: int = 30, repeats: int = 3) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        materials = Materials(Path(scratch))
+def main(data: Path, steps: int = 8, rounds: int = 7) -> None:
+    with ExitStack() as stack:
+        materials = Materials(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         materials.prepare(_MINI, data)
+        names = [f"stage-{index}" for index in range(STAGES)]
+        scheduler, _ = start_cluster(stack, materials.folder, materials.model, names)
+        ours = partial(_ours, materials, steps, scheduler)
+        ours("--codec=fp32")  # which loads the libraries
         systems: dict[str, Callable[[], float]] = {
-            "peer, 4 microbatches": partial(_peer, materials, steps, 4),
-            "peer, 8 microbatches": partial(_peer, materials, steps, 8),
-            "HeCoPipe, fp32": partial(_ours, materials, steps, "--codec=fp32"),
-            "HeCoPipe, adaptive": partial(_ours, materials, steps, "--compute=fp32"),
+            "peer, 4 microbatches": _peer(stack, materials, steps, 4),
+            "HeCoPipe, fp32": partial(ours, "--codec=fp32"),
+            "peer, 8 microbatches": _peer(stack, materials, steps, 8),
+            "HeCoPipe, adaptive": partial(ours, "--compute=fp32"),
         }
-        # In turns, so that a busy spell on the machine hits all alike.
-        rounds = [{name: run() for name, run in systems.items()} for _ in range(repeats)]
-    medians = {name: statistics.median(each[name] for each in rounds) for name in systems}
+        turns = [{name: run() for name, run in systems.items()} for _ in range(rounds)]
+    medians = {name: statistics.median(each[name] for each in turns) for name in systems}
     best_peer = max(speed for name, speed in medians.items() if name.startswith("peer"))
-    print_header("System", "Tokens/s, median", "Each run", "Share of the best peer")
+    print_header("System", "Tokens/s, median", "Each turn", "Share of the best peer")
     for name, median in medians.items():
-        runs = ", ".join(f"{each[name]:.0f}" for each in rounds)
-        print_row(name, f"{median:.0f}", runs, f"{median / best_peer:.0%}")
+        speeds = ", ".join(f"{each[name]:.0f}" for each in turns)
+        print_row(name, f"{median:.0f}", speeds, f"{median / best_peer:.0%}")
 
 
-def _ours(materials: Materials, steps: int, option: str) -> float:
+def _ours(materials: Materials, steps: int, *options: str) -> float:
+    """On gRPC, as a local run is."""
     summary = run_training(
         f"--model={materials.model}", f"--data={materials.text('train')}", f"--steps={steps}",
-        f"--eval-data={materials.text('glimpse')}", "--threads=1", option, *_MINI.options,
+        f"--eval-data={materials.text('glimpse')}", "--carrier=grpc", "--split=1,1,1,1",
+        *options, *_MINI.options,
     )  # fmt: skip
     return float(summary["tokens_per_s"])
 
 
-def _peer(materials: Materials, steps: int, microbatches: int) -> float:
-    with ExitStack() as stack:
-        orders = {
-            "materials": materials.folder,
-            "split": [1] * STAGES,
-            "microbatches": microbatches,
-        }
-        ranks = Ranks(stack, "peer", None, workload="mini", **orders)
-        ranks.wait_for("step", steps)
-        ends = ranks.step_ends()
-    return (len(ends) - 1) * _MINI.tokens_per_step / (ends[-1] - ends[0])
+def _peer(stack: ExitStack, materials: Materials, steps: int, count: int) -> Callable[[], float]:
+    orders = {"materials": materials.folder, "split": [1] * STAGES, "microbatches": count}
+    ranks = Ranks(stack, "peer", None, workload="mini", **orders)
+    ranks.wait_until_ready()
+    ranks.start()
+    ranks.wait_for("step", 1)
+    ranks.send_signal(signal.SIGSTOP)
+
+    def take_turn() -> float:
+        done = len(ranks.step_ends())
+        ranks.send_signal(signal.SIGCONT)
+        ranks.wait_for("step", done + steps)
+        ranks.send_signal(signal.SIGSTOP)
+        ends = ranks.step_ends()[done:]
+        return (len(ends) - 1) * _MINI.tokens_per_step / (ends[-1] - ends[0])
+
+    return take_turn
 
 
 if __name__ == "__main__":

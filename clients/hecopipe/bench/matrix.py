@@ -170,6 +170,8 @@ class Runner:
                 stack, "ftpipehd", None, workload=self._matrix.workload_name,
                 materials=self._materials.folder, split=split, eval_every=steps // _CURVE_POINTS,
             )  # fmt: skip
+            ranks.wait_until_ready()
+            ranks.start()
             curve = [(e["evaluated"], e["loss"]) for e in ranks.wait_for("evaluated", steps)]
         start = self._lossless(0).curve[0]
         return Run(Timeline((), ()), held_out_loss=curve[-1][1], curve=[start, *curve])

@@ -6,8 +6,27 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+from hecopipe.client.local import Service
+
+
+def start_cluster(
+    stack: ExitStack, folder: Path, model: Path, names: Sequence[str]
+) -> tuple[str, list[Service]]:
+    """On loopback. Returns the option that names its scheduler, and its nodes."""
+
+    def start(name: str, *arguments: str) -> Service:
+        common = "--listen=127.0.0.1:0", f"--state={folder / name}", f"--model-dir={model}"
+        service = Service(name, [*arguments, *common], folder / f"{name}.log")
+        stack.callback(service.stop)
+        return service
+
+    scheduler = f"--scheduler={start('scheduler', 'scheduler').read_address()}"
+    return scheduler, [start(n, "node", scheduler, f"--name={n}", "--threads=1") for n in names]
 
 
 def run_training(*options: str, out: Path | None = None) -> dict[str, Any]:

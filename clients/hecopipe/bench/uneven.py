@@ -13,7 +13,7 @@ from pathlib import Path
 import typer
 
 from hecopipe.bench import mini
-from hecopipe.bench.runs import print_header, print_row, run_training
+from hecopipe.bench.runs import print_header, print_row, run_training, start_cluster
 from hecopipe.client.local import Service
 
 _AWAKE_S = 0.005
@@ -45,20 +45,7 @@ def main(data: Path, blocks: int = 12, steps: int = 6) -> None:
         mini.write_mini(folder / "model", blocks)
         (folder / "glimpse.txt").write_text(data.read_text("utf-8")[-200:], "utf-8")
 
-        def start(name: str, *arguments: str) -> Service:
-            common = (
-                "--listen=127.0.0.1:0",
-                f"--state={folder / name}",
-                f"--model-dir={folder / 'model'}",
-            )
-            service = Service(name, [*arguments, *common], folder / f"{name}.log")
-            stack.callback(service.stop)
-            return service
-
-        scheduler = f"--scheduler={start('scheduler', 'scheduler').read_address()}"
-        _, slow = (
-            start(n, "node", scheduler, f"--name={n}", "--threads=1") for n in ("fast", "slow")
-        )
+        scheduler, (_, slow) = start_cluster(stack, folder, folder / "model", ["fast", "slow"])
         options = [
             scheduler, f"--model={folder / 'model'}", f"--data={data}", f"--steps={steps}",
             f"--eval-data={folder / 'glimpse.txt'}", "--stages=2", "--batch-size=16", "--full",
