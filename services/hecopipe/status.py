@@ -49,6 +49,8 @@ class NodeInfo:
     weight_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
     failure: str = ""
+    machine: str = ""
+    cores: int = 0
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class TrainSpec(google.protobuf.message.Message):
     batch_size: builtins.int
     """Rows per optimizer step. Default 8."""
     microbatches: builtins.int
-    """Parts that a batch travels in. Default: planned; with the "fp32" codec, two per stage."""
+    """Parts that a batch travels in. Default: planned."""
     seq_len: builtins.int
     """Tokens per row. Default: 128, or the model's context if that is shorter."""
     lr: builtins.float

@@ -453,6 +453,8 @@ class NodeInfo(google.protobuf.message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
+    CORES_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -469,6 +471,9 @@ class NodeInfo(google.protobuf.message.Message):
     """Size of the weights that it holds."""
     failure: builtins.str
     """Why it cannot go on with `epoch`, if so. The link that would say it sooner may be the cause."""
+    machine: builtins.str
+    """The same for nodes that share their processor cores, and how many those are."""
+    cores: builtins.int
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
     def __init__(
@@ -484,8 +489,10 @@ class NodeInfo(google.protobuf.message.Message):
         weight_bytes: builtins.int = ...,
         links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
         failure: builtins.str = ...,
+        machine: builtins.str = ...,
+        cores: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "device", b"device", "epoch", b"epoch", "failure", b"failure", "incarnation", b"incarnation", "links", b"links", "name", b"name", "progress", b"progress", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "name", b"name", "progress", b"progress", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 

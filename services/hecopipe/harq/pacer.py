@@ -6,7 +6,7 @@ import math
 
 from hecopipe.harq.packets import MAX_PACKET_BYTES
 
-_BURST_S = 0.005
+_BURST_S = 0.01
 _LEAST_BURST_BYTES = 4 * MAX_PACKET_BYTES
 
 

@@ -112,6 +112,7 @@ class Sender:
         packets, size = [], 0
         block = self._next_block_to_send() if allowance > 0 else None
         most_symbols = 1 if paced else self.stream_write_bytes // SYMBOL_BYTES
+        every = self._bytes_per_feedback()
         while block is not None:
             sequence = flight.next_sequence
             symbol, payload = block.take(sequence, most_symbols)
@@ -122,7 +123,10 @@ class Sender:
                 del self._ready[message.priority][block.number]
                 block = self._next_block_to_send()
             size += len(payload)
-            wants_feedback = self._asks_for_feedback(len(payload), block is None or size >= room)
+            self._bytes_since_request += len(payload)
+            wants_feedback = block is None or size >= room or self._bytes_since_request >= every
+            if wants_feedback:
+                self._bytes_since_request = 0
             where = sent.number, message.number % WRAP, len(message.data), sent.place, symbol
             packet = self._framer.write_data(
                 Data(sequence, *where, payload, wants_feedback, sent.cancels)
@@ -235,18 +239,14 @@ class Sender:
             failures = OFTEN if self.channel_is_full and block.sources > 1 else RARELY
         return extra_symbols(needed, self.flight.loss.share, failures)
 
-    def _asks_for_feedback(self, size: int, is_last_for_now: bool) -> bool:
-        self._bytes_since_request += size
+    def _bytes_per_feedback(self) -> float:
         # Request and answer can both be lost, and a few in a row would leave the window shut.
-        answered = (1 - self.flight.loss.share) ** 2
-        every = self.flight.congestion.window_bytes * answered**2 / _FEEDBACKS_PER_WINDOW
-        if not self.flight.congestion.kind.loses_packets:
+        congestion, answered = self.flight.congestion, (1 - self.flight.loss.share) ** 2
+        every = congestion.window_bytes * answered**2 / _FEEDBACKS_PER_WINDOW
+        if not congestion.kind.loses_packets:
             # A stream's window may take seconds to cross, and silence would be taken for a break.
             every = min(every, _STREAM_WRITES_PER_FEEDBACK * self.stream_write_bytes)
-        if is_last_for_now or self._bytes_since_request >= max(every, _LEAST_BYTES_PER_FEEDBACK):
-            self._bytes_since_request = 0
-            return True
-        return False
+        return max(every, _LEAST_BYTES_PER_FEEDBACK)
 
     def _confirm(self, now: float, block: Block) -> bool:
         """Whether that delivered the block's message."""

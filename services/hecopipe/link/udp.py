@@ -26,8 +26,8 @@ _UDP_SEGMENT, _UDP_GRO = 103, 104
 _MOST_PER_RUN = 48
 _NO_SEGMENTATION = (errno.EIO, errno.EINVAL, errno.ENOPROTOOPT, errno.EMSGSIZE)
 # Waking up costs more than a datagram does, so while they trickle in they are read on a timer.
-_GATHER_S = 0.002
-_GATHER_BELOW = 16
+_GATHER_S = 0.004
+_GATHER_BELOW = 32
 
 Datagrams = list[tuple[bytes, Where]]
 
@@ -35,7 +35,7 @@ Datagrams = list[tuple[bytes, Where]]
 class UdpSocket:
     """Reads in batches: asyncio's own datagram protocol costs several times more per packet.
 
-    With `gathers`, a datagram that closely follows others may wait two milliseconds."""
+    With `gathers`, a datagram that closely follows others may wait four milliseconds."""
 
     def __init__(
         self, bound: socket.socket, on_batch: Callable[[Datagrams], None], *, gathers: bool = False

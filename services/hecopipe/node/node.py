@@ -16,7 +16,7 @@ import grpc
 from hecopipe.errors import HecopipeError, describe
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
-from hecopipe.node import stage_service
+from hecopipe.node import machine, stage_service
 from hecopipe.node.session import Assignment, Session
 from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address
@@ -160,6 +160,8 @@ class Node:
             progress=self._progress,
             weight_bytes=session.weight_bytes if session else 0,
             links=session.exchange.stats() if session else (),
+            machine=machine.identity(),
+            cores=machine.cores(),
             failure=session.failure if session else "",
         )
 

@@ -62,7 +62,7 @@ class PipelineRun:
             m.info.name: StageClient(m.info.name, m.address, endpoint.route(m.info.name, m.address))
             for m in members
         }
-        self._planning = Planning(self._spec, workload, self._stages)
+        self._planning = Planning(self._spec, workload, self._stages, [m.info for m in members])
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._epoch: Epoch | None = None
         self._meter, self._drift = Meter(), Drift()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, pairwise
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from hecopipe.scheduler.planner.revision import Verdict, judge_move
 from hecopipe.scheduler.planner.search import best_plan
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.spec import TrainSpec
+from hecopipe.status import NodeInfo
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workload import Workload
@@ -27,14 +28,18 @@ _USABLE_MEMORY = 0.85
 
 class Planning:
     def __init__(
-        self, spec: TrainSpec, workload: Workload, stages: Mapping[str, StageClient]
+        self,
+        spec: TrainSpec,
+        workload: Workload,
+        stages: Mapping[str, StageClient],
+        nodes: Sequence[NodeInfo],
     ) -> None:
         self._spec, self._workload, self._stages = spec, workload, stages
         self._ring = wants_ring(spec, workload.weights, workload.seq_len)
         self._split = dict(zip(stages, spec.split, strict=True)) if spec.split else None
-        # Their number changes how sums are rounded, and a lossless run must not hang on a timing.
-        lossless_count = min(spec.batch_size, 2 * len(stages)) if spec.codec == "fp32" else None
-        self._microbatches = spec.microbatches or lossless_count
+        self._microbatches = spec.microbatches
+        if spec.codec == "fp32" and not spec.microbatches:
+            self._microbatches = min(spec.batch_size, _untimed_microbatches(nodes))
         self._memory_bytes: dict[str, int] = {}
 
     @property
@@ -89,3 +94,10 @@ class Planning:
             for a, b in (pairwise(self._stages) if few else pairs)
         }
         return even_paths(measured, map(frozenset, pairs)) if pairs else {}
+
+
+def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:
+    """Their number changes how sums are rounded, so a lossless run's must not hang on a timing.
+    Two for each stage that can compute at once keep all busy; more would only cost overhead."""
+    cores = sum({node.machine: node.cores for node in nodes}.values())
+    return max(len(nodes), 2 * min(len(nodes), cores))
