@@ -37,7 +37,7 @@ class Flight:
         self.next_sequence = 1
         self.confirmed_sequence = 0
         self.bytes = 0
-        self._sent: deque[_Sent] = deque()
+        self._sent: deque[tuple[int, float, int, _Delivered | None, bool]] = deque()  # as _Sent
         self._received_packets = 0
         self._delivered: _Delivered | None = None
         self._sent_at = self._heard_at = 0.0
@@ -83,7 +83,7 @@ class Flight:
             self._waiting_since = now
         before = self._delivered
         had_more = before is not None and before.sent_at > self._ran_dry_at
-        self._sent.append(_Sent(self.next_sequence, now, size, before, had_more))
+        self._sent.append((self.next_sequence, now, size, before, had_more))
         self.next_sequence += 1
         self.bytes += size
         self._sent_at = now
@@ -111,10 +111,11 @@ class Flight:
         trusted = self.confirmed_sequence + 1 >= self._trusted_from and not was_outage
         self.confirmed_sequence = feedback.highest_sequence
         self._received_packets = feedback.received_packets
-        newest = None
-        while self._sent and self._sent[0].sequence <= self.confirmed_sequence:
-            newest = self._sent.popleft()
-            self.bytes -= newest.size
+        last = None
+        while self._sent and self._sent[0][0] <= self.confirmed_sequence:
+            last = self._sent.popleft()
+            self.bytes -= last[2]
+        newest = _Sent(*last) if last else None
         self._heard_at, self._probes = now, 0
         self._waiting_since = now if self._sent else None
         if was_outage:

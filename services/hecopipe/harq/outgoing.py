@@ -84,8 +84,7 @@ class Block:
         unsent = self.unsent
         first = unsent.popleft()
         end = first + 1
-        limit = min(self.sources, first + most_symbols)
-        while end < limit and unsent and unsent[0] == end:
+        while end - first < most_symbols and end < self.sources and unsent and unsent[0] == end:
             end = unsent.popleft() + 1
         self._flying.append((sequence, range(first, end)))
         if first < self.sources:

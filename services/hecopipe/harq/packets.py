@@ -98,9 +98,12 @@ class Framer:
     def __init__(self, session: int) -> None:
         self._seed = session % WRAP
 
-    def write_data(self, data: Data) -> bytes:
-        kind = _DATA | _WANTS_FEEDBACK * data.wants_feedback | _CANCELS * data.cancels
-        return self._checked(_DATA_HEADER.pack(kind, *data[:6]) + data.payload)
+    def write_data(self, data: tuple[int, int, int, int, int, int, Buffer, bool, bool]) -> bytes:
+        """A Data, or its fields: a plain tuple costs much less to make."""
+        sequence, block, message, size, place, symbol, payload, wants_feedback, cancels = data
+        kind = _DATA | _WANTS_FEEDBACK * wants_feedback | _CANCELS * cancels
+        body = _DATA_HEADER.pack(kind, sequence, block, message, size, place, symbol) + payload
+        return body + _CHECKSUM.pack(zlib.crc32(body, self._seed))
 
     def write_probe(self, probe: Probe) -> bytes:
         return self._checked(_PROBE_LAYOUT.pack(_PROBE, probe.sequence))

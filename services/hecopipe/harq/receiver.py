@@ -38,11 +38,11 @@ class _Block:
         self._size = min(rest, BLOCK_BYTES)
         self._sources = symbol_count(self._size)
         self._symbols: dict[int, Buffer] = {}
+        self._arrived = 0  # bit i: symbol i
 
     @property
     def lack(self) -> Lack:
-        missing = sum(1 << i for i in range(self._sources) if i not in self._symbols)
-        return Lack(self._sources - len(self._symbols), missing)
+        return Lack(self._sources - len(self._symbols), ~self._arrived & (1 << self._sources) - 1)
 
     def add(self, data: Data) -> Buffer | None:
         """The block's bytes, once there are enough symbols."""
@@ -53,9 +53,11 @@ class _Block:
             return payload
         if len(payload) <= SYMBOL_BYTES:
             self._symbols[index] = payload
+            self._arrived |= 1 << index
         else:
             for number, start in enumerate(range(0, len(payload), SYMBOL_BYTES), index):
                 self._symbols[number] = payload[start : start + SYMBOL_BYTES]
+                self._arrived |= 1 << number
         if len(self._symbols) < self._sources:
             return None
         return erasure.recover(self._symbols, self._size)

@@ -23,7 +23,6 @@ from hecopipe.harq.packets import (
     WRAP,
     Buffer,
     DamagedPacketError,
-    Data,
     Framer,
     Probe,
     ProtocolError,
@@ -31,7 +30,7 @@ from hecopipe.harq.packets import (
 )
 from hecopipe.harq.redundancy import OFTEN, RARELY, extra_symbols
 
-_FEEDBACKS_PER_WINDOW = 4
+_FEEDBACKS_PER_WINDOW = 3
 _LEAST_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
 _STREAM_WRITE_S = 0.025
 _LEAST_STREAM_WRITE_BYTES, _MOST_STREAM_WRITE_BYTES = 4 * SYMBOL_BYTES, 1 << 20
@@ -127,10 +126,11 @@ class Sender:
             wants_feedback = block is None or size >= room or self._bytes_since_request >= every
             if wants_feedback:
                 self._bytes_since_request = 0
-            where = sent.number, message.number % WRAP, len(message.data), sent.place, symbol
+            number, total = message.number % WRAP, len(message.data)
             packet = self._framer.write_data(
-                Data(sequence, *where, payload, wants_feedback, sent.cancels)
-            )
+                (sequence, sent.number, number, total, sent.place, symbol,
+                 payload, wants_feedback, sent.cancels)
+            )  # fmt: skip
             packets.append(packet)
             flight.on_sent(now, len(packet))
             if size >= allowance:

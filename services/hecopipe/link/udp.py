@@ -24,6 +24,7 @@ _MOST_PER_BATCH = 256
 # Linux can take and give a run of equal datagrams in one call. On the wire they stay apart.
 _UDP_SEGMENT, _UDP_GRO = 103, 104
 _MOST_PER_RUN = 48
+_RUN_BYTES, _NOTE_BYTES = 1 << 16, socket.CMSG_SPACE(4)
 _NO_SEGMENTATION = (errno.EIO, errno.EINVAL, errno.ENOPROTOOPT, errno.EMSGSIZE)
 # Waking up costs more than a datagram does, so while they trickle in they are read on a timer.
 _GATHER_S = 0.004
@@ -97,9 +98,10 @@ class UdpSocket:
 
     def _read(self) -> Datagrams:
         batch: Datagrams = []
+        receive = self._socket.recvmsg
         with suppress(OSError):
             while len(batch) < _MOST_PER_BATCH:
-                run, notes, _, source = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(4))
+                run, notes, _, source = receive(_RUN_BYTES, _NOTE_BYTES)
                 if notes:
                     size = int.from_bytes(notes[0][2], sys.byteorder)
                     batch += [(run[at : at + size], source) for at in range(0, len(run), size)]
