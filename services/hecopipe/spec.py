@@ -14,6 +14,8 @@ CarrierName = Literal["auto", "grpc", "udp"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 MOST_BITS = 8.0
+# For links so fast that coding a tensor takes longer than sending it in bf16.
+UNCODED_BITS = 16.0
 Bits = Annotated[float, Field(ge=0.5, le=MOST_BITS)]
 
 DEFAULT_SEQ_LEN = 128

@@ -87,7 +87,8 @@ def test_bits_rise_where_the_link_has_room(pair, deep_model, text_file, tmp_path
     assert result.returncode == 0, result.stderr
     metrics, summary = read_metrics(tmp_path), read_summary(tmp_path)
     assert max(line["activation_bits"] for line in metrics) > 7.5
-    assert all(line["gradient_bits"] == pytest.approx(3, abs=0.3) for line in metrics)
+    assert all(line["gradient_bits"] < 3.3 for line in metrics)
+    assert summary["flows"][1]["precision_bits"] == pytest.approx(3)
     assert [each["step"] for each in summary["evaluations"]] == [0, 15, 30, 40]
     assert summary["evaluations"][-1]["loss"] == summary["eval_loss"]
 

@@ -47,7 +47,7 @@ def test_a_gradients_noise_is_reported_as_it_is(bits):
     gradient = torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0))
     payload = codec.encode(gradient, "adaptive", bits=bits, dither_seed=1)
     meter = NoiseMeter(Round(0, 1, 0.0, 256, ("one microbatch",)))
-    meter.on_encoded(gradient, Tensor(0, 0, 0, True, payload))
+    meter.on_encoded(gradient, Tensor(0, 0, 0, True, payload), bits)
     real = (codec.decode(payload) - gradient).square().sum() / gradient.square().sum()
     assert meter.coded[0].noise == pytest.approx(float(real), rel=0.05)
 

@@ -106,6 +106,23 @@ def test_the_network_does_not_change_a_lossy_run(tiny_gpt2):
     assert runs[0].train(batches(4)) == runs[1].train(batches(4))
 
 
+@pytest.mark.parametrize("ring", [False, True])
+def test_each_flow_stays_in_step_while_its_precision_changes(tiny_gpt2, ring):
+    spec = TrainSpec(full=True, lr=1e-3, microbatches=2, steps=16)
+    pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2], ring=ring, delivery_seed=1)
+    large = [[row(16, seed=32 * step + i) for i in range(32)] for step in range(16)]
+    losses, _ = train_reference(tiny_gpt2, FULL, large)
+    sent_bits = []
+    for step, rows in enumerate(large, 1):
+        pipeline.bits.update(dict.fromkeys(pipeline.plan.flows, (5, 16, 8, 5)[step % 4]))
+        loss = pipeline.run_round(rows, step, learning_rate(step, 16, spec.peak_lr, None))
+        sent_bits.append(min(each.bits for report in pipeline.reports for each in report.coded))
+        pipeline.run_round([row(9)])
+    assert loss == pytest.approx(losses[-1], abs=0.02)
+    assert sent_bits[0] > 16
+    assert sent_bits[-1] < 4.5, "no rotation was in use"
+
+
 def test_dropout_is_seeded_whatever_the_cut(tiny_gpt2):
     def losses(split, dropout):
         spec = TrainSpec(codec="fp32", lr=1e-2, lora_dropout=dropout)

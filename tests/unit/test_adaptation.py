@@ -23,29 +23,32 @@ VALUES, COMPUTE_S = 65_536, 0.05
 class Loop:
     """One shared channel, where waiting grows with the load. Flows across `wired` cuts are free."""
 
-    def __init__(self, seed=0, wired=(), fixed=()):
+    def __init__(self, seed=0, wired=(), fixed=(), saved_bits=0):
         self.policy, self.chance = policy.Policy(VALUES, fixed), random.Random(seed)
-        self.now, self.bits, self.wired = 0.0, dict(FLOORS), wired
+        self.now, self.bits, self.wired, self.saved_bits = 0.0, dict(FLOORS), wired, saved_bits
+
+    def sent_bits(self, flow):
+        """Rotation saves bits below the highest precision."""
+        bits = self.bits[flow]
+        return bits if bits >= 8 else max(bits - self.saved_bits, bits / 3)
 
     def run(self, seconds, mbit):
         """Mean bits at each pulse."""
         means = []
         for _ in range(round(seconds / PULSE_S)):
             self.now += PULSE_S
-            air_s = {
-                f: VALUES * b / mbit / 1e6 * (f.cut not in self.wired) for f, b in self.bits.items()
-            }
+            sizes = {flow: VALUES * self.sent_bits(flow) / 8 for flow in FLOWS}
+            air_s = {f: 8e-6 * size / mbit * (f.cut not in self.wired) for f, size in sizes.items()}
             self.load = sum(air_s.values()) / COMPUTE_S
             stretch = 1 / max(1 - self.load / 2, 0.25)
-            queues = [
-                FlowQueue(
-                    *f, s * stretch * self.chance.uniform(0.7, 1.3), int(VALUES * self.bits[f] / 8)
-                )
+            waits = {
+                f: s and s * stretch * self.chance.uniform(0.7, 1.3) + policy.UNAVOIDABLE_S
                 for f, s in air_s.items()
-            ]
+            }
+            queues = [FlowQueue(*f, waits[f], sizes[f], self.bits[f]) for f in FLOWS]
             decision = self.policy.decide(self.now, queues, FLOORS, COMPUTE_S)
             self.bits, self.reason = decision.bits, decision.reason
-            assert all(FLOORS[f] <= bits <= 8 for f, bits in self.bits.items())
+            assert all(FLOORS[f] <= bits <= 8 or bits == 16 for f, bits in self.bits.items())
             means.append(sum(self.bits.values()) / len(FLOWS))
         return means
 
@@ -60,16 +63,24 @@ def test_a_fade_is_met_within_two_seconds_and_spare_capacity_is_used_again():
     assert loop.run(6, 300)[-1] == 8
 
 
-@given(st.floats(10, 200), st.floats(10, 200), st.integers(0, 100))
-def test_on_a_steady_channel_it_settles_and_does_not_oscillate(before, mbit, seed):
-    loop = Loop(seed)
+def test_a_link_faster_than_the_codec_gets_bf16_until_it_fades():
+    loop = Loop()
+    assert loop.run(5, 2000)[-1] == 16
+    assert loop.run(2, 10)[-1] == 2
+    assert loop.run(6, 2000)[-1] == 8
+    assert loop.run(6, 2000)[-1] == 16
+
+
+@given(st.floats(10, 1000), st.floats(10, 1000), st.integers(0, 100), st.sampled_from([0, 0.5, 2]))
+def test_on_a_steady_channel_it_settles_and_does_not_oscillate(before, mbit, seed, saved_bits):
+    loop = Loop(seed, saved_bits=saved_bits)
     loop.run(10, before)
     loop.run(10, mbit)
     means = loop.run(60, mbit)
     moves = [b - a for a, b in pairwise(means) if a != b]
     assert not any(a * b < 0 for a, b in pairwise(moves))
     assert means[-1] == 2.0 or loop.load < 0.75
-    assert means[-1] == 8.0 or loop.load > 0.2
+    assert means[-1] >= 8.0 or loop.load > 0.2
 
 
 def test_links_that_share_a_channel_share_its_budget():
@@ -89,7 +100,7 @@ def test_a_wired_link_keeps_its_bits_beside_a_bad_one():
 def test_a_rate_that_the_user_fixed_is_left_alone():
     loop = Loop(fixed={flow for flow in FLOWS if flow.backward})
     loop.run(10, 1000)
-    assert [loop.bits[flow] for flow in FLOWS] == [8, 1.5] * 3
+    assert [loop.bits[flow] for flow in FLOWS] == [16, 1.5] * 3
 
 
 def settled(spec, sensitivity, steps=80):
@@ -97,7 +108,7 @@ def settled(spec, sensitivity, steps=80):
     guard = Guard(spec, FLOWS)
     for _ in range(steps):
         coded = [
-            Coded(*flow, 8000, round(1000 * bits), sensitivity[flow] * 5.0**-bits)
+            Coded(*flow, 8000, 1000, sensitivity[flow] * 5.0**-bits, 8000 * 4.0**-bits)
             for flow, bits in guard.floors.items()
         ]
         for each in coded:
@@ -111,6 +122,16 @@ def test_the_guard_holds_the_damage_at_the_tolerance(tolerance):
     floors, nats = settled(TrainSpec(tolerance=tolerance), sensitivity)
     assert nats == pytest.approx(tolerance, rel=0.02)
     assert floors[Flow(1, False)] > floors[Flow(0, False)] + 1
+
+
+def test_a_step_at_mixed_precisions_counts_by_its_noise():
+    def coded(bits):
+        return Coded(0, True, 1000, 0, 2 * 4.0**-bits, 1000 * 4.0**-bits)
+
+    steady, mixed = Guard(TrainSpec(), FLOWS), Guard(TrainSpec(), FLOWS)
+    steady.observe(coded(2) + coded(2))
+    mixed.observe(coded(2) + coded(8))
+    assert mixed.floors == pytest.approx(steady.floors)
 
 
 def test_floors_stay_within_bounds_whatever_is_measured():

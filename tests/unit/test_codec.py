@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import zstandard
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
@@ -102,13 +102,16 @@ def test_any_tensor_comes_back_finite_and_in_shape(values, name, dither_seed, bi
 
 
 @given(
-    st.sampled_from([1, 6, 100, 2**30]).flatmap(
+    st.sampled_from([1, 6, 100, 130, 2**30]).flatmap(
         lambda most: st.lists(st.integers(-most, most) | st.just(0), max_size=200)
     )
 )
+@example([127, 128, -128, -129, 126, 255, 256, *range(50)])
+@example([0] * 99 + [-1, 1, 300, -(2**24)])
 def test_integers_are_coded_exactly(values):
-    payload = entropy.write_integers(np.array(values, np.int32))
-    assert entropy.read_integers(Reader(payload), len(values)).tolist() == values
+    floats = np.array(values, np.float32)
+    payload = entropy.write_integers(floats)
+    assert entropy.read_integers(Reader(payload), len(values)).tolist() == floats.tolist()
 
 
 @pytest.mark.parametrize("name", CODECS)

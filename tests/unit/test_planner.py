@@ -101,9 +101,9 @@ def test_no_split_has_a_faster_slowest_stage(slownesses, head_blocks, count):
 
 
 def test_on_free_links_a_step_takes_what_the_textbook_says():
-    posed = problem(*[node(100, head_blocks=0, call_tokens=0)] * 4)
+    posed = problem(*[node(200, head_blocks=0, call_tokens=0)] * 4)
     plan = make_plan(dict.fromkeys("abcd", 3), ring=False, microbatches=8, per_stage=1)
-    assert step_seconds(posed, plan) == pytest.approx((8 + 3) * 3 * 256 * 1e-2, rel=2e-3)
+    assert step_seconds(posed, plan) == pytest.approx((8 + 3) * 3 * 256 * 2e-2, rel=2e-3)
 
 
 def test_the_schedule_follows_overhead_delay_and_shared_processors():

@@ -65,7 +65,7 @@ def train(
         _option("Held-out loss that compression may cost; more is faster.", "NATS", "0.02"),
     ] = None,
     activation_bits: Annotated[
-        float | None, _option("Hold activations at this many bits per value.", "X", "adaptive")
+        float | None, _option("Hold activations at a precision of this many bits.", "X", "adaptive")
     ] = None,
     gradient_bits: Annotated[
         float | None, _option("The same, for gradients.", "X", "adaptive")

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hecopipe import machine
 from hecopipe.client.relay import Relay
 from hecopipe.emulator.scenario import Scenario
 from hecopipe.errors import HecopipeError, InputError
@@ -142,7 +143,7 @@ class LocalCluster:
         return [f"stage-{index}" for index in range(self._node_count)]
 
     def _start_nodes(self) -> None:
-        threads = self._local.threads or max(1, _usable_cores() // self._node_count)
+        threads = self._local.threads or max(1, machine.cores() // self._node_count)
         node = [
             "node",
             f"--scheduler={self._scheduler}",
@@ -175,9 +176,3 @@ class LocalCluster:
         service.process.wait()
         if not self._stopping and service in self._needed:
             self.on_exit()
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

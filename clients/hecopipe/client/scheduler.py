@@ -13,6 +13,7 @@ import grpc
 from hecopipe.errors import HecopipeError, InputError
 from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
 from hecopipe.model_files import ModelRef
+from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import CHANNEL_OPTIONS, target
 from hecopipe.rpc.convert import from_message, to_fields
@@ -26,9 +27,6 @@ T = TypeVar("T")
 
 _ANSWER_TIMEOUT_S = 5.0
 _RECONNECT_FOR_S = 90.0
-# A call that ran this long before it broke had reached the scheduler.
-_WAS_CONNECTED_S = 25.0
-_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 class SchedulerClient:
@@ -114,26 +112,22 @@ class SchedulerClient:
         try:
             yield
         except grpc.RpcError as error:
-            if error.code() in (*_BROKEN, grpc.StatusCode.DEADLINE_EXCEEDED):
+            if retry.is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise HecopipeError(f"lost the scheduler at {self._address}") from None
             raise error_from_status(error) from None
 
     def _resuming(self, call: Callable[[], Iterator[T]]) -> Iterator[T]:
         """A stream's messages, calling again whenever the connection breaks."""
-        broken_at = None
+        patience = retry.Patience(_RECONNECT_FOR_S)
         with self._calling():
             while True:
-                started = time.monotonic()
                 try:
                     for message in call():
-                        broken_at = None
+                        patience.on_answer()
                         yield message
                     return
                 except grpc.RpcError as error:
-                    if not broken_at or time.monotonic() - started > _WAS_CONNECTED_S:
-                        broken_at = time.monotonic()
-                    too_long = time.monotonic() - broken_at > _RECONNECT_FOR_S
-                    if error.code() not in _BROKEN or too_long:
+                    if not (retry.is_broken(error) and patience.allows_another_try()):
                         raise
-                time.sleep(0.25)
+                time.sleep(retry.PAUSE_S)
                 self._check()

@@ -289,6 +289,7 @@ class Coded(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     NOISE_FIELD_NUMBER: builtins.int
+    COARSENESS_FIELD_NUMBER: builtins.int
     cut: builtins.int
     backward: builtins.bool
     values: builtins.int
@@ -298,6 +299,8 @@ class Coded(google.protobuf.message.Message):
     """For activations, the loss in nats that their rounding added; for gradients, its noise's share
     of their power. Measured for the "adaptive" codec only.
     """
+    coarseness: builtins.float
+    """4^-b summed over the values, where b is the precision in bits that each was coded at."""
     def __init__(
         self,
         *,
@@ -306,8 +309,9 @@ class Coded(google.protobuf.message.Message):
         values: builtins.int = ...,
         size: builtins.int = ...,
         noise: builtins.float = ...,
+        coarseness: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backward", b"backward", "cut", b"cut", "noise", b"noise", "size", b"size", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "coarseness", b"coarseness", "cut", b"cut", "noise", b"noise", "size", b"size", "values", b"values"]) -> None: ...
 
 global___Coded = Coded
 
@@ -337,11 +341,14 @@ class FlowQueue(google.protobuf.message.Message):
     BACKWARD_FIELD_NUMBER: builtins.int
     WAIT_S_FIELD_NUMBER: builtins.int
     MESSAGE_BYTES_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
     cut: builtins.int
     backward: builtins.bool
     wait_s: builtins.float
     """How long a tensor of `message_bytes` takes, beyond the round trip of an empty link."""
     message_bytes: builtins.int
+    bits: builtins.float
+    """The precision that was advised for those tensors; 0 if none was."""
     def __init__(
         self,
         *,
@@ -349,8 +356,9 @@ class FlowQueue(google.protobuf.message.Message):
         backward: builtins.bool = ...,
         wait_s: builtins.float = ...,
         message_bytes: builtins.int = ...,
+        bits: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backward", b"backward", "cut", b"cut", "message_bytes", b"message_bytes", "wait_s", b"wait_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "bits", b"bits", "cut", b"cut", "message_bytes", b"message_bytes", "wait_s", b"wait_s"]) -> None: ...
 
 global___FlowQueue = FlowQueue
 
@@ -393,6 +401,7 @@ class FlowRate(google.protobuf.message.Message):
     cut: builtins.int
     backward: builtins.bool
     bits: builtins.float
+    """The precision: up to 8, or 16 for bf16."""
     floor_bits: builtins.float
     def __init__(
         self,

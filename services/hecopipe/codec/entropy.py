@@ -21,7 +21,7 @@ from hecopipe.codec.payload import PayloadError, Reader
 _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=1
 )
-_SYMBOL_BITS = (2, 4, 8)
+_SYMBOL_BITS = (1, 2, 4, 8)
 
 
 class _Contexts(threading.local):
@@ -51,34 +51,40 @@ def read_bytes(reader: Reader, size: int) -> NDArray[np.uint8]:
         raise PayloadError(str(error)) from None
 
 
-def write_integers(values: NDArray[np.int32]) -> bytes:
+def write_integers(values: NDArray[np.float32]) -> bytes:
+    """Whole numbers within int32. Only the few large ones are ever handled at that width."""
     flat = values.reshape(-1)
-    zigzag = ((flat << 1) ^ (flat >> 31)).view(np.uint32)
+    narrow = flat.clip(-128, 127).astype(np.int8)
+    zigzag = ((narrow + narrow) ^ (narrow >> 7)).view(np.uint8)
     bits = _symbol_bits(zigzag)
     escape = (1 << bits) - 1
-    symbols = np.minimum(zigzag, escape).astype(np.uint8)
-    over = zigzag[np.flatnonzero(symbols == escape)] - escape
+    if bits == 8:  # 127, and all that were clipped to it, share 254
+        zigzag[flat > 127] = escape
+    wide = flat[np.flatnonzero(zigzag >= escape)].astype(np.int32)
+    over = ((wide << 1) ^ (wide >> 31)).view(np.uint32) - escape
     far_over = (over[over >= 255] - 255).astype("<u4")
-    streams = _pack(symbols, bits), np.minimum(over, 255).astype(np.uint8), far_over.view(np.uint8)
+    symbols = _pack(zigzag.clip(0, escape), bits)
+    streams = symbols, np.minimum(over, 255).astype(np.uint8), far_over.view(np.uint8)
     return bytes([bits]) + b"".join(map(write_bytes, streams))
 
 
-def read_integers(reader: Reader, count: int) -> NDArray[np.int32]:
+def read_integers(reader: Reader, count: int) -> NDArray[np.float32]:
     (bits,) = reader.unpack("<B")
     if bits not in _SYMBOL_BITS:
         raise PayloadError(f"symbols of {bits} bits")
     symbols = _unpack(read_bytes(reader, -(-count * bits // 8)), bits)[:count]
-    escaped = np.flatnonzero(symbols == (1 << bits) - 1)
+    escape = (1 << bits) - 1
+    escaped = np.flatnonzero(symbols == escape)
     over = read_bytes(reader, escaped.size).astype(np.uint32)
     far = np.flatnonzero(over == 255)
     over[far] += read_bytes(reader, 4 * far.size).view("<u4")
-    zigzag = symbols.astype(np.uint32)
-    zigzag[escaped] += over
-    values: NDArray[np.int32] = (zigzag >> 1).view(np.int32) ^ -(zigzag & 1).view(np.int32)
+    over += escape
+    values = ((symbols >> 1).view(np.int8) ^ -(symbols & 1).view(np.int8)).astype(np.float32)
+    values[escaped] = (over >> 1).view(np.int32) ^ -(over & 1).view(np.int32)
     return values
 
 
-def _symbol_bits(zigzag: NDArray[np.uint32]) -> int:
+def _symbol_bits(zigzag: NDArray[np.uint8]) -> int:
     """The narrowest symbol that most values fit: escapes are no larger, but they are slower."""
     sample = zigzag[:: max(1, zigzag.size // 2048) | 1]
     for bits in _SYMBOL_BITS[:-1]:
@@ -88,6 +94,8 @@ def _symbol_bits(zigzag: NDArray[np.uint32]) -> int:
 
 
 def _pack(symbols: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    if bits == 1:
+        return np.packbits(symbols, bitorder="little")
     while bits < 8:
         if symbols.size % 2:
             symbols = np.append(symbols, np.uint8(0))
@@ -98,6 +106,8 @@ def _pack(symbols: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 
 def _unpack(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    if bits == 1:
+        return np.unpackbits(packed, bitorder="little")
     width = 4
     while width >= bits:
         wide, mask = packed.astype("<u2"), (1 << width) - 1

@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hecopipe.codec import entropy
+from hecopipe.codec.levels import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.rate import step_for_rate
+from hecopipe.codec.rotation import UNTURNED, Rotator, Unrotator, write_turned
+from hecopipe.codec.sampling import some_rows, spread
 
-_SAMPLE_VALUES = 16384
-_MEDIAN_ROWS = 63
+_SAMPLE_VALUES = 8192
+_MEDIAN_ROWS = 47
 _CENTRES_PER_STEP = 4
 # What Huffman's whole-bit codes add to the values' entropy.
 _CODER_LOSS_BITS = 0.03
@@ -29,45 +31,60 @@ _CODER_LOSS_BITS = 0.03
 _SUBTRACT_ABOVE_STEPS = 0.1
 
 
-def write_centred(matrix: torch.Tensor, peak: float, bits: float) -> bytes:
+def write_centred(matrix: torch.Tensor, peak: float, bits: float, rotator: Rotator | None) -> bytes:
     rows = len(matrix)
-    centre = matrix[_spread(rows, _MEDIAN_ROWS, matrix.device)].median(dim=0).values
+    centre = some_rows(matrix, _MEDIAN_ROWS).median(dim=0).values
     if rows < 8:
         centre.zero_()  # it would cost more than it saves
     budget = (bits - _CODER_LOSS_BITS) * rows / (rows + 1)  # the centres cost about one more row
-    step = step_for_rate(_sample(matrix - centre), 0.0, budget, _least_step(peak))
+    step = step_for_rate(_sample(matrix, centre), 0.0, budget, _least_step(peak))
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()
-    levels = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step).round_()
-    return struct.pack("<f", step) + _write_levels(centre) + _write_levels(levels)
+    scaled = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step)
+    rank, turn = rotator.turn(scaled) if rotator else UNTURNED
+    levels = write_turned(scaled.round_(), rank)
+    return struct.pack("<f", step) + write_levels(centre) + turn + levels
 
 
-def read_centred(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+def read_centred(
+    reader: Reader, rows: int, columns: int, device: torch.device, unrotator: Unrotator
+) -> torch.Tensor:
     step = read_step(reader)
-    centre = _read_levels(reader, 1, columns, device)
-    levels = _read_levels(reader, rows, columns, device)
-    return levels.add_(centre, alpha=1 / _CENTRES_PER_STEP).mul_(step)
+    centre = read_levels(reader, 1, columns, device)
+    scaled, rotation = unrotator.read(reader, rows, columns, device)
+    if rotation:
+        rotation.turn_back(scaled)
+    return scaled.add_(centre, alpha=1 / _CENTRES_PER_STEP).mul_(step)
 
 
-def write_dithered(matrix: torch.Tensor, peak: float, bits: float, seed: int) -> bytes:
+def write_dithered(
+    matrix: torch.Tensor, peak: float, bits: float, seed: int, rotator: Rotator | None
+) -> bytes:
     sample = _sample(matrix)
     # Not the real dither: a step that depended on it would bias the rounding.
     trial_dither = _dither(0, sample.size)
     step = step_for_rate(sample, trial_dither, bits - _CODER_LOSS_BITS, _least_step(peak))
-    dither = torch.from_numpy(_dither(seed, matrix.numel())).to(matrix.device).view(matrix.shape)
-    levels = dither.add_(matrix, alpha=1 / step).round_()
-    subtract = matrix.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS * step
+    scaled = matrix / step
+    rank, turn = rotator.turn(scaled) if rotator else UNTURNED
+    subtract = scaled.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS
     flags = np.packbits(subtract.cpu().numpy()).tobytes()
-    return struct.pack("<fQ", step, seed) + flags + _write_levels(levels)
+    dither = torch.from_numpy(_dither(seed, matrix.numel())).to(matrix.device).view(matrix.shape)
+    levels = write_turned(dither.add_(scaled).round_(), rank)
+    return struct.pack("<fQ", step, seed) + flags + turn + levels
 
 
-def read_dithered(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+def read_dithered(
+    reader: Reader, rows: int, columns: int, device: torch.device, unrotator: Unrotator
+) -> torch.Tensor:
     step = read_step(reader)
     (seed,) = reader.unpack("<Q")
     flags = np.unpackbits(np.frombuffer(reader.take(-(-rows // 8)), np.uint8), count=rows)
-    levels = _read_levels(reader, rows, columns, device)
+    scaled, rotation = unrotator.read(reader, rows, columns, device)
     dither = torch.from_numpy(_dither(seed, rows * columns)).to(device).view(rows, columns)
     subtract = torch.from_numpy(flags).to(device, torch.float32).unsqueeze(1)
-    return levels.addcmul_(dither, subtract, value=-1).mul_(step)
+    scaled.addcmul_(dither, subtract, value=-1)
+    if rotation:
+        rotation.turn_back(scaled)
+    return scaled.mul_(step)
 
 
 def _dither(seed: int, count: int) -> NDArray[np.float32]:
@@ -84,26 +101,10 @@ def _least_step(peak: float) -> float:
     return max(peak * 2.0**-21, 1e-36)
 
 
-def _spread(size: int, count: int, device: torch.device) -> torch.Tensor:
-    """Up to `count` indices below `size`, in no rhythm that rows or channels could share."""
-    if size <= count:
-        return torch.arange(size, device=device)
-    golden = int(size * 0.6180339887)
-    stride = next(each for each in range(golden, 2 * size) if math.gcd(each, size) == 1)
-    return torch.arange(count, device=device) * stride % size
-
-
-def _sample(matrix: torch.Tensor) -> NDArray[np.float32]:
-    return matrix.take(_spread(matrix.numel(), _SAMPLE_VALUES, matrix.device)).cpu().numpy()
-
-
-def _write_levels(levels: torch.Tensor) -> bytes:
-    return entropy.write_integers(levels.to(torch.int32).cpu().numpy())
-
-
-def _read_levels(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    levels = torch.from_numpy(entropy.read_integers(reader, rows * columns))
-    return levels.to(device).view(rows, columns).float()
+def _sample(matrix: torch.Tensor, centre: torch.Tensor | None = None) -> NDArray[np.float32]:
+    places = spread(matrix.numel(), _SAMPLE_VALUES, matrix.device)
+    values = matrix.take(places)
+    return (values if centre is None else values - centre[places % len(centre)]).cpu().numpy()
 
 
 def read_step(reader: Reader) -> float:

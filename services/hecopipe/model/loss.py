@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from hecopipe.model.cut import CutModel
 
-_LOGITS_PER_CHUNK = 1 << 24
+# Under 32 MB, above which the C library maps each one afresh.
+_LOGITS_PER_CHUNK = 8_000_000
 
 
 def head_loss(

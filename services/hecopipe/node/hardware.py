@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
+from hecopipe import machine
 from hecopipe.model.anatomy import Anatomy, study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
 from hecopipe.model.device import Precision, choose_device
-from hecopipe.node import machine
+from hecopipe.node import process
 from hecopipe.plan import Capacity, Flow, Plan
 from hecopipe.spec import TrainSpec
 from hecopipe.training.stage import Send, Stage
@@ -24,6 +25,8 @@ from hecopipe.training.stage import Send, Stage
 
 class Hardware:
     def __init__(self, device: str, threads: int | None) -> None:
+        process.keep_freed_memory()
+        process.yield_to_the_network()
         self.device = choose_device(device)
         if threads:
             torch.set_num_threads(threads)
@@ -65,6 +68,7 @@ class Hardware:
 
     def free_memory(self) -> None:
         gc.collect()  # the gates on a model's blocks make cycles
+        process.give_memory_back()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from hecopipe import machine
 from hecopipe.errors import HecopipeError, describe
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
-from hecopipe.node import machine, stage_service
+from hecopipe.node import stage_service
 from hecopipe.node.session import Assignment, Session
 from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address

@@ -8,8 +8,6 @@ from collections.abc import Hashable, Mapping
 from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue
 from hecopipe.plan import Flow
 
-# Timers, jitter and waking up take this long, and fewer bits would not shorten them.
-_UNAVOIDABLE_S = 0.006
 _ADVICE_LIFE_S = 3 * PULSE_S
 
 
@@ -17,15 +15,16 @@ class OutgoingFlows:
     def __init__(self) -> None:
         self.bits: dict[Flow, float] = {}
         self._advice, self._advised_at = Advice(0, 0.0, ()), 0.0
-        self._queued: dict[Flow, dict[Hashable, tuple[float, int]]] = defaultdict(dict)
-        self._delivered: dict[Flow, list[tuple[float, int]]] = defaultdict(list)
+        # Each tensor's time (when it was sent, or what it took), size and precision.
+        self._queued: dict[Flow, dict[Hashable, tuple[float, int, float]]] = defaultdict(dict)
+        self._delivered: dict[Flow, list[tuple[float, int, float]]] = defaultdict(list)
 
     def on_sent(self, now: float, flow: Flow, key: Hashable, size: int) -> None:
-        self._queued[flow][key] = now, size
+        self._queued[flow][key] = now, size, self.bits.get(flow, 0.0)
 
     def on_delivered(self, now: float, flow: Flow, key: Hashable) -> None:
-        sent_at, size = self._queued[flow].pop(key)
-        self._delivered[flow].append((now - sent_at, size))
+        sent_at, size, bits = self._queued[flow].pop(key)
+        self._delivered[flow].append((now - sent_at, size, bits))
 
     def on_advice(self, now: float, advice: Advice) -> None:
         if advice.number > self._advice.number:
@@ -45,10 +44,10 @@ class OutgoingFlows:
     def _queue(self, now: float, flow: Flow, rtt_s: float) -> FlowQueue | None:
         messages = self._delivered.pop(flow, [])
         # One that is still queued counts once it is late: in an outage nothing else would.
-        late_s = max((took_s for took_s, _ in messages), default=PULSE_S / 2 + rtt_s)
-        waiting = ((now - sent_at, size) for sent_at, size in self._queued[flow].values())
+        late_s = max((each[0] for each in messages), default=PULSE_S / 2 + rtt_s)
+        waiting = ((now - at, size, bits) for at, size, bits in self._queued[flow].values())
         messages += [each for each in waiting if each[0] > late_s]
         if not messages:
             return None
-        took_s, size = (sum(column) / len(messages) for column in zip(*messages, strict=True))
-        return FlowQueue(*flow, max(0.0, took_s - rtt_s - _UNAVOIDABLE_S), round(size))
+        took_s, size, bits = (sum(column) / len(messages) for column in zip(*messages, strict=True))
+        return FlowQueue(*flow, max(0.0, took_s - rtt_s), round(size), bits)

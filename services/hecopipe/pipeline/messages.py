@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import operator
+from dataclasses import astuple, dataclass
 
 from hecopipe.plan import Flow
 from hecopipe.status import LinkStats
@@ -91,15 +93,20 @@ class Coded(_AboutFlow):
     values: int = 0
     size: int = 0
     noise: float = 0.0
+    coarseness: float = 0.0
 
     @property
     def bits(self) -> float:
         return 8 * self.size / self.values
 
-    def plus(self, values: int, size: int, noise: float) -> Coded:
-        return Coded(
-            self.cut, self.backward, self.values + values, self.size + size, self.noise + noise
-        )
+    @property
+    def precision_bits(self) -> float:
+        """The one precision that would have made the same noise."""
+        return -math.log(self.coarseness / self.values, 4)
+
+    def __add__(self, other: Coded) -> Coded:
+        sums = map(operator.add, astuple(self)[2:], astuple(other)[2:])
+        return Coded(*self.flow, *sums)
 
 
 @dataclass
@@ -117,6 +124,7 @@ class Report:
 class FlowQueue(_AboutFlow):
     wait_s: float
     message_bytes: int
+    bits: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import NoReturn
 from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue, FlowRate, Pulse
 from hecopipe.plan import Flow, Plan
 from hecopipe.scheduler.adaptation.guard import Guard
-from hecopipe.scheduler.adaptation.policy import AT_FLOOR, Policy
+from hecopipe.scheduler.adaptation.policy import Policy
 from hecopipe.scheduler.rounds import Outcome
 from hecopipe.spec import TrainSpec
 
@@ -28,8 +28,7 @@ class Adviser:
     ) -> None:
         self._plan, self._send = plan, send
         self._guard = Guard(spec, plan.flows)
-        fixed = {flow for flow in plan.flows if spec.fixed_bits(backward=flow.backward)}
-        self._policy = Policy(values_per_step // plan.microbatches, fixed)
+        self._policy = Policy(values_per_step // plan.microbatches, self._guard.fixed)
         self._queues: dict[Flow, FlowQueue] = {}
         self._compute_s = 0.0
         self._sending: dict[str, asyncio.Future[None]] = {}
@@ -64,6 +63,6 @@ class Adviser:
             for node in self._plan.nodes:
                 own = (flow for flow in floors if self._plan.ends_of(flow)[0] == node)
                 rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in own)
-                advice = Advice(number, self._compute_s, rates, decision.reason == AT_FLOOR)
+                advice = Advice(number, self._compute_s, rates, decision.channel_is_full)
                 if node not in self._sending or self._sending[node].done():
                     self._sending[node] = self._send(node, advice)

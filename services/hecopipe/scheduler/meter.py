@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from hecopipe.pipeline.messages import Coded
+from hecopipe.plan import Flow
 from hecopipe.scheduler.adaptation.guard import damage
 from hecopipe.scheduler.rounds import Outcome
 from hecopipe.status import LinkStats, StepMetrics
@@ -20,8 +22,11 @@ class Meter:
         self._links: dict[tuple[str, str], LinkStats] = {}
         self._first: StepMetrics | None = None
         self._steps = 0
-        self._totals: dict[str, float] = {}
-        self._flows: dict[tuple[int, bool], Coded] = {}  # with damage in the place of noise
+        self._tokens = self._wire_bytes = 0
+        self._byte_s = self._message_s = 0.0
+        self._compute_s: dict[str, float] = defaultdict(float)
+        self._flows: dict[Flow, Coded] = {}
+        self._damage: dict[Flow, float] = defaultdict(float)
 
     def resume(self, now: float, own_wire_bytes: int, before: Outcome) -> None:
         """Leave out all since the last step, up to the end of that round of evaluation."""
@@ -56,43 +61,46 @@ class Meter:
             reason=reason,
         )
         self._first, self._steps = self._first or step, self._steps + 1
-        self._count(tokens=step.tokens, wire_bytes=wire_bytes, byte_s=byte_s, message_s=message_s)
-        self._count(**{f"compute_s {node}": r.compute_s for node, r in outcome.reports.items()})
+        self._tokens, self._wire_bytes = self._tokens + step.tokens, self._wire_bytes + wire_bytes
+        self._byte_s, self._message_s = self._byte_s + byte_s, self._message_s + message_s
+        for node, report in outcome.reports.items():
+            self._compute_s[node] += report.compute_s
         for each in coded:
-            old = self._flows.get(each.flow) or Coded(*each.flow)
-            self._flows[each.flow] = old.plus(each.values, each.size, damage(each))
+            self._flows[each.flow] = self._flows.get(each.flow, Coded(*each.flow)) + each
+            self._damage[each.flow] += damage(each)
         return step
 
     def busy_share(self, node: str) -> float:
-        return self._totals[f"compute_s {node}"] / self.seconds
+        return self._compute_s[node] / self.seconds
 
     def summary(self) -> dict[str, Any]:
-        first, totals, flows = self._first, self._totals, self._flows.values()
+        first, flows = self._first, self._flows.values()
         assert first is not None
         # The first step pays for warming up, and is left out unless it is the only one.
         if self._steps > 1:
-            tokens_per_s = (totals["tokens"] - first.tokens) / (self.seconds - first.seconds)
+            tokens_per_s = (self._tokens - first.tokens) / (self.seconds - first.seconds)
         else:
-            tokens_per_s = totals["tokens"] / self.seconds
+            tokens_per_s = self._tokens / self.seconds
         return {
             "steps": self._steps,
-            "tokens": totals["tokens"],
+            "tokens": self._tokens,
             "seconds": self.seconds,
             "tokens_per_s": tokens_per_s,
             "bits_per_value": {
                 "activations": _bits(flows, backward=False),
                 "gradients": _bits(flows, backward=True),
             },
-            "damage": sum(each.noise for each in flows) / self._steps,
-            "wire_bytes": totals["wire_bytes"],
-            "queue_depth_mean": totals["byte_s"] / self.seconds,
-            "queue_messages_mean": totals["message_s"] / self.seconds,
+            "damage": sum(self._damage.values()) / self._steps,
+            "wire_bytes": self._wire_bytes,
+            "queue_depth_mean": self._byte_s / self.seconds,
+            "queue_messages_mean": self._message_s / self.seconds,
             "flows": [
                 {
                     "cut": each.cut,
                     "tensors": "gradients" if each.backward else "activations",
                     "bits": each.bits,
-                    "damage": each.noise / self._steps,
+                    "precision_bits": each.precision_bits,
+                    "damage": self._damage[each.flow] / self._steps,
                 }
                 for _, each in sorted(self._flows.items())
             ],
@@ -101,10 +109,6 @@ class Meter:
                 for (sender, _), link in sorted(self._links.items())
             ],
         }
-
-    def _count(self, **amounts: float) -> None:
-        for name, amount in amounts.items():
-            self._totals[name] = self._totals.get(name, 0) + amount
 
     def _queued_since(self, links: dict[tuple[str, str], LinkStats]) -> tuple[float, float]:
         """Byte-seconds and message-seconds, on the mean link."""

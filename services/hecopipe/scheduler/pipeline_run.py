@@ -156,7 +156,7 @@ class PipelineRun:
     async def _train(self, epoch: Epoch, last_step: int) -> None:
         """Up to that step, or to an earlier one if the plan should be looked at again."""
         self._job.enter(JobState.TRAINING, "training")
-        meter, previous_at = self._meter, time.monotonic()
+        meter, previous_at = self._meter, time.monotonic()  # a pause to plan is not drift
         async for outcome in epoch.feeder.run(self._batches(self._job.status.step + 1, last_step)):
             now = time.monotonic()
             step = meter.add(outcome, now, self._endpoint.wire_bytes, epoch.adviser.reason)

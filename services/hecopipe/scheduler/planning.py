@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _ALL_PAIRS_UP_TO = 6
 # The rest is for what the planner does not count: logits, messages, and the allocator's slack.
 _USABLE_MEMORY = 0.85
+# On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
+_ADAPTED_SIZE = 0.6
 
 
 class Planning:
@@ -62,15 +64,15 @@ class Planning:
         return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
 
     async def _measure(self) -> Problem:
-        spec = self._spec
+        spec, size = self._spec, _ADAPTED_SIZE if self._spec.codec == "adaptive" else 1
         return Problem(
             weights=self._workload.weights,
             rows=spec.batch_size,
             seq_len=self._workload.seq_len,
             full=spec.full,
             ring=self._ring,
-            activation_bits=spec.target_bits(backward=False),
-            gradient_bits=spec.target_bits(backward=True),
+            activation_bits=size * spec.target_bits(backward=False),
+            gradient_bits=size * spec.target_bits(backward=True),
             nodes=even_nodes({name: await self._measure_node(name) for name in self._stages}),
             paths=await self._measure_paths(),
         )

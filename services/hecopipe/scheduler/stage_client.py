@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from hecopipe.errors import HecopipeError
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
 from hecopipe.plan import Capacity, PathSpeed, Plan
+from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import from_message, to_fields
@@ -22,9 +22,6 @@ from hecopipe.scheduler.registry import GRACE_S
 from hecopipe.spec import TrainSpec
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
-
-# A call that ran this long before it broke had reached the node.
-_WAS_CONNECTED_S = 25.0
 
 
 class StageClient:
@@ -78,20 +75,17 @@ class StageClient:
 
     async def _call(self, method: str, request: Message) -> Any:
         """Every method is safe to repeat, so a broken connection only means another try."""
-        give_up_at = time.monotonic() + GRACE_S
+        patience = retry.Patience(GRACE_S)
         while True:
-            started = time.monotonic()
             try:
                 async with open_channel(self._route) as channel:
                     return await getattr(stage_pb2_grpc.StageStub(channel), method)(request)
             except grpc.RpcError as error:
-                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                if not retry.is_broken(error):
                     raise error_from_status(error, f"node {self.name}: ") from None
-            if time.monotonic() - started > _WAS_CONNECTED_S:
-                give_up_at = time.monotonic() + GRACE_S
-            if time.monotonic() > give_up_at:
+            if not patience.allows_another_try():
                 raise HecopipeError(
                     f"the scheduler cannot reach node {self.name} at {self.address}: "
                     "check that node's --listen and --advertise"
                 )
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(retry.PAUSE_S)

@@ -25,23 +25,23 @@ class NoiseMeter:
     def coded(self) -> tuple[Coded, ...]:
         return tuple(self._coded.values())
 
-    def on_encoded(self, values: torch.Tensor, message: Tensor) -> None:
+    def on_encoded(self, values: torch.Tensor, message: Tensor, bits: float) -> None:
         variance, share = codec.noise_variance(message.payload), 0.0
         if not message.backward:
             self._variances[message.flow.cut, message.microbatch] = variance
         elif variance and (power := _square(values)):
             share = variance * values.numel() / power / len(self._round.microbatches)
-        self._add(message.flow, values.numel(), len(message.payload), share)
+        count = values.numel()
+        self._add(Coded(*message.flow, count, len(message.payload), share, count * 4.0**-bits))
 
     def on_gradient(self, which: Pass, gradient: torch.Tensor) -> None:
         """The gradient, of the mean loss, for activations that this node sent."""
         if variance := self._variances.pop((which.segment, which.microbatch)):
             nats = variance / 2 * _square(gradient) * self._round.target_tokens
-            self._add(Flow(which.segment, False), 0, 0, nats)
+            self._add(Coded(which.segment, False, noise=nats))
 
-    def _add(self, flow: Flow, values: int, size: int, noise: float) -> None:
-        old = self._coded.get(flow) or Coded(*flow)
-        self._coded[flow] = old.plus(values, size, noise)
+    def _add(self, coded: Coded) -> None:
+        self._coded[coded.flow] = self._coded.get(coded.flow, Coded(*coded.flow)) + coded
 
 
 def _square(tensor: torch.Tensor) -> float:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
-from hecopipe import codec
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
 from hecopipe.model.loss import head_loss
@@ -15,10 +14,8 @@ from hecopipe.pipeline.order import Pass
 from hecopipe.plan import Flow, Plan
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
+from hecopipe.training.coding import FlowCoder
 from hecopipe.training.noise import NoiseMeter
-
-# Held-out loss describes the model, not the codec: at this rate they agree to about 1e-4 nats.
-_EVALUATION_BITS = 8.0
 
 
 class RoundPasses:
@@ -29,10 +26,10 @@ class RoundPasses:
         spec: TrainSpec,
         device: torch.device,
         work: Round,
-        advised_bits: Mapping[Flow, float],
+        coder: FlowCoder,
     ) -> None:
         self._model, self._plan, self._spec, self._device = model, plan, spec, device
-        self._round, self._advised_bits = work, advised_bits
+        self._round, self._coder = work, coder
         trains = work.trains
         self._precision = (
             Precision.for_training(device, spec) if trains else Precision(device, False)
@@ -44,16 +41,21 @@ class RoundPasses:
 
     def run(self, which: Pass, payload: bytes | None) -> Tensor | None:
         """Run a pass on what arrived for it, and return what the neighbour needs."""
-        received = None if payload is None else codec.decode(payload, self._device)
-        with torch.set_grad_enabled(self._round.trains):
-            result = (self._backward if which.backward else self._forward)(which, received)
+        work, backward = self._round, which.backward
+        inflow = Flow(which.segment if backward else which.segment - 1, backward)
+        received = None if payload is None else self._coder.decode(payload, inflow)
+        with torch.set_grad_enabled(work.trains):
+            result = (self._backward if backward else self._forward)(which, received)
         if result is None:
             return None
-        neighbour = which.segment + (-1 if which.backward else 1)
-        encoded = self._encode(result, which)
-        message = Tensor(self._round.index, neighbour, which.microbatch, which.backward, encoded)
-        if self._round.trains:
-            self.noise.on_encoded(result, message)
+        neighbour = which.segment + (-1 if backward else 1)
+        blank = Tensor(work.index, neighbour, which.microbatch, backward, b"")
+        if not work.trains:
+            return replace(blank, payload=self._coder.encode_for_evaluation(result))
+        seed = derive_seed(self._spec.seed, "dither", work.step, *which)
+        encoded, bits = self._coder.encode(result, blank.flow, seed)
+        message = replace(blank, payload=encoded)
+        self.noise.on_encoded(result, message, bits)
         return message
 
     def _forward(self, which: Pass, received: torch.Tensor | None) -> torch.Tensor | None:
@@ -89,16 +91,6 @@ class RoundPasses:
         if output.requires_grad:  # not so for a frozen embedding alone
             output.backward(gradient.to(output.dtype))
         return inputs.grad
-
-    def _encode(self, tensor: torch.Tensor, which: Pass) -> bytes:
-        spec, work = self._spec, self._round
-        if not work.trains:
-            exact = spec.codec == "fp32"
-            return codec.encode(tensor, "fp32" if exact else "adaptive", bits=_EVALUATION_BITS)
-        flow = Flow(which.segment - which.backward, which.backward)
-        bits = self._advised_bits.get(flow) or spec.target_bits(backward=which.backward)
-        seed = derive_seed(spec.seed, "dither", work.step, *which) if which.backward else None
-        return codec.encode(tensor, spec.codec, bits=bits, dither_seed=seed)
 
     def _set_dropout(self, on: bool) -> None:
         for path, module in self._model.model.named_modules():

@@ -35,6 +35,7 @@ from hecopipe.plan import Flow, Plan
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
 from hecopipe.training import tied
+from hecopipe.training.coding import FlowCoder
 from hecopipe.training.optimizer import StageOptimizer
 from hecopipe.training.passes import RoundPasses
 
@@ -65,9 +66,8 @@ class Stage:
         send: Send,
         advised_bits: Mapping[Flow, float],
     ) -> None:
-        """Another thread may change `advised_bits` at any time."""
         self._plan, self._node, self._spec, self._device = plan, node, spec, device
-        self._send, self._advised_bits = send, advised_bits
+        self._send, self._coder = send, FlowCoder(spec, device, advised_bits)
         model = load_segments(folder, config, anatomy, plan.segments_of(node), device)
         if not spec.full:
             add_lora(model, anatomy, spec)
@@ -154,7 +154,7 @@ class Stage:
                 yield False
             work = arrived.round
             passes = RoundPasses(
-                self.model, self._plan, self._spec, self._device, work, self._advised_bits
+                self.model, self._plan, self._spec, self._device, work, self._coder
             )
             yield from self._run_passes(work, passes, arrived)
             report = Report(work.index, passes.loss_sum, coded=passes.noise.coded)

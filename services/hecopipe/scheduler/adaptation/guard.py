@@ -24,7 +24,7 @@ def damage(coded: Coded) -> float:
     """In nats."""
     if coded.backward or not coded.noise:
         return _GRADIENT_NATS * coded.noise
-    return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * math.pow(4, -coded.bits)
+    return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * coded.coarseness / coded.values
 
 
 class Guard:
@@ -33,15 +33,15 @@ class Guard:
     def __init__(self, spec: TrainSpec, flows: Iterable[Flow]) -> None:
         self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
         self._share = spec.tolerated_nats / max(1, len(self.floors))
-        self._free = {f for f in self.floors if not spec.fixed_bits(backward=f.backward)}
+        self.fixed = {flow for flow in self.floors if spec.fixed_bits(backward=flow.backward)}
         self._measured: set[Flow] = set()
 
     def observe(self, coded: Coded) -> None:
         flow, nats = coded.flow, damage(coded)
-        if flow not in self._free or not 0 < nats < math.inf:
+        if flow in self.fixed or not 0 < nats < math.inf:
             return
         # One more bit halves the step, and quarters the noise.
-        needed = coded.bits + math.log2(nats / self._share) / 2
+        needed = coded.precision_bits + math.log2(nats / self._share) / 2
         least = _LEAST_GRADIENT_BITS if flow.backward else _LEAST_ACTIVATION_BITS
         change = min(max(needed, least), MOST_BITS) - self.floors[flow]
         if flow in self._measured:

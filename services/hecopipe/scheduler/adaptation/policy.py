@@ -14,11 +14,17 @@ from dataclasses import dataclass
 
 from hecopipe.pipeline.messages import FlowQueue
 from hecopipe.plan import Flow
-from hecopipe.spec import MOST_BITS
+from hecopipe.spec import MOST_BITS, UNCODED_BITS
 
+# Timers, jitter and waking up take this long, and fewer bits would not shorten them.
+UNAVOIDABLE_S = 0.006
 # Between the outer two nothing changes.
 _LOW, _TARGET, _HIGH = 0.3, 0.5, 0.75
+# Above this the channel is hardly ever idle, and a spare symbol delays more than it saves.
+_FULL = 2.0
 _MOST_GROWTH = 1.4
+# Going uncoded doubles the bytes at once, so it needs a wide margin and is not soon tried again.
+_IDLE, _UNCODED_CALM_S = 0.15, 10.0
 _CALM_S = 1.5
 # A flow that takes less of the budget than this keeps its bits, however slow the others are.
 _NEGLIGIBLE = 0.02
@@ -35,14 +41,17 @@ SPARE = "the links have room to spare: near-lossless"
 class Decision:
     bits: dict[Flow, float]
     reason: str
+    channel_is_full: bool = False
 
 
 class Policy:
     def __init__(self, values_per_message: int, fixed: Container[Flow] = ()) -> None:
-        self._bytes_per_bit, self._fixed = values_per_message / 8, fixed
+        self._most_bytes, self._fixed = values_per_message * MOST_BITS / 8, fixed
         self._wait_per_bit_s: dict[Flow, float] = {}
+        self._longest_wait_s: dict[Flow, float] = {}  # what `_most_bytes` would take, at worst
         self._headroom_bits = 0.0  # above each floor: the same for all, which does least damage
-        self._pressed_at = -math.inf
+        self._pressure, self._is_uncoded = 0.0, False
+        self._pressed_at = self._coded_since = -math.inf
 
     def decide(
         self,
@@ -54,24 +63,43 @@ class Policy:
         """Call each pulse with the newest queues, and the slowest stage's time per microbatch."""
         heard = [queue for queue in queues if queue.flow in floors]
         for queue in heard:
-            self._hear(queue, _MOST_PRESSURE * compute_s / floors[queue.flow])
-        bits = self._bits(floors, compute_s)
+            self._hear(queue, floors[queue.flow], compute_s)
         if heard:
-            waits = (per_bit_s * bits[flow] for flow, per_bit_s in self._wait_per_bit_s.items())
-            scale = self._scale(now, sum(waits) / compute_s)
-            headroom = self._headroom_bits + (scale - 1) * sum(bits.values()) / len(bits)
-            self._headroom_bits = min(max(headroom, 0.0), MOST_BITS - min(floors.values()))
-            bits = self._bits(floors, compute_s)
+            self._steer(now, floors, compute_s)
+        bits = self._bits(floors, compute_s)
         if not self._headroom_bits and self._is_pressed(now):
-            return Decision(bits, AT_FLOOR)
-        is_spare = all(each >= MOST_BITS for flow, each in bits.items() if flow not in self._fixed)
-        return Decision(bits, SPARE if is_spare else MATCHING)
+            return Decision(bits, AT_FLOOR, self._pressure > _FULL)
+        if not self._is_spare(bits):
+            return Decision(bits, MATCHING)
+        if self._is_uncoded:
+            bits |= {flow: UNCODED_BITS for flow in bits if flow not in self._fixed}
+        return Decision(bits, SPARE)
 
-    def _hear(self, queue: FlowQueue, most_s: float) -> None:
+    def _hear(self, queue: FlowQueue, floor_bits: float, compute_s: float) -> None:
         """The inverse of the flow's delivery rate, with queueing, sharing and repair in it."""
-        news = min(queue.wait_s * self._bytes_per_bit / max(1, queue.message_bytes), most_s)
-        known = self._wait_per_bit_s.get(queue.flow, news)
-        self._wait_per_bit_s[queue.flow] = known + _NEWS_WEIGHT * (news - known)
+        per_bit_s = max(0.0, queue.wait_s - UNAVOIDABLE_S) / max(queue.bits, floor_bits)
+        longest_s = queue.wait_s * self._most_bytes / max(1, queue.message_bytes)
+        for known, news in (
+            (self._wait_per_bit_s, min(per_bit_s, _MOST_PRESSURE * compute_s / floor_bits)),
+            (self._longest_wait_s, min(longest_s, _MOST_PRESSURE * compute_s + UNAVOIDABLE_S)),
+        ):
+            old = known.get(queue.flow, news)
+            known[queue.flow] = old + _NEWS_WEIGHT * (news - old)
+
+    def _steer(self, now: float, floors: Mapping[Flow, float], compute_s: float) -> None:
+        bits = self._bits(floors, compute_s)
+        pressure = sum(s * bits[flow] for flow, s in self._wait_per_bit_s.items()) / compute_s
+        self._pressure = pressure
+        if self._is_uncoded and pressure * UNCODED_BITS / MOST_BITS > _HIGH:
+            self._is_uncoded, self._coded_since = False, now
+        elif pressure < _IDLE and now - self._coded_since > _UNCODED_CALM_S:
+            self._is_uncoded = self._is_spare(bits)
+        change = (self._scale(now, pressure) - 1) * sum(bits.values()) / len(bits)
+        most = MOST_BITS - min(floors.values())
+        self._headroom_bits = min(max(self._headroom_bits + change, 0.0), most)
+
+    def _is_spare(self, bits: Mapping[Flow, float]) -> bool:
+        return all(each >= MOST_BITS for flow, each in bits.items() if flow not in self._fixed)
 
     def _scale(self, now: float, pressure: float) -> float:
         if pressure > _HIGH:
@@ -86,10 +114,8 @@ class Policy:
 
     def _bits(self, floors: Mapping[Flow, float], compute_s: float) -> dict[Flow, float]:
         def of(flow: Flow) -> float:
-            per_bit_s = self._wait_per_bit_s.get(flow, math.inf)
-            is_negligible = per_bit_s * MOST_BITS <= _NEGLIGIBLE * compute_s
-            return (
-                MOST_BITS if is_negligible else min(floors[flow] + self._headroom_bits, MOST_BITS)
-            )
+            if self._longest_wait_s.get(flow, math.inf) <= _NEGLIGIBLE * compute_s + UNAVOIDABLE_S:
+                return MOST_BITS
+            return min(floors[flow] + self._headroom_bits, MOST_BITS)
 
         return {flow: floors[flow] if flow in self._fixed else of(flow) for flow in floors}

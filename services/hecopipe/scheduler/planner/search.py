@@ -81,10 +81,10 @@ def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:
 
 
 def _microbatch_counts(rows: int, stages: int) -> list[int]:
-    """Those that split the batch about evenly, up to one row each."""
+    """Those that split the batch about evenly, from one per stage up to one row each."""
     doubling = (1 << power for power in range(rows.bit_length()))
     divisors = (n for n in range(1, _MOST_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
-    return sorted({*doubling, *divisors, rows})
+    return sorted(n for n in {*doubling, *divisors, rows} if n >= min(stages, rows))
 
 
 def _too_large(problem: Problem, plan: Plan) -> HecopipeError:

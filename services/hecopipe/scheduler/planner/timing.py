@@ -10,8 +10,9 @@ from hecopipe.plan import Plan
 from hecopipe.scheduler.planner.problem import Problem
 
 _FORWARD_SHARE = 0.4
-# Coding a tensor, and waking the threads at both ends of its link, whatever its size.
-_MESSAGE_S = 0.004
+# Coding a tensor, waking the threads at both ends of its link, and warming the caches again,
+# whatever its size.
+_MESSAGE_S = 0.008
 
 
 def step_seconds(problem: Problem, plan: Plan) -> float:

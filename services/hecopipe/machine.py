@@ -1,4 +1,4 @@
-"""The machine that a node runs on, which other nodes may share."""
+"""The machine that a process runs on, which nodes may share."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import os
 import socket
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+@cache
 def identity() -> str:
     """The same in all of a machine's containers."""
     boot = Path("/proc/sys/kernel/random/boot_id")

@@ -1,0 +1,73 @@
+"""Following the few directions in which a flow's rows mostly lie, and what knowing them saves.
+
+Rows are in units of the quantizer's step.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+_MOST_DIRECTIONS, _LEAST_COLUMNS, _MOST_COLUMNS = 256, 32, 1 << 15
+_KEPT_ROWS_PER_COLUMN, _MOST_KEPT_VALUES = 4, 1 << 22
+_LARGEST_ROW = 2.0  # times the median one
+
+
+def most_directions(columns: int) -> int:
+    """More would cost more arithmetic than the bytes that they save are worth."""
+    return min(columns // 4, _MOST_DIRECTIONS) if _LEAST_COLUMNS <= columns <= _MOST_COLUMNS else 0
+
+
+def tamed(rows: torch.Tensor) -> torch.Tensor:
+    """A few tokens are thousands of times the others' size, and cost hardly more bits."""
+    norms = rows.norm(dim=1, keepdim=True).clamp_min_(1e-6)
+    return rows.mul(norms.clamp_max(_LARGEST_ROW * norms.median().clamp_min(1.0)) / norms)
+
+
+class Subspace:
+    """Orthogonal iteration on the latest rows, so no (columns, columns) matrix is ever made."""
+
+    def __init__(self) -> None:
+        self._recent: list[torch.Tensor] = []
+        self._directions: torch.Tensor | None = None
+
+    def add(self, rows: torch.Tensor) -> None:
+        self._recent.append(rows)
+        columns = rows.shape[1]
+        enough = min(_KEPT_ROWS_PER_COLUMN * columns, _MOST_KEPT_VALUES // columns)
+        while sum(map(len, self._recent[1:])) > enough:
+            del self._recent[0]
+
+    def directions(self) -> torch.Tensor:
+        """Orthonormal columns, the strongest first."""
+        rows, directions, rounds = torch.cat(self._recent), self._directions, 1
+        if directions is None:
+            shape, generator = (rows.shape[1], most_directions(rows.shape[1])), torch.Generator()
+            directions, rounds = torch.randn(shape, generator=generator).to(rows.device), 3
+        for _ in range(rounds):
+            # The second term keeps old directions where the rows are too few to say.
+            directions = torch.linalg.qr(rows.T @ (rows @ directions) + directions)[0]
+        self._directions = directions
+        return directions
+
+
+class Forecast(NamedTuple):
+    bits_per_row: torch.Tensor  # with none of the directions, with the first, the first two...
+    strengths: torch.Tensor  # each one's variance, over that of a column that is left
+
+
+def forecast(rows: torch.Tensor, directions: torch.Tensor) -> Forecast:
+    squares = torch.nn.functional.pad((rows @ directions).square_(), (1, 0))
+    powers = squares.mean(dim=0)
+    others = rows.shape[1] - torch.arange(len(powers), device=rows.device)
+    left = rows.square().sum(dim=1, keepdim=True) - squares.cumsum(dim=1)
+    left = left.clamp_min_(0).div_(others)
+    bits_per_row = others * _bits(left).mean(dim=0) + _bits(powers).cumsum(dim=0)
+    return Forecast(bits_per_row, powers[1:] / (left[:, -1].mean() + 1 / 17))
+
+
+def _bits(variance: torch.Tensor) -> torch.Tensor:
+    """About the entropy of a rounded Gaussian."""
+    return torch.log1p(2 * math.pi * math.e * variance) / math.log(4)

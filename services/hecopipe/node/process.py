@@ -1,0 +1,35 @@
+"""Settings of the operating system and the C library that suit a process that trains."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_COMPUTE_NICENESS = 5
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each pass would fault all its tensors in again."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def give_memory_back() -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def yield_to_the_network() -> None:
+    """For the compute thread: where cores are few, a packet should not wait for its time slice."""
+    if sys.platform == "linux":  # elsewhere a priority is the whole process's
+        thread = threading.get_native_id()
+        with suppress(OSError):
+            niceness = os.getpriority(os.PRIO_PROCESS, thread) + _COMPUTE_NICENESS
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
