@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from hecopipe.bench.baselines import Ranks
 from hecopipe.bench.matrix import Runner
+from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run, Store
 from hecopipe.bench.suite import choose_matrix
 from hecopipe.bench.tables import Tables
@@ -49,7 +49,7 @@ def test_stored_runs_are_not_run_again_and_make_the_tables(tmp_path):
     assert not begun
     tables = Tables(matrix, store)
     assert "| HeCoPipe | 2,048 |" in tables.markdown()
-    assert "| torch pipelining, BBR | 8.00 |" in tables.markdown()
+    assert "| torch pipelining, BBR | 8.0 |" in tables.markdown()
     tables.write_plots(tmp_path)
     assert "torch pipelining, BBR" in (tmp_path / "stable.svg").read_text()
 
@@ -61,7 +61,6 @@ def test_bad_options_are_refused(text_file):
 
 
 def started(ranks):
-    ranks.wait_until_ready()
     ranks.start()
     return ranks
 

@@ -43,9 +43,10 @@ class Airlink:
         """`tcp` is the hosts' default congestion control."""
         check_available()
         self.network: Network[tuple[int, bytes]] = Network(scenario, seed)
-        self._names = [f"hecopipe-{os.getpid()}-{id(self):x}-{host}" for host in range(hosts)]
+        self.namespaces = [f"hecopipe-{os.getpid()}-{id(self):x}-{host}" for host in range(hosts)]
         with ExitStack() as stack:
-            self._devices = [_add_host(stack, name, i, tcp) for i, name in enumerate(self._names)]
+            hosts_by_name = zip(self.namespaces, range(hosts), strict=True)
+            self._devices = [_add_host(stack, name, host, tcp) for name, host in hosts_by_name]
             self._cleanup = stack.pop_all()
 
     def close(self) -> None:
@@ -53,7 +54,7 @@ class Airlink:
 
     def launcher(self, host: int) -> list[str]:
         """What to put before a command to run it on a host."""
-        return ["ip", "netns", "exec", self._names[host]]
+        return ["ip", "netns", "exec", self.namespaces[host]]
 
     def _deliver(self, now: float) -> None:
         for (target, packet), arrived in self.network.advance(now):
@@ -82,7 +83,7 @@ def forward(airs: Sequence[Airlink], until: Callable[[], bool], ask_every_s: flo
             ask_at = now + ask_every_s
         for air in airs:
             air._deliver(now)
-        due = min(ask_at, *(air.network.next_event_at() for air in airs))
+        due = min([ask_at, *(air.network.next_event_at() for air in airs)])
         for device in select.select(owners, [], [], max(0.0, due - time.monotonic()))[0]:
             owners[device]._read(device)
 
@@ -103,10 +104,15 @@ def _add_host(stack: ExitStack, name: str, host: int, tcp: str) -> int:
     return device
 
 
-def _open_device(namespace: str) -> int:
+def enter_namespace(namespace: str) -> None:
+    """For the calling thread, and those that it starts."""
     with Path("/run/netns", namespace).open() as handle:
         if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
+
+
+def _open_device(namespace: str) -> int:
+    enter_namespace(namespace)
     device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", b"air0", _TUN_WITHOUT_HEADER))
     return device

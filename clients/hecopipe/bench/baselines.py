@@ -1,157 +1,112 @@
-"""Starting a baseline's ranks, and reading what they did."""
+"""Timing baselines, several at once. Each has a channel of its own, and waits for it nearly all
+the time, so they can share the processor while most of it stays idle."""
 
 from __future__ import annotations
 
-import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 
-from hecopipe.bench.airlink import Airlink, forward, host_address
-from hecopipe.bench.rank import Rank
+from hecopipe.bench.airlink import Airlink, forward
+from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run
-from hecopipe.bench.workloads import STAGES, WORKLOADS, Materials
+from hecopipe.bench.workloads import LEAST_STEPS, STAGES, Workload
 from hecopipe.client.plots import Timeline
 from hecopipe.emulator.scenario import Scenario
-from hecopipe.errors import HecopipeError
+
+_MOST_LOAD = 0.4
+# More than cubic has been seen to carry at 5% loss, over all six flows.
+_LOSSY_CUBIC_MBIT = 3.5
 
 
-class Ranks:
-    """One baseline's processes: on the hosts of `air`, or else on loopback."""
+@dataclass(frozen=True)
+class Trial:
+    module: str
+    tcp: str
+    scenario: Scenario
+    least_s: float
+    seed: int
+    on_done: Callable[[Run], object]
 
-    def __init__(self, stack: ExitStack, module: str, air: Airlink | None, **orders: Any) -> None:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        hosts = [host_address(host) if air else "127.0.0.1" for host in range(STAGES)]
-        self._ranks = [
-            Rank(number=n, scratch=scratch, hosts=hosts, **orders) for n in range(STAGES)
-        ]
-        self._log = stack.enter_context((scratch / "log").open("w+"))
-        self._processes = [
-            subprocess.Popen(
-                [
-                    *(air.launcher(rank.number) if air else []),
-                    *(sys.executable, "-m", f"hecopipe.bench.{module}", rank.model_dump_json()),
-                ],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "air0" if air else "lo"},
-            )
-            for rank in self._ranks
-        ]
-        self._is_stopped = False
-        stack.callback(self.stop)
+    @property
+    def most_mbit(self) -> float:
+        mbit = self.scenario.rate.mean_mbit
+        is_lossy_cubic = self.tcp == "cubic" and self.scenario.loss >= 0.05
+        return min(mbit, _LOSSY_CUBIC_MBIT) if is_lossy_cubic else mbit
 
-    def wait_until_ready(self) -> None:
-        for process in self._processes:
-            if process.stdout and not process.stdout.readline():
-                process.wait()
-                self._check()
+
+class _Running:
+    def __init__(self, trial: Trial, outer: ExitStack, orders: dict[str, Any]) -> None:
+        self.trial, self.stack, self._zero = trial, outer.enter_context(ExitStack()), 0.0
+        air = Airlink(trial.scenario, STAGES, trial.tcp, trial.seed)
+        self.air = self.stack.enter_context(closing(air))
+        self._ranks = Ranks(self.stack, trial.module, air, seed=trial.seed, **orders)
 
     def start(self) -> None:
-        for process in self._processes:
-            assert process.stdin is not None
-            os.write(process.stdin.fileno(), b"\n")
+        self._zero = time.monotonic()
+        self.air.network.begin(self._zero)
+        self._ranks.start()
 
-    def send_signal(self, number: int) -> None:
-        for process in self._processes:
-            process.send_signal(number)
+    def is_done(self) -> bool:
+        """Whole loops of the trace, and as many steps as an asynchronous pipeline has in flight."""
+        ends, period_s = self._ranks.step_ends(), self.trial.scenario.rate.period_s
+        steps = STAGES if self.trial.module == "ftpipehd" else LEAST_STEPS
+        if len(ends) <= steps:
+            return False
+        whole_s = (ends[-1] - ends[0]) // period_s * period_s
+        return whole_s >= max(self.trial.least_s, ends[steps] - ends[0])
 
-    def stop(self) -> None:
-        if not self._is_stopped:
-            self._is_stopped = True
-            self.send_signal(signal.SIGKILL)
-            for process in self._processes:
-                process.communicate()
-
-    def events(self, kind: str, ranks: slice = slice(None)) -> list[dict[str, float]]:
-        self._check()
-        files = (rank.events for rank in self._ranks[ranks] if rank.events.exists())
-        lines = (line for file in files for line in file.read_text().split("\n")[:-1])
-        return sorted((e for e in map(json.loads, lines) if kind in e), key=lambda e: e["at"])
-
-    def step_ends(self) -> list[float]:
-        """At the first stage, which ends a step last."""
-        return [event["at"] for event in self.events("step", slice(1))]
-
-    def wait_for(self, kind: str, value: int) -> list[dict[str, float]]:
-        """The events of a kind, once one has that value. For loopback: it forwards no packets."""
-        while not any(each[kind] >= value for each in self.events(kind)):
-            time.sleep(0.5)
-        return self.events(kind)
-
-    def _check(self) -> None:
-        if not self._is_stopped and any(each.poll() is not None for each in self._processes):
-            self._log.seek(0)
-            raise HecopipeError(f"a baseline failed:\n{self._log.read()[-3000:]}")
+    def result(self, tokens_per_step: int) -> Run:
+        ends = np.array(self._ranks.step_ends())
+        edges, queued = np.append(self._zero, ends), self._ranks.events("queued")
+        queue_bytes, queue_messages = (_mean_queue(queued, edges, f) for f in (float, np.sign))
+        timeline = Timeline(
+            (ends - self._zero).tolist(), [tokens_per_step] * len(ends), queue_bytes
+        )
+        return Run(timeline, queue_messages)
 
 
-def run_side_by_side(
-    systems: Sequence[tuple[str, str]],
-    scenario: Scenario,
-    least_s: float,
-    workload: str,
-    materials: Materials,
-    split: list[int],
-    seed: int,
-) -> list[Run]:
-    """Each (module, TCP) on a channel of its own. They wait for their links nearly all the time,
-    so they can share the processor."""
-    orders = {"workload": workload, "materials": materials.folder, "split": split, "seed": seed}
-    with ExitStack() as stack:
-        airs = [
-            stack.enter_context(closing(Airlink(scenario, STAGES, tcp, seed))) for _, tcp in systems
-        ]
-        groups = [
-            Ranks(stack, module, air, **orders)
-            for (module, _), air in zip(systems, airs, strict=True)
-        ]
-        for group in groups:
-            group.wait_until_ready()
-        zero = time.monotonic()
-        for group, air in zip(groups, airs, strict=True):
-            air.network.begin(zero)
-            group.start()
+def run_trials(
+    trials: Sequence[Trial], workload: Workload, free_tokens_per_s: float, /, **orders: Any
+) -> None:
+    """`free_tokens_per_s` is what the processor does with no link in the way."""
+    most_mbit = _MOST_LOAD * free_tokens_per_s * workload.bits_per_token(32, 32) / 1e6
+    most_at_once = psutil.virtual_memory().available // workload.baseline_bytes
+    waiting = sorted(trials, key=lambda trial: trial.most_mbit)  # the longest first
+    running: list[_Running] = []
+    starting: Future[_Running] | None = None
 
-        def all_are_done() -> bool:
-            done = [g for g in groups if _is_enough(g.step_ends(), least_s, scenario.rate.period_s)]
-            for group in done:
-                group.stop()
-            return len(done) == len(groups)
+    def has_room() -> bool:
+        mbit = waiting[0].most_mbit + sum(each.trial.most_mbit for each in running)
+        return not running or (mbit <= most_mbit and len(running) < most_at_once)
 
-        forward(airs, all_are_done, ask_every_s=1.0)
-        return [_as_run(group, zero, WORKLOADS[workload].tokens_per_step) for group in groups]
+    def has_news() -> bool:
+        return bool(starting and starting.done()) or any(each.is_done() for each in running)
+
+    # Namespaces and processes come and go on another thread, so that no packet waits for them.
+    with ExitStack() as stack, ThreadPoolExecutor(1) as helper:
+        while waiting or running or starting:
+            if waiting and not starting and has_room():
+                starting = helper.submit(_Running, waiting.pop(0), stack, orders)
+            forward([each.air for each in running], has_news, ask_every_s=0.5)
+            for each in [each for each in running if each.is_done()]:
+                running.remove(each)
+                each.trial.on_done(each.result(workload.tokens_per_step))
+                helper.submit(each.stack.close)
+            if starting and starting.done():
+                running.append(starting.result())
+                running[-1].start()
+                starting = None
 
 
-def _is_enough(ends: Sequence[float], least_s: float, period_s: float) -> bool:
-    """Whole loops of the trace, with as many steps as an asynchronous pipeline has in flight."""
-    if len(ends) <= STAGES:
-        return False
-    whole_s = (ends[-1] - ends[0]) // period_s * period_s
-    return whole_s >= max(least_s, ends[STAGES] - ends[0])
-
-
-def _as_run(group: Ranks, zero: float, tokens_per_step: int) -> Run:
-    ends = np.array(group.step_ends())
-    queue_bytes, queue_messages = (
-        _mean_queue(group, np.append(zero, ends), f) for f in (float, np.sign)
-    )
-    timeline = Timeline((ends - zero).tolist(), [tokens_per_step] * len(ends), queue_bytes)
-    return Run(timeline, queue_messages)
-
-
-def _mean_queue(group: Ranks, edges: Any, weigh: Any) -> list[float]:
+def _mean_queue(events: Sequence[dict[str, float]], edges: Any, weigh: Any) -> list[float]:
     """Between each two edges, on the mean link."""
-    events = group.events("queued")
     if not events:
         return []
     times = np.array([each["at"] for each in events])

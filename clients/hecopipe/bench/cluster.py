@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.bench.airlink import Airlink, forward, host_address
-from hecopipe.bench.workloads import STAGES
+from hecopipe.bench.workloads import LEAST_STEPS, STAGES
 from hecopipe.client.local import Service
 from hecopipe.emulator.network import Network
 from hecopipe.emulator.rate import Rate
@@ -21,6 +22,7 @@ from hecopipe.emulator.scenario import SCENARIOS, Scenario
 from hecopipe.errors import HecopipeError
 
 UNCONSTRAINED = replace(SCENARIOS["stable"], rate=Rate.constant(10_000), delay_ms=0, jitter_ms=0)
+_COLLECTING = "collecting the trained weights"
 _SCHEDULER_HOST = STAGES
 _SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
 
@@ -43,9 +45,10 @@ class Cluster:
             stack.callback(service.stop)
             service.read_address()
 
-    def train(self, scenario: Scenario, seed: int, *options: str) -> Path:
+    def train(self, scenario: Scenario, seed: int, *options: str, for_s: float = 0) -> Path:
         """Returns the run's folder, which the next run replaces. The scenario's clock starts with
-        the first step, and after the last the channel is free."""
+        the first step, and after the last the channel is free. With `for_s`, the run is stopped
+        once that time and three steps have passed since the end of its first."""
         air, out, log = self._air, self._folder / "run", self._folder / "client.log"
         shutil.rmtree(out, ignore_errors=True)
         air.network = Network(scenario, seed)
@@ -57,23 +60,33 @@ class Cluster:
         with log.open("w") as file:
             client = subprocess.Popen(command, stdout=file, stderr=file)
 
-        def until(line: str) -> None:
-            forward([air], lambda: client.poll() is not None or line in log.read_text().split("\n"))
+        def has_said(line: str) -> bool:
+            return client.poll() is not None or line in log.read_text().split("\n")
+
+        def has_lasted() -> bool:
+            ends = [line["seconds"] for line in read_metrics(out)] if for_s else []
+            return len(ends) > LEAST_STEPS and ends[-1] - ends[0] >= for_s
 
         try:
-            until("training")
+            forward([air], lambda: has_said("training"))
             air.network.begin(time.monotonic())
-            until("collecting the trained weights")
+            forward([air], lambda: has_said(_COLLECTING) or has_lasted(), ask_every_s=0.5)
+            if is_cut_short := not has_said(_COLLECTING):
+                client.send_signal(signal.SIGINT)
             air.network = Network(UNCONSTRAINED, seed)
             forward([air], lambda: client.poll() is not None)
         finally:
             client.kill()
-        if client.wait():
+        if client.wait() and not is_cut_short:
             raise HecopipeError(f"a benchmark run failed:\n{log.read_text()[-3000:]}")
         return out
 
 
-def read_run(out: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Its summary and its metrics."""
-    lines = (out / "metrics.jsonl").read_text().splitlines()
-    return json.loads((out / "summary.json").read_text()), list(map(json.loads, lines))
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    path = out / "metrics.jsonl"
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def read_summary(out: Path) -> dict[str, Any]:
+    summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
+    return summary

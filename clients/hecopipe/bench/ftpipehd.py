@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import socket
 import struct
-import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from hecopipe import codec
-from hecopipe.bench.rank import Rank, wait_for_start
+from hecopipe.bench.rank import Rank
 from hecopipe.bench.workloads import Materials
 from hecopipe.model.anatomy import study, tiny_model
 from hecopipe.model.config import parse_config
@@ -91,10 +91,14 @@ class _Stage:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._part = rank, _Part(rank)
         self._optimizer = StageOptimizer(self._part, rank.spec)
+        self._next: _Neighbour | None = None
+        self._previous: _Neighbour | None = None
         self._stashed: deque[tuple[dict[str, Any], torch.Tensor, torch.Tensor]] = deque()
         self._server = socket.create_server((rank.hosts[rank.number], 0))
         (rank.scratch / f"port-{rank.number}").write_text(str(self._server.getsockname()[1]))
-        wait_for_start()
+
+    def connect(self) -> None:
+        rank = self._rank
         self._next = None if rank.is_last else _Neighbour(self._call_next(), rank)
         self._previous = _Neighbour(self._server.accept()[0], rank) if rank.number else None
 
@@ -149,15 +153,13 @@ class _Stage:
         return socket.create_connection((rank.hosts[rank.number + 1], port))
 
 
-def main(rank: Rank) -> None:
+def main(rank: Rank, wait_for_start: Callable[[], None]) -> None:
     torch.set_num_threads(1)
     stage = _Stage(rank)
+    wait_for_start()
+    stage.connect()
     steps, every = (rank.spec.steps or 0, rank.eval_every) if rank.eval_every else (_NO_END,) * 2
     for done in range(0, steps, every):
         stage.train(range(done + 1, min(done + every, steps) + 1))
         stage.evaluate(min(done + every, steps))
     threading.Event().wait()  # its last tensors may still be on their way
-
-
-if __name__ == "__main__":
-    main(Rank.model_validate_json(sys.argv[1]))

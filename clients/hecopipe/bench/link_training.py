@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from hecopipe.bench.cluster import UNCONSTRAINED, Cluster, read_run
+from hecopipe.bench.cluster import UNCONSTRAINED, Cluster, read_summary
 from hecopipe.bench.runs import print_header, print_row
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.emulator.scenario import SCENARIOS, Scenario
@@ -31,7 +31,7 @@ def main(data: Path, steps: int = 4, only: str = "") -> None:
                 f"--carrier={carrier}",
             )  # fmt: skip
             shards = sorted((out / "model").glob("*.safetensors"))
-            return read_run(out)[0]["tokens_per_s"], [shard.read_bytes() for shard in shards]
+            return read_summary(out)["tokens_per_s"], [shard.read_bytes() for shard in shards]
 
         _, undisturbed = train(UNCONSTRAINED, "grpc")
         print_header("Scenario", "Carrier", "Tokens/s", "Share of the mean rate", "Weights")

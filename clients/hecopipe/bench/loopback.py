@@ -15,7 +15,7 @@ from pathlib import Path
 
 import typer
 
-from hecopipe.bench.baselines import Ranks
+from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.runs import print_header, print_row, run_training, start_cluster
 from hecopipe.bench.workloads import STAGES, WORKLOADS, Materials
 
@@ -58,7 +58,6 @@ def _ours(materials: Materials, steps: int, *options: str) -> float:
 def _peer(stack: ExitStack, materials: Materials, steps: int, count: int) -> Callable[[], float]:
     orders = {"materials": materials.folder, "split": [1] * STAGES, "microbatches": count}
     ranks = Ranks(stack, "peer", None, workload="mini", **orders)
-    ranks.wait_until_ready()
     ranks.start()
     ranks.wait_for("step", 1)
     ranks.send_signal(signal.SIGSTOP)

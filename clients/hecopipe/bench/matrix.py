@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
-from hecopipe.bench import baselines
-from hecopipe.bench.cluster import UNCONSTRAINED, Cluster, read_run
+from hecopipe.bench.baselines import Trial, run_trials
+from hecopipe.bench.cluster import UNCONSTRAINED, Cluster, read_metrics, read_summary
+from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run, Store
-from hecopipe.bench.systems import BASELINES, FIXED, INT8, OF_PRODUCT, OURS
+from hecopipe.bench.runs import rate_options
+from hecopipe.bench.systems import ABLATIONS, BASELINES, FIXED, OF_PRODUCT, OURS
 from hecopipe.bench.workloads import WORKLOADS, Materials, Workload
 from hecopipe.client.plots import Timeline
 from hecopipe.emulator.scenario import Scenario
@@ -20,7 +23,7 @@ HEADLINE = "mobility-loss"
 # Names in the store, for the runs that no scenario touches.
 FREE, LOSSLESS, ASYNCHRONOUS, CURVE = "unconstrained", "lossless", "asynchronous", "curve"
 FIXED_RATES = ((2.0, 1.2), (2.4, 1.6), (2.8, 1.8), (3.2, 2.0), (3.6, 2.2), (4.4, 3.0))
-_FREE_STEPS = 20
+_ENDLESS_STEPS = 100_000
 _CURVE_POINTS = 10
 _LOOP_S = 20.0  # for a channel whose rate is constant
 
@@ -38,8 +41,21 @@ class Matrix:
     def workload(self) -> Workload:
         return WORKLOADS[self.workload_name]
 
-    def seeds(self, scenario: str) -> range:
-        return range(self.headline_seeds if scenario == HEADLINE else 1)
+    def seeds(self, scenario: str, system: str) -> range:
+        return range(self.headline_seeds if scenario == HEADLINE and system not in ABLATIONS else 1)
+
+    def runs(self, among: Container[str]) -> list[tuple[str, int, str]]:
+        """Scenario, seed and system."""
+        return [
+            (scenario, seed, system)
+            for scenario in self.scenarios
+            for system in self.systems
+            for seed in self.seeds(scenario, system)
+            if system in among
+        ]
+
+    def is_judged(self, scenario: str) -> bool:
+        return self.with_quality and scenario not in self.workload.only_timed_under
 
     def least_s(self, scenario: str) -> float:
         return self.loops * max(self.scenarios[scenario].rate.period_s, _LOOP_S)
@@ -58,15 +74,15 @@ class Runner:
         self._stack, self._say, self._workload = stack, say, matrix.workload
 
     def run_all(self) -> None:
-        matrix = self._matrix
-        for name in matrix.scenarios:
-            for seed in matrix.seeds(name):
-                for system in (each for each in matrix.systems if each in OF_PRODUCT):
-                    self._run_product(system, name, seed)
-                self._run_baselines(name, seed)
-                if matrix.with_quality:
-                    self._lossless(seed)
-        if matrix.with_quality and HEADLINE in matrix.scenarios:
+        matrix, store = self._matrix, self._store
+        for name, seed, system in matrix.runs(OF_PRODUCT):
+            if not store.get(name, seed, system):
+                self._run_product(name, seed, system)
+            if system == OURS and matrix.is_judged(name):
+                self._lossless(seed)
+        if missing := [key for key in matrix.runs(BASELINES) if not store.get(*key)]:
+            self._run_baselines(missing)
+        if HEADLINE in matrix.scenarios and matrix.with_quality and self._workload.has_curves:
             self._run_curves()
 
     @cached_property
@@ -79,103 +95,109 @@ class Runner:
         self._say(" ".join(map(str, key)))
         return self._store.put(measure(), *key)
 
-    def _train(
-        self, scenario: Scenario, seed: int, steps: int, *options: str, curve: bool = False
-    ) -> Run:
-        materials, workload = self._materials, self._workload
-        options += (*workload.options, f"--steps={steps}", f"--data={materials.text('train')}")
-        options += (f"--eval-data={materials.text('held-out' if curve else 'glimpse')}",)
+    def _options(self, steps: int, held_out: str = "glimpse") -> tuple[str, ...]:
+        data = self._materials.text("train"), self._materials.text(held_out)
+        run = f"--steps={steps}", f"--data={data[0]}", f"--eval-data={data[1]}"
+        return *self._workload.options, *run
+
+    def _time(self, name: str, seed: int, *options: str) -> Run:
+        """For speed alone. The learning rate warms up as in the workload."""
+        options += (*self._options(_ENDLESS_STEPS), f"--warmup-steps={self._workload.steps // 10}")
+        scenario, for_s = self._matrix.scenarios[name], self._matrix.least_s(name)
+        return _timed(self._cluster.train(scenario, seed, *options, for_s=for_s))
+
+    def _train(self, scenario: Scenario, seed: int, *options: str, curve: bool = False) -> Run:
+        steps = self._workload.steps
+        options += self._options(steps, "held-out" if curve else "glimpse")
         if curve:
             options += (f"--eval-every={steps // _CURVE_POINTS}",)
         out = self._cluster.train(scenario, seed, *options)
-        summary, metrics = read_run(out)
-        return Run(
-            Timeline.of_metrics(metrics),
-            queue_messages=[line["queue_messages"] for line in metrics],
-            held_out_loss=materials.held_out_loss(out / "model")
-            if steps == workload.steps
-            else None,
-            curve=[(each["step"], each["loss"]) for each in summary["evaluations"] if curve],
-            split=[stage["blocks"] for stage in summary["stages"]],
+        return replace(
+            _timed(out),
+            held_out_loss=self._materials.held_out_loss(out / "model"),
+            curve=[(e["step"], e["loss"]) for e in read_summary(out)["evaluations"] if curve],
         )
 
-    def _free(self) -> Run:
-        """What the processor allows, with about the packets that a scenario's run has to handle."""
-        rates = _rate_options(FIXED_RATES[1])
-        return self._once((FREE,), lambda: self._train(UNCONSTRAINED, 0, _FREE_STEPS, *rates))
+    def _free(self, name: str) -> Run:
+        """What the processor allows, with about the packets that a scenario's run has to handle.
+        It is taken beside each scenario, since a machine's speed drifts."""
+
+        def measure() -> Run:
+            options = *self._options(self._workload.free_steps), *rate_options(*FIXED_RATES[1])
+            out = self._cluster.train(UNCONSTRAINED, 0, *options)
+            return replace(_timed(out), split=[s["blocks"] for s in read_summary(out)["stages"]])
+
+        return self._once((FREE, name), measure)
 
     def _lossless(self, seed: int) -> Run:
-        options = UNCONSTRAINED, seed, self._workload.steps, "--codec=fp32", "--carrier=grpc"
-        return self._once((LOSSLESS, seed), lambda: self._train(*options, curve=not seed))
+        options = UNCONSTRAINED, seed, "--codec=fp32", "--carrier=grpc"
+        curve = self._workload.has_curves and not seed
+        return self._once((LOSSLESS, seed), lambda: self._train(*options, curve=curve))
 
     def _best_fixed_rate(self) -> tuple[float, float]:
         """The lowest that holds the quality, which a user could find only in hindsight."""
         allowed = (self._lossless(0).held_out_loss or 0) + self._workload.allowed_nats
         for rate in FIXED_RATES:
-            measure = partial(
-                self._train, UNCONSTRAINED, 0, self._workload.steps, *_rate_options(rate)
-            )
-            run = self._once((FIXED, *rate), measure)
-            if run.held_out_loss is not None and run.held_out_loss <= allowed:
+            measure = partial(self._train, UNCONSTRAINED, 0, *rate_options(*rate))
+            loss = self._once((FIXED, *rate), measure).held_out_loss
+            if loss is not None and loss <= allowed:
                 break
         return rate
 
-    def _run_product(self, system: str, name: str, seed: int) -> None:
-        if self._store.get(name, seed, system):
-            return
-        scenario, workload = self._matrix.scenarios[name], self._workload
-        options: tuple[str, ...] = OF_PRODUCT[system]
-        if system == FIXED:
-            options = _rate_options(self._best_fixed_rate())
-        # Enough steps to last, even at the highest speed that processor and channel allow.
-        least_bits = workload.bits_per_token(*((8, 8) if system == INT8 else FIXED_RATES[0]))
-        fastest = min(
-            self._free().tokens_per_s(UNCONSTRAINED.rate),
-            scenario.rate.mean_mbit * 1e6 / least_bits,
-        )
-        steps = 2 + max(
-            3, math.ceil(self._matrix.least_s(name) * fastest / workload.tokens_per_step)
-        )
-        if self._matrix.with_quality and system in (OURS, FIXED):
-            steps = max(steps, workload.steps)
-        self._once((name, seed, system), lambda: self._train(scenario, seed, steps, *options))
+    def _run_product(self, name: str, seed: int, system: str) -> None:
+        options = rate_options(*self._best_fixed_rate()) if system == FIXED else OF_PRODUCT[system]
+        self._free(name)
 
-    def _run_baselines(self, name: str, seed: int) -> None:
-        matrix, store = self._matrix, self._store
-        systems = [s for s in matrix.systems if s in BASELINES and not store.get(name, seed, s)]
-        if not systems:
-            return
-        split = list(self._free().split)  # by measured capacity
-        self._say(f"{name} {seed} {', '.join(systems)}")
-        runs = baselines.run_side_by_side(
-            [BASELINES[system] for system in systems], matrix.scenarios[name], matrix.least_s(name),
-            matrix.workload_name, self._materials, split, seed,
-        )  # fmt: skip
-        for system, run in zip(systems, runs, strict=True):
-            store.put(run, name, seed, system)
+        def measure() -> Run:
+            if system != OURS or not self._matrix.is_judged(name):
+                return self._time(name, seed, *options)
+            run = self._train(self._matrix.scenarios[name], seed)
+            if run.timeline.seconds[-1] - run.timeline.seconds[0] >= self._matrix.least_s(name):
+                return run
+            return replace(self._time(name, seed), held_out_loss=run.held_out_loss)
+
+        self._once((name, seed, system), measure)
+
+    def _baseline_orders(self) -> dict[str, Any]:
+        split = self._free(next(iter(self._matrix.scenarios))).split  # by measured capacity
+        folder = self._materials.folder
+        return {"workload": self._matrix.workload_name, "materials": folder, "split": split}
+
+    def _run_baselines(self, keys: list[tuple[str, int, str]]) -> None:
+        def trial(name: str, seed: int, system: str) -> Trial:
+            def keep(run: Run) -> None:
+                self._store.put(run, name, seed, system)
+                self._say(f"{name} {seed} {system} is done")
+
+            scenario, least_s = self._matrix.scenarios[name], self._matrix.least_s(name)
+            return Trial(*BASELINES[system], scenario, least_s, seed, keep)
+
+        orders, speed = (
+            self._baseline_orders(),
+            self._free(keys[0][0]).tokens_per_s(UNCONSTRAINED.rate),
+        )
+        self._say(f"{len(keys)} runs of baselines")
+        run_trials([trial(*key) for key in keys], self._workload, speed, **orders)
 
     def _run_curves(self) -> None:
         """Runs of their own: evaluation would shift a timed run's place in the trace."""
-        systems, steps = self._matrix.systems, self._workload.steps
+        systems = self._matrix.systems
         if OURS in systems:
             scenario = self._matrix.scenarios[HEADLINE]
-            self._once((CURVE,), lambda: self._train(scenario, 0, steps, curve=True))
+            self._once((CURVE,), lambda: self._train(scenario, 0, curve=True))
         if any(system.startswith("ftpipehd") for system in systems):
             self._once((ASYNCHRONOUS,), self._asynchronous_curve)
 
     def _asynchronous_curve(self) -> Run:
-        steps, split = self._workload.steps, list(self._free().split)
+        steps, orders = self._workload.steps, self._baseline_orders()
         with ExitStack() as stack:
-            ranks = baselines.Ranks(
-                stack, "ftpipehd", None, workload=self._matrix.workload_name,
-                materials=self._materials.folder, split=split, eval_every=steps // _CURVE_POINTS,
-            )  # fmt: skip
-            ranks.wait_until_ready()
+            ranks = Ranks(stack, "ftpipehd", None, eval_every=steps // _CURVE_POINTS, **orders)
             ranks.start()
             curve = [(e["evaluated"], e["loss"]) for e in ranks.wait_for("evaluated", steps)]
         start = self._lossless(0).curve[0]
         return Run(Timeline((), ()), held_out_loss=curve[-1][1], curve=[start, *curve])
 
 
-def _rate_options(rate: tuple[float, float]) -> tuple[str, ...]:
-    return f"--activation-bits={rate[0]}", f"--gradient-bits={rate[1]}"
+def _timed(out: Path) -> Run:
+    metrics = read_metrics(out)
+    return Run(Timeline.of_metrics(metrics), [line["queue_messages"] for line in metrics])

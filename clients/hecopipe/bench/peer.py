@@ -6,8 +6,9 @@ and no exchange to keep tied embeddings equal.
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
 from datetime import timedelta
+from inspect import signature
 from itertools import count
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import GPT2LMHeadModel
 
-from hecopipe.bench.rank import Rank, wait_for_start
+from hecopipe.bench.rank import Rank
 from hecopipe.bench.workloads import Materials
 from hecopipe.model.loading import fuse_activations
 
@@ -41,7 +42,7 @@ def _loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def main(rank: Rank) -> None:
+def main(rank: Rank, wait_for_start: Callable[[], None]) -> None:
     torch.set_num_threads(1)
     spec, stages = rank.spec, len(rank.split)
     model = GPT2LMHeadModel.from_pretrained(Materials(rank.materials).model)
@@ -61,13 +62,12 @@ def main(rank: Rank) -> None:
     dist.init_process_group("gloo", rendezvous, patience, stages, rank.number)
     stage = PipelineStage(part, rank.number, stages, torch.device("cpu"))
     schedule = Schedule1F1B(stage, rank.microbatches, loss_fn=_loss)
+    can_drop_logits = "return_outputs" in signature(schedule.step).parameters  # in newer torch
+    options: dict[str, Any] = {"return_outputs": False} if can_drop_logits else {}
     for step in count(1):
         inputs, targets = rank.batch(step)
-        schedule.step(*([] if rank.number else [inputs]), target=targets if rank.is_last else None)
+        target = targets if rank.is_last else None
+        schedule.step(*([] if rank.number else [inputs]), target=target, **options)
         optimizer.step()
         optimizer.zero_grad()
         rank.record(step=step)
-
-
-if __name__ == "__main__":
-    main(Rank.model_validate_json(sys.argv[1]))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hecopipe.bench.runs import print_header, print_row, run_training
+from hecopipe.bench.runs import print_header, print_row, rate_options, run_training
 
 
 def main(
@@ -55,11 +55,8 @@ def _damage(summary: dict[str, Any], tensors: str) -> float:
     return float(sum(flow["damage"] for flow in summary["flows"] if flow["tensors"] == tensors))
 
 
-def _codec_options(rate: str) -> list[str]:
-    if "," not in rate:
-        return [f"--codec={rate}"]
-    activations, gradients = rate.split(",")
-    return [f"--activation-bits={activations}", f"--gradient-bits={gradients}"]
+def _codec_options(rate: str) -> tuple[str, ...]:
+    return rate_options(*rate.split(",")) if "," in rate else (f"--codec={rate}",)
 
 
 if __name__ == "__main__":

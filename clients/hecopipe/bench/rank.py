@@ -1,23 +1,28 @@
 """What the baselines' processes share: their orders, their data and their reports.
 
-A rank prints "ready" once it has loaded, starts when a line comes on its input, and exits when
-that closes. It appends what happens to its events file, timed by the clock that all hosts share.
+A rank says on its pipe when it has loaded, starts on the answer, and exits when the pipe closes.
+It appends what happens to its events file, timed by the clock that all hosts share.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
-import sys
+import signal
 import threading
 import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
+from hecopipe.bench.airlink import enter_namespace
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.data.batches import training_batch
+from hecopipe.node.process import keep_freed_memory
 from hecopipe.spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -51,6 +56,10 @@ class Rank(BaseModel):
     def events(self) -> Path:
         return self.scratch / f"events-{self.number}.jsonl"
 
+    @property
+    def log(self) -> Path:
+        return self.scratch / f"log-{self.number}"
+
     def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Inputs and targets: the rows that HeCoPipe trains on, with a short batch filled up."""
         import torch
@@ -65,11 +74,23 @@ class Rank(BaseModel):
             file.write(json.dumps({"at": time.monotonic(), **event}) + "\n")
 
 
-def wait_for_start() -> None:
-    def exit_when_input_closes() -> None:
-        sys.stdin.read()
+def run_rank(module: str, rank: Rank, namespace: str | None, pipe: Connection) -> None:
+    def exit_when_pipe_closes() -> None:
+        with suppress(EOFError, OSError):
+            pipe.recv_bytes()
         os._exit(0)
 
-    print("ready", flush=True)
-    sys.stdin.readline()
-    threading.Thread(target=exit_when_input_closes, daemon=True).start()
+    def wait_for_start() -> None:
+        pipe.send_bytes(b"ready")
+        pipe.recv_bytes()
+        threading.Thread(target=exit_when_pipe_closes, daemon=True).start()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    with rank.log.open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    keep_freed_memory()  # as a node does
+    if namespace:
+        enter_namespace(namespace)
+    os.environ["GLOO_SOCKET_IFNAME"] = "air0" if namespace else "lo"
+    importlib.import_module(f"hecopipe.bench.{module}").main(rank, wait_for_start)

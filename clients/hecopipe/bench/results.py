@@ -29,6 +29,12 @@ class Run:
         start, end = self.timeline.seconds[0], self.timeline.seconds[-1]
         return start, start + ((end - start) // rate.period_s * rate.period_s or end - start)
 
+    def beginning(self, seconds: float) -> Run:
+        """The steps that span so long, from the end of the first."""
+        line = self.timeline
+        count = int(np.searchsorted(line.seconds, line.seconds[0] + seconds)) + 1
+        return Run(Timeline(line.seconds[:count], line.tokens[:count]))
+
     def tokens_per_s(self, rate: Rate) -> float:
         return self._per_second(rate, self.timeline.tokens)
 
@@ -48,6 +54,10 @@ class Run:
             per_token = cost(line.activation_bits[step], line.gradient_bits[step])
             limits.append(min(compute_limit, 8 * rate.at(at) / per_token))
         return float(np.mean(limits))
+
+    def seconds_at(self, step: float) -> float:
+        ends = [0, *self.timeline.seconds]
+        return float(np.interp(step, range(len(ends)), ends))
 
     def steps_to_reach(self, loss: float) -> float | None:
         for (step_a, loss_a), (step_b, loss_b) in zip(self.curve, self.curve[1:], strict=False):

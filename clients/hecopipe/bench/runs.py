@@ -40,6 +40,10 @@ def run_training(*options: str, out: Path | None = None) -> dict[str, Any]:
     return summary
 
 
+def rate_options(activation_bits: object, gradient_bits: object) -> tuple[str, ...]:
+    return f"--activation-bits={activation_bits}", f"--gradient-bits={gradient_bits}"
+
+
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

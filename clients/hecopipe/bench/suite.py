@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from hecopipe.bench.systems import INT8, LABELS, OURS
 from hecopipe.bench.tables import Tables
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.client.scenarios import load_scenario
-from hecopipe.emulator.scenario import SCENARIOS
+from hecopipe.emulator.scenario import SCENARIOS, Scenario
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 
@@ -52,6 +53,8 @@ def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], No
     check_available()
     _claim(out, f"{matrix.workload_name}, {matrix.loops} loops, data {FileRef.of(data).sha256}\n")
     store = Store(out / "raw")
+    for name, scenario in matrix.scenarios.items():
+        _pin(out / "raw" / f"{name}.scenario", scenario)
     tables = Tables(matrix, store)
     with ExitStack() as stack:
         stack.callback(tables.write_plots, out)
@@ -70,3 +73,12 @@ def _claim(out: Path, settings: str) -> None:
         raise InputError(f"{out} holds something other than this benchmark: choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     path.write_text(settings)
+
+
+def _pin(path: Path, scenario: Scenario) -> None:
+    """A file's runs are kept under its name, which another file may have too."""
+    described = repr(vars(scenario) | {"rate": scenario.rate.steps})
+    digest = hashlib.sha256(described.encode()).hexdigest()
+    if path.exists() and path.read_text() != digest:
+        raise InputError(f"the runs of {path.stem} were on another network: choose another --out")
+    path.write_text(digest)

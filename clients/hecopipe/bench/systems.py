@@ -4,6 +4,7 @@ from __future__ import annotations
 
 OURS, INT8, NO_HARQ, FIXED = "hecopipe", "int8-bbr", "no-harq", "fixed-rate"
 
+ABLATIONS = (NO_HARQ, FIXED)
 # The product, with these options.
 OF_PRODUCT = {
     OURS: (),

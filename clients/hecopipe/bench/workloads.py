@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 STAGES = 4
+LEAST_STEPS = 3  # that a speed is taken over
 _LEAST_CHARACTERS = 200_000
 _HELD_OUT_CHARACTERS = 32_000
 
@@ -28,6 +29,10 @@ class Workload:
     # Multiplies a scenario's rate, so that two cores load the link as edge GPUs would.
     rate_scale: float
     allowed_nats: float
+    free_steps: int  # enough to time it on an unconstrained link
+    baseline_bytes: int  # the memory that one baseline's ranks take
+    only_timed_under: tuple[str, ...]  # in other scenarios it trains to the end
+    has_curves: bool  # eleven evaluations of a real model take longer than its training
 
     @property
     def tokens_per_step(self) -> int:
@@ -49,14 +54,26 @@ class Workload:
 
 WORKLOADS = {
     "mini": Workload(
-        "", TrainSpec(steps=100, batch_size=16, seq_len=128, lr=1e-3, full=True), 256, 1, 0.04
+        model="",
+        spec=TrainSpec(steps=100, batch_size=16, seq_len=128, lr=1e-3, full=True),
+        width=256,
+        rate_scale=1,
+        allowed_nats=0.04,
+        free_steps=20,
+        baseline_bytes=1 << 30,
+        only_timed_under=(),
+        has_curves=True,
     ),
     "gpt2": Workload(
-        "openai-community/gpt2",
-        TrainSpec(steps=60, batch_size=8, seq_len=128, lr=1e-3),
-        768,
-        1 / 8,
-        0.02,
+        model="openai-community/gpt2",
+        spec=TrainSpec(steps=60, batch_size=8, seq_len=128, lr=1e-3),
+        width=768,
+        rate_scale=1 / 8,
+        allowed_nats=0.02,
+        free_steps=4,
+        baseline_bytes=3 << 30,
+        only_timed_under=("stable", "mobility", "loss"),
+        has_curves=False,
     ),
 }
 

@@ -51,7 +51,7 @@ def bench(
 
     configure_libraries()
     matrix = choose_matrix(workload, scenario or (), system or (), seeds, quick=quick)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         print(run_benchmark(matrix, data, out, say))
