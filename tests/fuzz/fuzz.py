@@ -82,13 +82,15 @@ def codec_target():
     import torch
 
     with atheris.instrument_imports(include=["hecopipe"]):
-        from hecopipe.codec import decode, encode
+        from hecopipe.codec import Rotator, decode, encode
 
     tensor = torch.randn(9, 5) ** 7
     seeds = [encode(tensor, name) for name in ("fp32", "bf16", "int8")]
     seeds += [
         encode(tensor, "adaptive", bits=b, dither_seed=s) for b in (1, 3, 8) for s in (None, 1)
     ]
+    flat, rotator = torch.randn(256, 2) @ torch.randn(2, 32), Rotator()
+    seeds += [encode(flat, "adaptive", bits=2, rotator=rotator) for _ in range(2)]
     return lambda data: decode(data, max_values=1 << 16), seeds
 
 

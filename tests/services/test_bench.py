@@ -7,11 +7,12 @@ import pytest
 from hecopipe.bench.matrix import Runner
 from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run, Store
-from hecopipe.bench.suite import choose_matrix
+from hecopipe.bench.suite import choose_matrix, pin_scenario
 from hecopipe.bench.tables import Tables
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.client.plots import Timeline
 from hecopipe.emulator.rate import Rate
+from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.errors import InputError
 from support.cluster import assert_refused, hecopipe
 
@@ -52,6 +53,27 @@ def test_stored_runs_are_not_run_again_and_make_the_tables(tmp_path):
     assert "| torch pipelining, BBR | 8.0 |" in tables.markdown()
     tables.write_plots(tmp_path)
     assert "torch pipelining, BBR" in (tmp_path / "stable.svg").read_text()
+
+
+def test_ablations_are_compared_over_the_same_loops_and_queues_over_all_links(tmp_path):
+    matrix = choose_matrix(
+        "mini", ["stable"], ["hecopipe", "no-harq", "ftpipehd-bbr"], 1, quick=False
+    )
+    store, ones = Store(tmp_path), [1000.0] * 141
+    speeding_up = [*range(1, 42), *(41 + n / 2 for n in range(1, 101))]
+    store.put(Run(Timeline(speeding_up, [2048] * 141, *[ones] * 4)), "stable", 0, "hecopipe")
+    store.put(steady(2.0), "stable", 0, "no-harq")
+    store.put(Run(Timeline(speeding_up, ones, ones)), "stable", 0, "ftpipehd-bbr")
+    tables = {part.split("\n")[0]: part for part in Tables(matrix, store).markdown().split("### ")}
+    assert "| HeCoPipe | 2,048 |" in tables["Ablations: tokens/s, all over the same first loops"]
+    assert "| HeCoPipe | 8 |\n| FTPipeHD-style, BBR | 6 |" in tables["Mean queue on all links, kB"]
+
+
+def test_runs_on_a_trace_are_not_resumed_on_another_of_its_name(tmp_path):
+    pin_scenario(tmp_path / "cafe.scenario", SCENARIOS["mobility"])
+    pin_scenario(tmp_path / "cafe.scenario", SCENARIOS["mobility"])
+    with pytest.raises(InputError, match="cafe were on another network"):
+        pin_scenario(tmp_path / "cafe.scenario", SCENARIOS["stable"])
 
 
 def test_bad_options_are_refused(text_file):

@@ -22,7 +22,7 @@ from hecopipe.emulator.scenario import Scenario
 
 _MOST_LOAD = 0.4
 # More than cubic has been seen to carry at 5% loss, over all six flows.
-_LOSSY_CUBIC_MBIT = 3.5
+_LOSSY_CUBIC_MBIT = 7.0
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import timeit
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,45 +11,52 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hecopipe.bench.runs import print_header, print_row
-from hecopipe.codec import decode, encode
+from hecopipe.codec import Rotator, Unrotator, decode, encode
+from hecopipe.node.process import keep_freed_memory
 from hecopipe.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS
 
 
-def main(data: Path, model: str = "openai-community/gpt2", rows: int = 2) -> None:
-    activation, gradient = _middle_tensors(model, data, rows)
+def main(
+    data: Path, model: str = "openai-community/gpt2", rows: int = 2, tensors: int = 24
+) -> None:
+    """Each case codes one flow of `tensors` tensors, so that finding rotations counts too."""
+    activations, gradients = zip(*_middle_tensors(model, data, rows, tensors), strict=True)
     torch.set_num_threads(1)
-    cases: dict[str, Callable[[], bytes]] = {}
-    for bits in (DEFAULT_ACTIVATION_BITS, 8):
-        cases[f"activations at {bits}"] = partial(encode, activation, "adaptive", bits=bits)
-    for bits in (1, DEFAULT_GRADIENT_BITS):
-        cases[f"gradients at {bits}"] = partial(
-            encode, gradient, "adaptive", bits=bits, dither_seed=1
-        )
-    cases["activations in int8"] = partial(encode, activation, "int8")
-
-    megabytes = activation.numel() * 4 / 1e6
-    print_header("Tensor", "Bits per value", "Encode, MB/s", "Decode, MB/s")
-    for name, work in cases.items():
-        payload = work()
-        speeds = (megabytes / _seconds(each) for each in (work, partial(decode, payload)))
-        print_row(
-            name, f"{8 * len(payload) / activation.numel():.2f}", *map("{:.0f}".format, speeds)
-        )
-
-
-def _middle_tensors(name: str, data: Path, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(name).encode(
-        data.read_text("utf-8")[:20_000], verbose=False
+    keep_freed_memory()
+    print_header(
+        "Tensor", "Precision", "Rotation", "Bits per value", "Encode, MB/s", "Decode, MB/s"
     )
-    tokens = torch.tensor(ids[: rows * 128]).view(rows, 128)
-    output = model(tokens, labels=tokens, output_hidden_states=True)
-    hidden = output.hidden_states[len(output.hidden_states) // 2]
-    return hidden.detach(), torch.autograd.grad(output.loss, hidden)[0]
+    for name, flow, bits, seed in (
+        ("Activations", activations, DEFAULT_ACTIVATION_BITS, None),
+        ("Gradients", gradients, DEFAULT_GRADIENT_BITS, 1),
+    ):
+        values = sum(tensor.numel() for tensor in flow)
+        for rotator in (None, Rotator()):
+            start, unrotator = time.perf_counter(), Unrotator()
+            payloads = [
+                encode(tensor, "adaptive", bits=bits, dither_seed=seed, rotator=rotator)
+                for tensor in flow
+            ]
+            middle = time.perf_counter()
+            for payload in payloads:
+                decode(payload, unrotator=unrotator)
+            seconds = middle - start, time.perf_counter() - middle
+            sent = f"{8 * sum(map(len, payloads)) / values:.2f}"
+            speeds = (f"{4e-6 * values / each:.0f}" for each in seconds)
+            print_row(name, bits, "yes" if rotator else "no", sent, *speeds)
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    return timeit.timeit(work, number=200) / 200
+def _middle_tensors(
+    name: str, data: Path, rows: int, count: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(name).encode(data.read_text("utf-8"), verbose=False)
+    every_row = torch.tensor(ids).unfold(0, 128, 128)
+    shuffled = torch.randperm(len(every_row), generator=torch.Generator().manual_seed(0))
+    for tokens in every_row[shuffled[: rows * count]].split(rows):
+        output = model(tokens, labels=tokens, output_hidden_states=True)
+        hidden = output.hidden_states[len(output.hidden_states) // 2]
+        yield hidden.detach(), torch.autograd.grad(output.loss, hidden)[0]
 
 
 if __name__ == "__main__":

@@ -57,6 +57,10 @@ class Matrix:
     def is_judged(self, scenario: str) -> bool:
         return self.with_quality and scenario not in self.workload.only_timed_under
 
+    def free_key(self, scenario: str) -> tuple[str, str]:
+        """A machine's speed drifts, so each long run has an unconstrained one beside it."""
+        return FREE, scenario if self.is_judged(scenario) else next(iter(self.scenarios))
+
     def least_s(self, scenario: str) -> float:
         return self.loops * max(self.scenarios[scenario].rate.period_s, _LOOP_S)
 
@@ -119,15 +123,14 @@ class Runner:
         )
 
     def _free(self, name: str) -> Run:
-        """What the processor allows, with about the packets that a scenario's run has to handle.
-        It is taken beside each scenario, since a machine's speed drifts."""
+        """What the processor allows, with about the packets that a scenario's run has to handle."""
 
         def measure() -> Run:
             options = *self._options(self._workload.free_steps), *rate_options(*FIXED_RATES[1])
             out = self._cluster.train(UNCONSTRAINED, 0, *options)
             return replace(_timed(out), split=[s["blocks"] for s in read_summary(out)["stages"]])
 
-        return self._once((FREE, name), measure)
+        return self._once(self._matrix.free_key(name), measure)
 
     def _lossless(self, seed: int) -> Run:
         options = UNCONSTRAINED, seed, "--codec=fp32", "--carrier=grpc"

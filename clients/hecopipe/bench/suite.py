@@ -54,7 +54,7 @@ def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], No
     _claim(out, f"{matrix.workload_name}, {matrix.loops} loops, data {FileRef.of(data).sha256}\n")
     store = Store(out / "raw")
     for name, scenario in matrix.scenarios.items():
-        _pin(out / "raw" / f"{name}.scenario", scenario)
+        pin_scenario(out / "raw" / f"{name}.scenario", scenario)
     tables = Tables(matrix, store)
     with ExitStack() as stack:
         stack.callback(tables.write_plots, out)
@@ -75,7 +75,7 @@ def _claim(out: Path, settings: str) -> None:
     path.write_text(settings)
 
 
-def _pin(path: Path, scenario: Scenario) -> None:
+def pin_scenario(path: Path, scenario: Scenario) -> None:
     """A file's runs are kept under its name, which another file may have too."""
     described = repr(vars(scenario) | {"rate": scenario.rate.steps})
     digest = hashlib.sha256(described.encode()).hexdigest()

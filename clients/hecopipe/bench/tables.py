@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import mean
 
 from hecopipe.bench.cluster import UNCONSTRAINED
-from hecopipe.bench.matrix import ASYNCHRONOUS, CURVE, FIXED_RATES, FREE, HEADLINE, LOSSLESS, Matrix
+from hecopipe.bench.matrix import ASYNCHRONOUS, CURVE, FIXED_RATES, HEADLINE, LOSSLESS, Matrix
 from hecopipe.bench.results import Run, Store
 from hecopipe.bench.systems import ABLATIONS, BASELINES, FIXED, INT8, LABELS, OURS
 from hecopipe.bench.workloads import STAGES
@@ -100,7 +100,7 @@ class Tables:
         return None if seed else self._speed(run.beginning(self._matrix.least_s(name)), name, seed)
 
     def _free_speed(self, run: Run, name: str, seed: int) -> float | None:
-        free = self._store.get(FREE, name)
+        free = self._store.get(*self._matrix.free_key(name))
         return free.tokens_per_s(UNCONSTRAINED.rate) if free else None
 
     def _share_of_limit(self, run: Run, name: str, seed: int) -> float | None:

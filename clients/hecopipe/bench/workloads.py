@@ -66,7 +66,7 @@ WORKLOADS = {
     ),
     "gpt2": Workload(
         model="openai-community/gpt2",
-        spec=TrainSpec(steps=60, batch_size=8, seq_len=128, lr=1e-3),
+        spec=TrainSpec(steps=30, batch_size=8, seq_len=128, lr=1e-3),
         width=768,
         rate_scale=1 / 8,
         allowed_nats=0.02,
