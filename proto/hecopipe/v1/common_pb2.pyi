@@ -124,7 +124,7 @@ class TrainSpec(google.protobuf.message.Message):
     codec: builtins.str
     """"adaptive" (default), "fp32", "bf16" or "int8"."""
     activation_bits: builtins.float
-    """Rates for the "adaptive" codec to hold, in bits per value. Default: they follow the links."""
+    """Precisions for the "adaptive" codec to hold, in bits. Default: they follow the links."""
     gradient_bits: builtins.float
     compute: builtins.str
     """"auto" (default: bf16 where the hardware has it and the codec is not "fp32") or "fp32"."""

@@ -10,7 +10,7 @@ from hecopipe.plan import Flow
 from hecopipe.spec import MOST_BITS, TrainSpec
 
 # What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
-# in docs/benchmarks.md. Training takes back most of the loss that rounded activations add.
+# in docs/part-benchmarks.md. Training takes back most of the loss that rounded activations add.
 _ACTIVATION_NATS, _GRADIENT_NATS = 0.2, 0.014
 # The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
 # which is nearly all for a new model, so this share of 4^-bits is added.
