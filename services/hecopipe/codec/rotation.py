@@ -34,7 +34,7 @@ class Rotation:
     def __init__(self, mirrors: torch.Tensor, number: int) -> None:
         self.rank, self.number = mirrors.shape[1], number
         self._mirrors = mirrors.tril(-1).fill_diagonal_(1)
-        # Q = I - V T V', where T is the inverse of this triangle (Puglisi, 1992).
+        # Q = I - V T V', where T is the inverse of this triangle.
         wide = self._mirrors.double()
         triangle = (wide.T @ wide).triu_()
         triangle.diagonal().div_(2)
