@@ -7,10 +7,12 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hecopipe.errors import InputError, PeerError
+from hecopipe.errors import HecopipeError, InputError, PeerError
 
 PIECE_BYTES = 1 << 20
 
@@ -52,6 +54,7 @@ class FilePiece:
     file: FileRef
     offset: int
     data: bytes
+    of_checkpoint: bool = False
 
 
 class PartialFile:
@@ -61,7 +64,12 @@ class PartialFile:
         self.file, self.path = file, path
         self.received = 0
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        if file.size > (free := shutil.disk_usage(path.parent).free):
+            raise HecopipeError(
+                f"the disk is full at {path.parent}: {file.name} takes {file.size / 1e6:,.1f} MB, "
+                f"and {free / 1e6:,.1f} MB are free"
+            )
+        self._partial = _partial_path(path)
         self._handle = self._partial.open("wb")
 
     def write(self, offset: int, data: bytes) -> None:
@@ -77,11 +85,13 @@ class PartialFile:
         if not self.file.matches(self._partial):
             raise PeerError(f"{self.file.name} does not match its checksum; did it change?")
         self._partial.replace(self.path)
+        _sync(self.path.parent)
 
     def close(self) -> None:
         """Drops whatever `finish` has not put in place."""
         self._partial.unlink(missing_ok=True)
-        self._handle.close()
+        with suppress(OSError):  # what is still buffered, on a full disk
+            self._handle.close()
 
 
 class FileStore:
@@ -100,11 +110,6 @@ class FileStore:
         candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
         return next(filter(file.matches, candidates), None)
 
-    def adopt(self, file: FileRef, path: Path) -> None:
-        """Move a file of this machine's into the store."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, self.path(file))
-
     def begin(self, file: FileRef) -> PartialFile:
         return PartialFile(file, self.path(file))
 
@@ -115,3 +120,33 @@ def link_folder(folder: Path, paths: dict[str, Path]) -> Path:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(path.resolve())
     return folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. Even after a power cut, `path` then has all of that or none."""
+    partial = _partial_path(path)
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
+
+
+def _partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import socket
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,7 +17,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 def identity() -> str:
     """The same in all of a machine's containers."""
     boot = Path("/proc/sys/kernel/random/boot_id")
-    name = boot.read_text() if boot.exists() else socket.gethostname()
+    name = boot.read_text() if boot.exists() else os.uname().nodename
     return hashlib.sha256(f"{name}{_own_cores()}".encode()).hexdigest()[:16]
 
 

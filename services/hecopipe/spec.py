@@ -67,6 +67,8 @@ class TrainSpec(BaseModel):
     copies: Count | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
+    replica_seconds: Annotated[float, Field(ge=0)] = 600.0
 
     @model_validator(mode="before")
     @classmethod

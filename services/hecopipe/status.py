@@ -10,6 +10,14 @@ from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 from hecopipe.plan import Plan
 
+DEFAULT_GRACE_S = 45.0
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
 
 def check_node_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
@@ -52,6 +60,11 @@ class NodeInfo:
     machine: str = ""
     cores: int = 0
     role: str = ""
+    failure_is_setback: bool = False
+    busy_s: float = 0.0
+    longest_s: float = 0.0
+    is_leaving: bool = False
+    checkpoints: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,14 @@ class Holding:
 
 
 @dataclass(frozen=True)
+class Exposure:
+    checkpoint_step: int = 0
+    replica_step: int = 0
+    restart_s: float = 0.0
+    loss_s: float = 0.0
+
+
+@dataclass(frozen=True)
 class JobStatus:
     id: str
     model: str
@@ -101,6 +122,7 @@ class JobStatus:
     plan: Plan | None = None
     results: tuple[FileRef, ...] = ()
     holdings: tuple[Holding, ...] = ()
+    exposure: Exposure = Exposure()
 
 
 @dataclass(frozen=True)

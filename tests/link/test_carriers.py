@@ -247,7 +247,9 @@ async def exchanges(folder, epochs=(1, 1)):
         release()
 
     pair = [
-        Exchange(host.endpoint, epoch, addresses, "auto", FileStore(folder), take, errors.append)
+        Exchange(
+            host.endpoint, epoch, addresses, "auto", FileStore(folder), None, take, errors.append
+        )
         for host, epoch in zip(hosts.values(), epochs, strict=True)
     ]
     yield *pair, received

@@ -36,9 +36,8 @@ def deep_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
-    (folder / "sitecustomize.py").write_text(SHORT_WINDOWS)
     with Cluster(folder) as cluster:
-        cluster.start_scheduler(environment={"PYTHONPATH": str(folder)})
+        cluster.start_scheduler(patch=SHORT_WINDOWS)
         for name in ("a", "b"):
             cluster.start_node(name)
         cluster.wait_for_nodes(2)
@@ -88,7 +87,7 @@ def test_bits_rise_where_the_link_has_room(pair, deep_model, text_file, tmp_path
 
 
 def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_file, tmp_path):
-    with slowed(pair.services["a"], 3):
+    with slowed(pair.services["a"].pid, 3):
         result = pair.train(deep_model, text_file, tmp_path, *WORK, "--steps=1")
     assert result.returncode == 0, result.stderr
     assert blocks(tmp_path)["a"] < blocks(tmp_path)["b"]
@@ -101,7 +100,7 @@ def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
     moved, steady = tmp_path / "moved", tmp_path / "steady"
     run = start_hecopipe(*pair.train_arguments(deep_model, text_file, moved, *options))
     wait_until(lambda: any(line["seconds"] > 2.5 for line in read_metrics(moved)), "a window")
-    with slowed(pair.services["b"], 5):
+    with slowed(pair.services["b"].pid, 5):
         assert any("moving to it" in line for line in run.stderr)
     errors = run.communicate()[1]
     assert run.returncode == 0, errors

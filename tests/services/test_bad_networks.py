@@ -6,10 +6,8 @@ import psutil
 import pytest
 
 from hecopipe.bench.runs import read_metrics, read_summary
-from hecopipe.client.relay import Relay
 from hecopipe.emulator.network import Network
 from hecopipe.emulator.scenario import SCENARIOS
-from hecopipe.pipeline.messages import SCHEDULER
 from support.cluster import (
     Cluster,
     assert_refused,
@@ -30,10 +28,8 @@ import pathlib, sys, time
 from hecopipe.rpc import channel
 options = dict(channel._OPTIONS) | {"grpc.keepalive_time_ms": 300}
 channel._OPTIONS = tuple(options.items())
-from hecopipe.model.library import configure_libraries
-configure_libraries()
 from hecopipe.training.optimizer import Optimizer
-step, flag = Optimizer.step, pathlib.Path(__file__).with_name("busy")
+step, flag = Optimizer.step, pathlib.Path(folder, "busy")
 
 def slow_step(*arguments):
     flag.touch()
@@ -60,19 +56,12 @@ def undisturbed(cluster, tiny_gpt2, text_file, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def emulated(tmp_path_factory):
-    relay = Relay(SCENARIOS["stable"], 0, [SCHEDULER, *NODES])
-
-    def routes(host):
-        return [f"--route={peer}={address}" for peer, address in relay.routes_from(host).items()]
-
-    with Cluster(tmp_path_factory.mktemp("emulated")) as cluster:
-        cluster.start_scheduler(*routes(SCHEDULER))
+    with Cluster(tmp_path_factory.mktemp("emulated"), SCENARIOS["stable"], NODES) as cluster:
+        cluster.start_scheduler()
         for name in NODES:
-            cluster.start_node(name, *routes(name))
-        relay.hosts.update(cluster.addresses | {SCHEDULER: cluster.addresses["scheduler"]})
+            cluster.start_node(name)
         cluster.wait_for_nodes(len(NODES))
-        yield cluster, relay
-    relay.close()
+        yield cluster, cluster.relay
 
 
 @pytest.mark.parametrize("carrier", ["udp", "grpc"])
@@ -121,14 +110,13 @@ def test_a_30_s_outage_is_noticed_and_nothing_is_applied_twice(
 
 
 def test_a_step_of_ten_keepalive_periods_breaks_nothing(tiny_gpt2, text_file, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SLOW_STEP)
     with Cluster(tmp_path) as cluster:
         cluster.start_scheduler()
-        node = cluster.start_node("slow", environment={"PYTHONPATH": str(tmp_path)})
+        node = cluster.start_node("slow", patch=f"folder = {str(tmp_path)!r}{SLOW_STEP}")
         scheduler_port = cluster.addresses["scheduler"].port
 
         def connections():
-            found = psutil.Process(node.process.pid).net_connections("tcp")
+            found = psutil.Process(node.pid).net_connections("tcp")
             return {
                 each.laddr for each in found if each.raddr and each.raddr.port == scheduler_port
             }

@@ -4,6 +4,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from hecopipe.bench.runs import read_metrics, read_summary
+from hecopipe.client.run_folder import RunRecord
 from hecopipe.data.batches import training_batch
 from hecopipe.spec import TrainSpec
 from support.cluster import start_hecopipe
@@ -48,7 +49,7 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     options = "--epochs=2", "--batch-size=32", "--microbatches=2", "--lr=1e-2"
     result = cluster.train(model, text_file, out, *options, f"--eval-data={text_file}")
     assert result.returncode == 0, result.stderr
-    left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html"}
+    left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html", "run.json"}
     assert {path.name for path in out.iterdir()} == left
     assert "held-out loss" in result.stdout
     assert "step 6/6" in result.stderr
@@ -97,7 +98,7 @@ def test_jobs_take_turns(cluster, tiny_gpt2, text_file, tmp_path):
     errors = [run.communicate()[1] for run in runs]
     assert [run.returncode for run in runs] == [0, 0], errors
     assert read_summary(outs[0])["eval_loss"] == read_summary(outs[1])["eval_loss"]
-    assert cluster.status().jobs == ()
+    assert not {RunRecord.read(out).job for out in outs} & {j.id for j in cluster.status().jobs}
 
 
 def test_a_run_can_go_on_from_its_own_model(cluster, tiny_gpt2, text_file, tmp_path):

@@ -1,16 +1,14 @@
 """Workers that freeze, die and join."""
 
 import json
-import signal
-from contextlib import contextmanager
 from statistics import fmean
 
 import pytest
 
-from hecopipe.bench.runs import read_metrics, read_summary
+from hecopipe.bench.runs import read_summary
 from hecopipe.data.batches import training_batch
 from hecopipe.spec import TrainSpec
-from support.cluster import Cluster, hecopipe, start_hecopipe, wait_until
+from support.cluster import Cluster, hecopipe, next_steps, wait_until
 from support.models import assert_same_weights, load
 from support.reference import rows_of, train_reference
 
@@ -25,36 +23,8 @@ def six(tmp_path_factory):
         yield cluster
 
 
-@contextmanager
 def running(cluster, model, data, out, *options):
-    run = start_hecopipe(*cluster.train_arguments(model, data, out, "--carrier=grpc", *options))
-    try:
-        yield run
-    finally:
-        run.send_signal(signal.SIGINT)
-        run.communicate(timeout=60)
-
-
-@contextmanager
-def frozen(cluster, *names):
-    processes = [cluster.services[name].process for name in names]
-    try:
-        for process in processes:
-            process.send_signal(signal.SIGSTOP)
-        yield
-    finally:
-        for process in processes:
-            process.send_signal(signal.SIGCONT)
-
-
-def next_steps(out, count):
-    done = len(read_metrics(out))
-    wait_until(lambda: len(read_metrics(out)) >= done + count, f"{count} more steps")
-    return read_metrics(out)[done : done + count]
-
-
-def job_of(cluster):
-    return cluster.status().jobs[-1]
+    return cluster.running(model, data, out, "--carrier=grpc", *options)
 
 
 @pytest.mark.parametrize("scheme", ["pgc-fr", "pgc-cr", "pgc-fresh"])
@@ -62,14 +32,14 @@ def test_two_of_six_are_frozen_and_rejoin(six, tiny_gpt2, text_file, tmp_path, s
     options = "--workers=6", "--stragglers=2", f"--scheme={scheme}", "--steps=100000", "--full"
     with running(six, tiny_gpt2, text_file, tmp_path, *options, "--lr=3e-3", "--eval-every=20"):
         next_steps(tmp_path, 3)
-        with frozen(six, "w0", "w1"):
+        with six.frozen("w0", "w1"):
             lines = next_steps(tmp_path, 60)[10:]
-            assert len(job_of(six).holdings) == 6  # nothing waited for them to count as lost
+            assert len(six.job().holdings) == 6  # nothing waited for them to count as lost
         assert all({"w0", "w1"} <= set(line["stragglers"]) for line in lines)
         assert max(line["staleness"] for line in lines) <= 6
         first, last = (fmean(line["loss"] for line in part) for part in (lines[:10], lines[-10:]))
         assert last < first - 0.5
-        with frozen(six, "w2", "w3"):  # no step can now do without them
+        with six.frozen("w2", "w3"):  # no step can now do without them
             lines = next_steps(tmp_path, 20)[10:]
         answered = {"w0", "w1"} - set.intersection(*(set(each["stragglers"]) for each in lines))
         assert answered == {"w0", "w1"} or (answered and scheme == "pgc-fr")
@@ -81,12 +51,12 @@ def test_with_more_than_s_stragglers_it_waits_and_says_for_whom(
     options = "--workers=3", "--stragglers=1", "--steps=100000"
     with running(six, tiny_gpt2, text_file, tmp_path, *options):
         next_steps(tmp_path, 5)
-        with frozen(six, "w0", "w2"):
-            wait_until(lambda: "is waiting for w0, w2" in job_of(six).detail, "the job to say so")
+        with six.frozen("w0", "w2"):
+            wait_until(lambda: "is waiting for w0, w2" in six.job().detail, "the job to say so")
             status = json.loads(hecopipe("status", f"--scheduler={six.scheduler}", "--json").stdout)
         assert status["nodes"][2]["layers"] == "all, with partitions 0, 2"
         next_steps(tmp_path, 5)
-        assert job_of(six).detail == "training"
+        assert six.job().detail == "training"
 
 
 def test_a_pipeline_does_not_take_workers(six, tiny_gpt2, text_file, tmp_path):
@@ -109,17 +79,17 @@ def test_seats_are_handed_on_and_to_a_newcomer_without_changing_a_step(
     )
 
     def holders():
-        return {holding.node: len(holding.partitions) for holding in job_of(six).holdings}
+        return {holding.node: len(holding.partitions) for holding in six.job().holdings}
 
     with running(six, tiny_gpt2, text_file, tmp_path, *options) as run:
         next_steps(tmp_path, 3)
         for name in ("w1", "w2"):
-            six.services[name].process.kill()
-        with frozen(six, "w0"):  # holds the job up, so that it cannot end too soon
+            six.services[name].kill()
+        with six.frozen("w0"):  # holds the job up, so that it cannot end too soon
             wait_until(lambda: "w5" in holders() and not {"w1", "w2"} & {*holders()}, "the spare")
             wait_until(lambda: sum(holders().values()) == 5, "a worker with two seats")
         next_steps(tmp_path, 5)
-        with frozen(six, "w0"):
+        with six.frozen("w0"):
             six.start_node("late", "--role=worker")
             wait_until(lambda: sorted(holders().values()) == [1] * 5, "the newcomer")
         errors = run.communicate(timeout=120)[1]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 
 import grpc
 import pytest
@@ -58,8 +59,8 @@ def test_a_node_is_ready_only_while_it_has_a_scheduler(tmp_path):
             scheduler = cluster.start_scheduler()
             wait_until(lambda: is_serving(node), "the node to register")
             assert [each.info.name for each in cluster.status().nodes] == ["early"]
-            scheduler.process.terminate()
-            assert scheduler.process.wait() == 0
+            scheduler.send_signal(signal.SIGTERM)
+            assert scheduler.wait() == 0
 
 
 def test_a_job_from_upload_to_download(stub, tiny_gpt2, text_file):

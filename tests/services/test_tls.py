@@ -32,7 +32,9 @@ def closed(tmp_path_factory, folders):
     with Cluster(tmp_path_factory.mktemp("closed")) as cluster:
         cluster.start_scheduler(f"--certs={folders[0]}")
         for name in ("a", "b"):
-            cluster.start_node(name, environment={"HECOPIPE_CERTS": str(folders[0])})
+            cluster.start_node(
+                name, patch=f"import os; os.environ['HECOPIPE_CERTS'] = '{folders[0]}'"
+            )
         yield cluster
 
 
@@ -95,7 +97,8 @@ def test_a_local_run_is_closed_to_other_users(tiny_gpt2, text_file, tmp_path):
         }
         assert len(ports) == 2
         assert not any(answers(f"127.0.0.1:{port}") for port in ports)
-        assert stat.S_IMODE((tmp_path / ".hecopipe-work").stat().st_mode) == 0o700
+        for name in (".hecopipe-work", "hecopipe-state"):
+            assert stat.S_IMODE((tmp_path / name).stat().st_mode) == 0o700
     finally:
         run.terminate()
         run.communicate(timeout=60)

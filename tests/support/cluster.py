@@ -1,17 +1,20 @@
 """Real services as processes, and the command line as a user runs it."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from hecopipe.client.local import Service
+from hecopipe.bench.faults.rig import Rig
+from hecopipe.bench.runs import read_metrics
 from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.rpc.address import Address
 
 COMMAND = [sys.executable, "-m", "hecopipe.cli"]
 
@@ -61,31 +64,19 @@ def free_port():
         return server.getsockname()[1]
 
 
-class Cluster:
-    def __init__(self, folder):
-        self.folder, self.services, self.addresses = folder, {}, {}
-        self.scheduler = f"127.0.0.1:{free_port()}"
+class Cluster(Rig):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.addresses["scheduler"] = Address("127.0.0.1", free_port())  # nodes may start first
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for service in self.services.values():
-            service.ask_to_stop()
-        for service in self.services.values():
-            service.stop()
+        self.close()
 
-    def start_scheduler(self, *options, **settings):
-        arguments = ["scheduler", f"--listen={self.scheduler}", *options]
-        return self._start("scheduler", arguments, **settings)
-
-    def start_node(self, name, *options, **settings):
-        arguments = ["node", f"--scheduler={self.scheduler}", f"--name={name}", "--threads=1"]
-        return self._start(name, [*arguments, *options], **settings)
-
-    def status(self):
-        with closing(SchedulerClient(self.addresses["scheduler"])) as client:
-            return client.status()
+    def job(self):
+        return self.status().jobs[-1]
 
     def wait_for_nodes(self, count):
         def idle():
@@ -100,9 +91,39 @@ class Cluster:
     def train(self, model, data, out, *options):
         return hecopipe(*self.train_arguments(model, data, out, *options))
 
-    def _start(self, name, arguments, **settings):
-        arguments = [*arguments, f"--state={self.folder / name}"]
-        service = Service(name, arguments, self.folder / f"{name}.log", **settings)
-        self.services[name] = service
-        self.addresses[name] = service.read_address()
-        return service
+    @contextmanager
+    def running(self, model, data, out, *options):
+        """The job is stopped and deleted afterwards, if it has not ended."""
+        run = start_hecopipe(*self.train_arguments(model, data, out, *options))
+        try:
+            yield run
+        finally:
+            run.kill()
+            run.communicate()
+            with closing(SchedulerClient(self.addresses["scheduler"])) as client:
+                for job in client.status().jobs:
+                    client.stop(job.id)
+                    client.delete(job.id)
+
+    @contextmanager
+    def frozen(self, *names):
+        try:
+            for name in names:
+                self.services[name].send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            for name in names:
+                self.services[name].send_signal(signal.SIGCONT)
+
+
+def next_steps(out, count):
+    done = len(read_metrics(out))
+    wait_until(lambda: len(read_metrics(out)) >= done + count, f"{count} more steps")
+    return read_metrics(out)[done : done + count]
+
+
+def finish(run):
+    """What it printed on standard error."""
+    errors = run.communicate(timeout=200)[1]
+    assert run.returncode == 0, errors
+    return errors

@@ -12,6 +12,7 @@ from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import SCHEDULER, Round
 from hecopipe.rpc.envelope import seal, unseal
 from hecopipe.scheduler.planner.cuts import make_plan
+from hecopipe.training.snapshot import read_parts
 from hecopipe.training.stage import Stage
 
 
@@ -25,29 +26,30 @@ class WiredPipeline:
         self._load(make_plan({f"n{i}": blocks for i, blocks in enumerate(split)}, ring=ring))
 
     def _load(self, plan):
-        self.plan, self._rounds = plan, 0
+        self.plan, self._rounds, self.snapshots = plan, 0, []
         common = self.folder, self.config, self.anatomy, plan
         self.stages = {
-            node: Stage(*common, node, self.spec, self._device, self._send, self.bits)
+            node: Stage(*common, node, self.spec, self._device, self._send, self.bits, self._save)
             for node in plan.nodes
         }
 
-    def move_to(self, plan, scratch):
-        givers = self.stages
+    def move_to(self, plan, vault):
+        """By the checkpoint that the last round saved."""
+        files = [part.file for snapshot in self.snapshots for part in snapshot.write(vault)]
         self._load(plan)
-        for heir, stage in self.stages.items():
-            paths = {giver: scratch / f"{name}-{heir}" for name, giver in givers.items()}
-            stage.restore(
-                [path for giver, path in paths.items() if giver.save_for(heir, plan, path)]
-            )
+        for stage in self.stages.values():
+            stage.restore(read_parts(vault, files))
+
+    def _save(self, snapshot):
+        self.snapshots.append(snapshot)
 
     def _send(self, node, message):
         self._flying.append((node, seal(1, message)))
 
-    def run_round(self, rows, step=0, lr=0.0):
+    def run_round(self, rows, step=0, lr=0.0, checkpoint=""):
         """The mean loss. The nodes' reports are left in `reports`."""
         microbatches = split_batch(rows, self.spec.microbatches or 2)
-        work = Round(self._rounds, step, lr, count_targets(rows), microbatches)
+        work = Round(self._rounds, step, lr, count_targets(rows), microbatches, checkpoint)
         self._rounds += 1
         first, last = self.plan.segments[0].node, self.plan.segments[-1].node
         for node in self.stages:

@@ -1,17 +1,22 @@
 import math
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from hecopipe import machine
+from hecopipe.checkpoint.manifest import Name
+from hecopipe.checkpoint.vault import Vault
 from hecopipe.data.rows import Row
-from hecopipe.errors import InputError
+from hecopipe.errors import HecopipeError, InputError
 from hecopipe.model import loss
 from hecopipe.model.device import Precision, choose_device
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import NO_TARGET
 from hecopipe.scheduler.planner.cuts import make_plan
 from hecopipe.spec import TrainSpec
+from hecopipe.training.snapshot import Snapshot, read_parts
 from support.models import assert_same_weights, load
 from support.reference import batch_loss, train_reference
 from support.wired import WiredPipeline
@@ -162,12 +167,37 @@ def test_cuda_without_a_gpu_is_an_error():
 
 
 @pytest.mark.parametrize("spec", [FULL, TrainSpec(codec="fp32", lr=1e-2)], ids=["full", "lora"])
-@pytest.mark.parametrize("then", [{"n0": 1, "n1": 1, "n2": 2}, {"n1": 3, "n2": 1, "n0": 0}])
-def test_a_change_of_plan_changes_no_weight(tiny_gpt2, tmp_path, spec, then):
+@pytest.mark.parametrize("then", [{"n0": 4}, {"n0": 1, "n1": 3}, {"n1": 3, "n2": 1, "n0": 0}])
+def test_any_plan_goes_on_from_a_checkpoint(tiny_gpt2, tmp_path, spec, then):
     _, expected = train_reference(tiny_gpt2, spec, batches(8))
     pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0])
     for step, rows in enumerate(batches(8), 1):
         if step == 5:
-            pipeline.move_to(make_plan(then, ring=False), tmp_path)
-        pipeline.run_round(rows, step, learning_rate(step, 8, spec.peak_lr, None))
+            pipeline.move_to(make_plan(then, ring=len(then) == 2 and spec.full), Vault(tmp_path))
+        checkpoint = Name("0123abcd", 4).unique() if step == 4 else ""
+        pipeline.run_round(rows, step, learning_rate(step, 8, spec.peak_lr, None), checkpoint)
     assert_same_weights(load(pipeline.export(tmp_path / "out")), expected)
+
+
+@pytest.mark.parametrize("free_bytes", [0, 1 << 40], ids=["borrowed", "copied"])
+def test_a_checkpoint_is_of_its_step_however_late_it_is_written(
+    tiny_gpt2, tmp_path, monkeypatch, free_bytes
+):
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: free_bytes)
+    pipeline, vault = WiredPipeline(tiny_gpt2, FULL, [4]), Vault(tmp_path)
+    pipeline.run_round(batches(1)[0], 1, 0.1, Name("0123abcd", 1).unique())
+    model = pipeline.stages["n0"].model.model
+    then = {name: each.detach().clone() for name, each in model.named_parameters()}
+    with pytest.raises(AssertionError, match="stuck") if not free_bytes else nullcontext():
+        pipeline.run_round(batches(2)[1], 2, 0.1)
+    saved = dict(read_parts(vault, [part.file for part in pipeline.snapshots[0].write(vault)]))
+    assert all(torch.equal(saved[name], weight) for name, weight in then.items())
+    pipeline.stages["n0"].advance()
+    assert not torch.equal(model.transformer.ln_f.bias, then["transformer.ln_f.bias"])
+
+
+def test_weights_that_are_not_finite_are_not_saved(tmp_path):
+    snapshot = Snapshot(Name("0123abcd", 1).unique(), {"w": torch.tensor([math.nan])}, str)
+    with pytest.raises(HecopipeError, match="w is not finite"):
+        snapshot.write(Vault(tmp_path))
+    assert not list(tmp_path.rglob("*.safetensors"))

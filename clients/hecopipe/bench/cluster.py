@@ -14,7 +14,7 @@ from pathlib import Path
 from hecopipe.bench.airlink import Airlink, forward, host_address
 from hecopipe.bench.runs import read_metrics
 from hecopipe.bench.workloads import LEAST_STEPS, STAGES
-from hecopipe.client.local import Service
+from hecopipe.client.service import Service
 from hecopipe.emulator.network import Network
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS, Scenario

@@ -29,7 +29,7 @@ def byte_tokenizer() -> Any:
     )
 
 
-def write_mini(folder: Path, blocks: int = 4) -> None:
+def write_mini(folder: Path, blocks: int = 4, width: int = 256) -> None:
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils.logging import disable_progress_bar
@@ -39,7 +39,7 @@ def write_mini(folder: Path, blocks: int = 4) -> None:
     torch.manual_seed(0)
     end = VOCABULARY - 1
     config = GPT2Config(
-        vocab_size=VOCABULARY, n_positions=SEQ_LEN, n_embd=256, n_layer=blocks, n_head=4,
+        vocab_size=VOCABULARY, n_positions=SEQ_LEN, n_embd=width, n_layer=blocks, n_head=4,
         resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, bos_token_id=end, eos_token_id=end,
     )  # fmt: skip
     GPT2LMHeadModel(config).save_pretrained(folder)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hecopipe.client.local import Service
+from hecopipe.client.service import Service
 
 
 def start_cluster(
@@ -37,6 +37,13 @@ def run_training(*options: str, out: Path | None = None) -> dict[str, Any]:
         if result.returncode:
             sys.exit(result.stderr)
         return read_summary(out)
+
+
+def start_training(out: Path, *options: str) -> subprocess.Popen[bytes]:
+    """What it prints goes to a .log file beside `out`."""
+    command = [sys.executable, "-m", "hecopipe.cli", "train", f"--out={out}", *options]
+    with out.with_suffix(".log").open("wb") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log)
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:

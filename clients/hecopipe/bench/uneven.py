@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import tempfile
 import threading
@@ -14,21 +15,20 @@ import typer
 
 from hecopipe.bench import mini
 from hecopipe.bench.runs import print_header, print_row, run_training, start_cluster
-from hecopipe.client.local import Service
 
 _AWAKE_S = 0.005
 
 
 @contextmanager
-def slowed(service: Service, factor: float) -> Iterator[None]:
+def slowed(pid: int, factor: float) -> Iterator[None]:
     """The process sleeps in short spells, as a throttled device does."""
     done = threading.Event()
 
     def throttle() -> None:
         while not done.wait(_AWAKE_S):
-            service.process.send_signal(signal.SIGSTOP)
+            os.kill(pid, signal.SIGSTOP)
             time.sleep((factor - 1) * _AWAKE_S)
-            service.process.send_signal(signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
 
     thread = threading.Thread(target=throttle)
     thread.start()
@@ -51,7 +51,7 @@ def main(data: Path, blocks: int = 12, steps: int = 6) -> None:
             f"--eval-data={folder / 'glimpse.txt'}", "--stages=2", "--batch-size=16", "--full",
         ]  # fmt: skip
         run_training(*options, "--steps=1")  # which loads the libraries at full speed
-        with slowed(slow, 3):
+        with slowed(slow.process.pid, 3):
             even = run_training(*options, f"--split={blocks // 2},{blocks - blocks // 2}")
             planned = run_training(*options)
     print_header("Cut", "Blocks", "Tokens/s", "Over the even cut")

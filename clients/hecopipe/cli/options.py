@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hecopipe.errors import InputError
+from hecopipe.rpc.address import Trust
+
+if TYPE_CHECKING:
+    from hecopipe.client.scheduler import SchedulerClient
 
 
 class Device(str, Enum):
@@ -40,7 +44,14 @@ SchedulerAddress = Annotated[
     str, service_option("scheduler", "The scheduler's address.", metavar="HOST:PORT")
 ]
 
-# A flag also overrides the file's settings that it contradicts.
+
+def connect(scheduler: str, certs: Path | None, insecure: bool) -> SchedulerClient:
+    from hecopipe.client.scheduler import SchedulerClient
+
+    return SchedulerClient(Trust.of(certs, insecure=insecure).parse(scheduler))
+
+
+# A flag also overrides the settings that it contradicts, of a file or of the run that is resumed.
 _DISPLACES = {
     "steps": ("epochs",),
     "epochs": ("steps",),
@@ -62,8 +73,13 @@ def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
     options = read_toml(path) if path else {}
     for name in options.keys() - flags.keys():
         raise InputError(f"{path}: there is no option {name!r}; see `hecopipe train --help`")
+    return overlay(options, given)
+
+
+def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(earlier)
     for name, value in given.items():
         if options.get(name) != value and value not in ("adaptive", "is-gc"):
             for displaced in _DISPLACES.get(name, ()):
                 options.pop(displaced, None)
-    return options | given
+    return options | dict(given)

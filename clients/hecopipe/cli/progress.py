@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from hecopipe.cli.terminal import printable
-from hecopipe.status import JobState, JobUpdate, StepMetrics
+from hecopipe.status import JobUpdate, StepMetrics
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
@@ -44,12 +44,17 @@ class ProgressDisplay:
         job = update.job
         self._recent.extend(update.steps)
         if update.steps:
-            self._show("training", self._describe_steps(job.steps), job.step, job.steps)
+            done = update.steps[-1].step
+            self._show("training", self._describe_steps(job.steps), done, job.steps)
         for note in update.notes:
-            self._print(note)
-        is_quiet = job.state.is_final or (job.state is JobState.TRAINING and job.step)
-        is_quiet = is_quiet or job.detail in update.notes
-        if job.detail and job.detail != self._phase and not is_quiet:
+            self.say(note)
+        if job.detail in update.notes:
+            self._phase = job.detail
+        is_stepping = job.detail == "training" and self._recent
+        if is_stepping and not update.steps and job.step < (furthest := self._recent[-1].step):
+            text = f"step {job.step}/{job.steps}, catching up with step {furthest}"
+            self._show("catching up", text, job.step, job.steps)
+        elif job.detail and job.detail != self._phase and not (job.state.is_final or is_stepping):
             self._show(job.detail, job.detail, job.step, job.steps or None)
 
     def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None:
@@ -76,9 +81,9 @@ class ProgressDisplay:
             self._bar.reset(self._task, description=printable(text), completed=done, total=total)
         elif is_new or done in (1, total) or now - self._printed_at > _LINE_EVERY_S:
             self._printed_at = now
-            self._print(text)
+            self.say(text)
 
-    def _print(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if self._bar:
             self._bar.console.out(printable(text), highlight=False)
         else:

@@ -11,11 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
-from hecopipe.model.library import configure_libraries
+from hecopipe.model.library import configure_libraries, keep_downloads_in
 from hecopipe.rpc.address import Address
 
 _ORPHAN_GRACE_S = 4.0
@@ -24,22 +26,38 @@ _ORPHAN_GRACE_S = 4.0
 class Service(Protocol):
     async def run(self, on_listening: Callable[[Address], None]) -> None: ...
 
+    async def wind_down(self) -> None:
+        """Save what would be lost, while still serving."""
 
-def serve(make_service: Callable[[], Service], *, exit_with_parent: bool) -> NoReturn:
+
+def serve(make_service: Callable[[], Service], state: Path, *, exit_with_parent: bool) -> NoReturn:
     configure_libraries()
+    keep_downloads_in(state / "hub")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("hecopipe").setLevel(logging.INFO)
     # The compute thread runs Python too. By default it would hold the loop up for 5 ms at a time.
     sys.setswitchinterval(0.0005)
-    if exit_with_parent:
-        threading.Thread(target=_end_when_input_closes, daemon=True).start()
 
     async def run() -> NoReturn:
-        status = 0
+        status, loop = 0, asyncio.get_running_loop()
         try:
-            task = asyncio.create_task(make_service().run(_announce))
+            service = make_service()
+            task = asyncio.create_task(service.run(_announce))
+            winding: list[asyncio.Task[None]] = []
+
+            def on_signal() -> None:
+                """A second one does not wait."""
+                if winding:
+                    task.cancel()
+                else:
+                    winding.append(asyncio.create_task(service.wind_down()))
+                    winding[0].add_done_callback(lambda _: task.cancel())
+
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+                loop.add_signal_handler(number, on_signal)
+            if exit_with_parent:
+                end = partial(loop.call_soon_threadsafe, task.cancel)
+                threading.Thread(target=_when_input_closes, args=[end], daemon=True).start()
             with suppress(asyncio.CancelledError):
                 await task
         except HecopipeError as error:
@@ -54,9 +72,9 @@ def _announce(address: Address) -> None:
     print(f"listening on {address}", flush=True)
 
 
-def _end_when_input_closes() -> None:
+def _when_input_closes(end: Callable[[], object]) -> None:
     while os.read(sys.stdin.fileno(), 4096):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    end()
     time.sleep(_ORPHAN_GRACE_S)
     os._exit(1)

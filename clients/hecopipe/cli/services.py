@@ -18,6 +18,7 @@ from hecopipe.cli.options import (
 )
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
+from hecopipe.status import DEFAULT_GRACE_S
 
 Listen = Annotated[
     str, service_option("listen", "Where to listen; port 0 takes a free one.", metavar="HOST:PORT")
@@ -46,6 +47,16 @@ Routes = Annotated[list[str] | None, typer.Option("--route", hidden=True)]
 def scheduler(
     listen: Listen = DEFAULT_SCHEDULER,
     state: State = None,
+    grace_seconds: Annotated[
+        float,
+        service_option(
+            "grace-seconds",
+            "How long a silent or stuck node is waited for.",
+            metavar="S",
+            min=3,
+            max=86_400,
+        ),
+    ] = DEFAULT_GRACE_S,
     model_dir: ModelDirs = None,
     certs: CertsFolder = None,
     insecure: Insecure = False,
@@ -63,8 +74,9 @@ def scheduler(
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
+        grace_s=grace_seconds,
     )
-    serve(lambda: Scheduler(settings), exit_with_parent=exit_with_parent)
+    serve(lambda: Scheduler(settings), settings.state, exit_with_parent=exit_with_parent)
 
 
 def node(
@@ -118,7 +130,7 @@ def node(
         trust=trust,
         routes=_routes(route, trust),
     )
-    serve(lambda: Node(settings), exit_with_parent=exit_with_parent)
+    serve(lambda: Node(settings), settings.state, exit_with_parent=exit_with_parent)
 
 
 def _routes(given: list[str] | None, trust: Trust) -> dict[str, Address]:
@@ -130,7 +142,7 @@ def _state_folder(given: Path | None, service: str) -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     folder = given or home / "hecopipe" / service
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot use --state {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):

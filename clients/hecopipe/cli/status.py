@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress
-from hecopipe.cli.terminal import printable
-from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
-
-if TYPE_CHECKING:
-    from hecopipe.status import ClusterStatus
+from hecopipe.cli.jobs import job_as_json, jobs_table
+from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, connect
+from hecopipe.cli.terminal import table
+from hecopipe.rpc.address import DEFAULT_SCHEDULER
+from hecopipe.status import ClusterStatus, JobStatus, duration
 
 
 def status(
@@ -24,9 +22,7 @@ def status(
     insecure: Insecure = False,
 ) -> None:
     """Show a cluster's nodes, links and jobs."""
-    from hecopipe.client.scheduler import SchedulerClient
-
-    with closing(SchedulerClient(Trust.of(certs, insecure=insecure).parse(scheduler))) as client:
+    with closing(connect(scheduler, certs, insecure)) as client:
         cluster = client.status()
     print(json.dumps(_as_json(cluster), indent=2) if as_json else _as_tables(cluster))
 
@@ -52,8 +48,7 @@ def _as_json(cluster: ClusterStatus) -> dict[str, Any]:
         }
         for node in cluster.nodes
     ]
-    jobs = [to_fields(job) | {"state": job.state.name.lower()} for job in cluster.jobs]
-    return {"nodes": nodes, "jobs": jobs}
+    return {"nodes": nodes, "jobs": list(map(job_as_json, cluster.jobs))}
 
 
 def _as_tables(cluster: ClusterStatus) -> str:
@@ -74,21 +69,20 @@ def _as_tables(cluster: ClusterStatus) -> str:
         for info in infos
         for link in info.links
     ]
-    jobs = [
-        (job.id, job.model, job.state.name.lower(), f"{job.step}/{job.steps}", job.detail)
-        for job in cluster.jobs
-    ]
     tables = [
-        _table(("NODE", "ADDRESS", "DEVICE", "STATE", "LAYERS"), nodes) or "No nodes.",
-        _table(("LINK", "CARRIER", "MBIT/S", "ROUND TRIP", "LOSS", "QUEUE"), links),
-        _table(("JOB", "MODEL", "STATE", "STEP", "DETAIL"), jobs) or "No jobs.",
+        table(("NODE", "ADDRESS", "DEVICE", "STATE", "LAYERS"), nodes) or "No nodes.",
+        table(("LINK", "CARRIER", "MBIT/S", "ROUND TRIP", "LOSS", "QUEUE"), links),
+        jobs_table(cluster.jobs),
+        *(_exposure(job) for job in cluster.jobs if job.step and not job.state.is_final),
     ]
     return "\n\n".join(filter(None, tables))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    cells = [list(map(printable, row)) for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def _exposure(job: JobStatus) -> str:
+    def cost(step: int, seconds: float) -> str:
+        steps = max(0, job.step - step)
+        return f"{steps:,} step{'s' * (steps != 1)} ({duration(seconds)})"
+
+    now = job.exposure
+    restart, loss = cost(now.checkpoint_step, now.restart_s), cost(now.replica_step, now.loss_s)
+    return f"A restart would now cost job {job.id} {restart}, and a lost node {loss}."

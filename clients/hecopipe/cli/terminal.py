@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 from hecopipe.errors import HecopipeError, describe
 
@@ -16,3 +17,11 @@ def report_error(error: BaseException) -> int:
     """Print it, and return the exit status."""
     print(f"error: {printable(describe(error))}", file=sys.stderr, flush=True)
     return error.exit_status if isinstance(error, HecopipeError) else 1
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    cells = [list(map(printable, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hecopipe.cli.options import CertsFolder, merge_config, service_option
-from hecopipe.cli.terminal import printable
+from hecopipe.cli.outcome import interruptible, print_summary
 
 
 def _option(explanation: str, metavar: str, default: str | None = None) -> Any:
@@ -103,6 +101,12 @@ def train(
     carrier: Annotated[
         str | None, _option("What carries the links.", "auto|grpc|udp", "auto")
     ] = None,
+    checkpoint_seconds: Annotated[
+        float | None, _option("The most work that a restart may cost; 0: any.", "S", "60")
+    ] = None,
+    replica_seconds: Annotated[
+        float | None, _option("The most work that a lost device may cost; 0: any.", "S", "600")
+    ] = None,
     scenario: Annotated[
         str | None,
         _option(
@@ -125,56 +129,33 @@ def train(
         int | None, _option("Threads per node in a local run.", "N", "an equal share")
     ] = None,
     overwrite: Annotated[bool | None, _flag("overwrite", "Replace a run in --out.")] = None,
+    resume: Annotated[
+        bool | None, _flag("resume", "Go on with the run in --out, and with its options.")
+    ] = None,
+    detach: Annotated[
+        bool | None, _flag("detach", "Print the job's id and leave; see `hecopipe attach`.")
+    ] = None,
     config: Annotated[
         Path | None, _option("These options in a file; flags win.", "FILE.toml")
     ] = None,
 ) -> None:
     """Fine-tune a model on text or images. Needs --model, --data and --out."""
     from hecopipe.cli.progress import ProgressDisplay
-    from hecopipe.cli.train_options import parse_options
+    from hecopipe.cli.train_options import parse_options, with_earlier, worth_keeping
     from hecopipe.client import training
     from hecopipe.client.inputs import Inputs
 
     flags = {name: value for name, value in context.params.items() if name != "config"}
-    run, spec = parse_options(merge_config(flags, config))
-    where = run.where()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not is_under_nohup:
-            signal.signal(number, signal.default_int_handler)
-    try:
-        with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            inputs = Inputs.find(run.model, run.data, run.eval_data, scratch)
-            display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))
-            summary = training.train(inputs, spec, where, run.out, display, overwrite=run.overwrite)
-    except KeyboardInterrupt:
-        print("interrupted: the job is stopped, and no model was saved", file=sys.stderr)
-        raise typer.Exit(130) from None
-    _print_summary(summary, run.out)
-
-
-def _print_summary(summary: dict[str, Any], out: Path) -> None:
-    from hecopipe.client.run_folder import unit_of
-
-    bits, unit = summary["bits_per_value"], unit_of(summary)
-    first, last = summary["evaluations"][0], summary["evaluations"][-1]
-    print(f"held-out loss   {first['loss']:.4f} -> {last['loss']:.4f}")
-    if "accuracy" in last:
-        print(f"accuracy        {first['accuracy']:.1%} -> {last['accuracy']:.1%}")
-    print(
-        f"trained         {summary['steps']:,} steps, {summary['tokens']:,} {unit}, "
-        f"{summary['tokens_per_s']:,.0f} {unit}/s"
-    )
-    if "workers" in summary:
-        print(
-            f"with workers    {bits['gradients']:.2f} bits per gradient, {bits['weights']:.2f} per "
-            f"weight, {summary['wire_bytes'] / 1e6:,.1f} MB in all"
-        )
-    if bits["activations"]:
-        print(
-            f"between stages  {bits['activations']:.2f} bits per activation, "
-            f"{bits['gradients']:.2f} per gradient, {summary['wire_bytes'] / 1e6:,.1f} MB in all"
-        )
-    print(f"report          {printable(str(out / 'report.html'))}")
-    print(f"model           {printable(str(out / 'model'))}")
+    options = with_earlier(merge_config(flags, config))
+    given, spec = parse_options(options)
+    where = given.where()
+    with interruptible("if the job had begun, --resume goes on with it"), ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        inputs = Inputs.find(given.model, given.data, given.eval_data, scratch)
+        display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))
+        run = training.Run(inputs, spec, where, given.out, worth_keeping(options), given.start)
+        outcome = (training.detach if given.detach else training.train)(run, display)
+    if isinstance(outcome, str):
+        print(outcome)
+    else:
+        print_summary(outcome, given.out)

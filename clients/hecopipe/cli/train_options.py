@@ -8,13 +8,19 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
+from hecopipe.cli.options import overlay
 from hecopipe.client.local import Local
+from hecopipe.client.run_folder import RunRecord
 from hecopipe.client.scenarios import load_scenario
+from hecopipe.client.training import Start
+from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.spec import Count, TrainSpec, explain, parse_spec
 
 _LOCAL_ONLY = ("device", "threads", "scenario")
+_THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach")
+_PATHS = ("model", "data", "eval_data", "certs", "scenario")
 
 
 class RunOptions(BaseModel):
@@ -29,19 +35,49 @@ class RunOptions(BaseModel):
     threads: Count | None = None
     scenario: str | None = None
     overwrite: bool = False
+    resume: bool = False
+    detach: bool = False
 
     @field_validator("data", "out", "eval_data", "certs")
     @classmethod
     def _expand_home(cls, path: Path) -> Path:
         return path.expanduser()  # no shell has seen a path from --config
 
+    @property
+    def start(self) -> Start:
+        return "resume" if self.resume else "overwrite" if self.overwrite else "new"
+
     def where(self) -> Address | Local:
         if not self.scheduler:
+            if self.detach:
+                raise InputError("a local run ends with this command: --detach needs --scheduler")
             scenario = None if self.scenario is None else load_scenario(self.scenario)
             return Local(self.device, self.threads, scenario)
         for name in self.model_fields_set.intersection(_LOCAL_ONLY):
             raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
         return Trust.of(self.certs, insecure=self.insecure).parse(self.scheduler)
+
+
+def with_earlier(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that is resumed keeps the options that are not given again."""
+    if options.get("resume") is not True or "out" not in options:
+        return dict(options)
+    if options.get("overwrite"):
+        raise InputError("give --resume or --overwrite, not both")
+    out = Path(str(options["out"])).expanduser()
+    if (record := RunRecord.read(out)) is None:
+        raise InputError(f"{out} holds no run to resume: correct --out, or leave out --resume")
+    return overlay(record.options, options)
+
+
+def worth_keeping(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON, and good from any working folder."""
+    kept = {name: value for name, value in options.items() if name not in _THIS_TIME_ONLY}
+    for name in filter(kept.get, _PATHS):
+        path = Path(str(kept[name])).expanduser()
+        is_path = path.exists() and not (name == "scenario" and kept[name] in SCENARIOS)
+        kept[name] = str(path.absolute() if is_path else kept[name])
+    return kept
 
 
 def parse_options(options: Mapping[str, Any]) -> tuple[RunOptions, TrainSpec]:

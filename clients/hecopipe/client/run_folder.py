@@ -1,4 +1,4 @@
-"""The folder that a run leaves its results in."""
+"""The folder that a run leaves its results in, and from which it is resumed."""
 
 from __future__ import annotations
 
@@ -8,13 +8,18 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from hecopipe.errors import InputError
+from hecopipe.files import sync_folder
+from hecopipe.request import JobRequest
 from hecopipe.status import StepMetrics
+from hecopipe.stored import read_versioned, write_versioned
 
+FORMAT_VERSION = 1
+_RECORD = "run.json"
 # In the order that they are put in place: a summary means that the model is there.
 _RESULTS = ("report.html", "adapter", "model", "summary.json")
 
@@ -24,19 +29,32 @@ def unit_of(summary: Mapping[str, Any]) -> str:
     return "images" if summary.get("labels") else "tokens"
 
 
+@dataclass(frozen=True)
+class RunRecord:
+    job: str
+    options: dict[str, Any] = field(default_factory=dict)  # of `hecopipe train`
+    request: JobRequest | None = None  # None if the job was submitted from another folder
+    is_complete: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> RunRecord | None:
+        path = folder / _RECORD
+        return read_versioned(path, FORMAT_VERSION, cls) if path.is_file() else None
+
+
 class RunFolder:
-    def __init__(self, path: Path, *, overwrite: bool) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.work, self.logs = path / ".hecopipe-work", path / "logs"
         self.incoming = self.work / "results"
-        self._metrics, self._has_steps = path / "metrics.jsonl", False
+        self.state = path / "hecopipe-state"  # of a local run's services
+        self._metrics, self.last_step = path / "metrics.jsonl", 0
         self._is_new = not os.path.lexists(path)
+        self.record: RunRecord | None = None
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not overwrite:
-                self._refuse_earlier_run()
             shutil.rmtree(self.work, ignore_errors=True)
             self.work.mkdir(mode=0o700)
         except BlockingIOError:
@@ -45,40 +63,58 @@ class RunFolder:
             raise InputError(f"--out {path} is a file, not a folder") from None
         except OSError as error:
             raise InputError(f"cannot write to --out {path}: {error.strerror}") from None
+        with suppress(InputError):  # whoever needs it has said so by now
+            self.record = RunRecord.read(path)
+
+    def refuse_earlier_run(self) -> None:
+        for name in (*_RESULTS, self._metrics.name, _RECORD):
+            if os.path.lexists(self.path / name):
+                can_resume = self.record and not self.record.is_complete
+                flags = "--resume or --overwrite" if can_resume else "--overwrite"
+                raise InputError(
+                    f"{self.path} already holds a run ({name}): choose another --out, "
+                    f"or add {flags}"
+                )
+
+    def write_record(self, record: RunRecord | None) -> None:
+        if record:
+            write_versioned(self.path / _RECORD, FORMAT_VERSION, record)
+        else:
+            (self.path / _RECORD).unlink(missing_ok=True)
+        self.record = record
 
     def add_steps(self, steps: Iterable[StepMetrics]) -> None:
-        lines = "".join(json.dumps(asdict(step)) + "\n" for step in steps)
-        if not lines:
+        """The scheduler sends all from the first, so the file is begun anew."""
+        if not (new := [step for step in steps if step.step > self.last_step]):
             return
-        if not self._has_steps:
+        if not self.last_step:
             (self.path / "summary.json").unlink(missing_ok=True)
-        with self._metrics.open("a" if self._has_steps else "w") as file:
-            file.write(lines)
-        self._has_steps = True
+        with self._metrics.open("a" if self.last_step else "w") as file:
+            self.last_step = new[-1].step
+            file.write("".join(json.dumps(asdict(step)) + "\n" for step in new))
 
     def publish(self) -> None:
         """Move what was downloaded into place. Only now does an earlier model go."""
+        assert self.record is not None
+        sync_folder(self.incoming)
         for name in _RESULTS:
             if os.path.lexists(self.path / name):
                 (self.path / name).rename(self.work / f"replaced-{name}")
             if (self.incoming / name).exists():
                 (self.incoming / name).rename(self.path / name)
+        self.write_record(replace(self.record, is_complete=True))
 
-    def close(self, *, refused: bool = False, keep_work: bool = False) -> None:
+    def read_summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = json.loads((self.path / "summary.json").read_text())
+        return summary
+
+    def close(self, *, refused: bool = False) -> None:
         """A run that was `refused` before its first step leaves no folder that it made."""
-        if not keep_work:
-            shutil.rmtree(self.work, ignore_errors=True)
-        if refused and self._is_new and not self._has_steps:
+        shutil.rmtree(self.work, ignore_errors=True)
+        if not (self.path / _RECORD).exists() or (self.record and self.record.is_complete):
+            shutil.rmtree(self.state, ignore_errors=True)
+        if refused and self._is_new and not self.record:
             shutil.rmtree(self.logs, ignore_errors=True)
             with suppress(OSError):
                 self.path.rmdir()
         os.close(self._lock)
-
-    def _refuse_earlier_run(self) -> None:
-        for name in (*_RESULTS, self._metrics.name):
-            if os.path.lexists(self.path / name):
-                os.close(self._lock)
-                raise InputError(
-                    f"{self.path} already holds a run ({name}): choose another --out, "
-                    "or add --overwrite"
-                )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,28 +13,35 @@ import grpc
 
 from hecopipe.errors import HecopipeError, InputError
 from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
-from hecopipe.model_files import ModelRef
+from hecopipe.request import JobRequest
 from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_blocking_channel
 from hecopipe.rpc.convert import from_message, to_fields
-from hecopipe.rpc.errors import error_from_status
-from hecopipe.spec import TrainSpec
-from hecopipe.status import ClusterStatus, JobUpdate
+from hecopipe.rpc.errors import NotFoundError, error_from_status
+from hecopipe.status import ClusterStatus, JobStatus, JobUpdate
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
 T = TypeVar("T")
 
 _ANSWER_TIMEOUT_S = 5.0
-_RECONNECT_FOR_S = 90.0
+# Long enough for the scheduler's machine to start again, unless the user is waiting to leave.
+_RECONNECT_FOR_S, _BRIEFLY_S = 1800.0, 10.0
+_NOTABLE_S = 3.0
 
 
 class SchedulerClient:
-    """`check` is called while a broken stream is retried; it raises if that is hopeless."""
+    """Every call is safe to repeat, and is repeated while the connection is broken. Meanwhile
+    `check` raises if that is hopeless, and `say` tells the user."""
 
-    def __init__(self, address: Address, check: Callable[[], None] = lambda: None) -> None:
-        self._address, self._check = address, check
+    def __init__(
+        self,
+        address: Address,
+        check: Callable[[], None] = lambda: None,
+        say: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._address, self._check, self._say = address, check, say
         self._channel = open_blocking_channel(address)
         self._stub = scheduler_pb2_grpc.SchedulerStub(self._channel)
 
@@ -55,11 +63,16 @@ class SchedulerClient:
             ) from None
         return from_message(ClusterStatus, response)
 
+    def job(self, job_id: str) -> JobStatus:
+        for job in (job for job in self.status().jobs if job.id == job_id):
+            return job
+        raise NotFoundError(f"the scheduler knows no job {job_id!r}: see `hecopipe jobs`")
+
     def upload(self, files: Mapping[FileRef, Path], on_bytes: Callable[[int, int], None]) -> None:
         """Send those that the scheduler lacks. `on_bytes` gets the bytes sent, and the total."""
         request = pb.FindMissingFilesRequest(files=to_fields(list(files)))
-        with self._calling():
-            missing = [from_message(FileRef, f) for f in self._stub.FindMissingFiles(request).files]
+        found = self._call(lambda: self._stub.FindMissingFiles(request))
+        missing = [from_message(FileRef, file) for file in found.files]
         total, sent = sum(file.size for file in missing), 0
 
         def pieces(file: FileRef) -> Iterator[pb.UploadFileRequest]:
@@ -69,25 +82,26 @@ class SchedulerClient:
                     yield pb.UploadFileRequest(data=data)
                     on_bytes(sent + source.tell(), total)
 
+        def send(file: FileRef) -> object:
+            return self._stub.UploadFile(pieces(file))
+
         for file in missing:
-            list(self._resuming(lambda file=file: iter([self._stub.UploadFile(pieces(file))])))  # type: ignore[misc]
+            self._call(partial(send, file))
             sent += file.size
 
-    def submit(
-        self, model: ModelRef, data: FileRef, eval_data: FileRef | None, spec: TrainSpec
-    ) -> str:
-        request = pb.SubmitJobRequest(
-            model=to_fields(model),
-            data=to_fields(data),
-            eval_data=to_fields(eval_data),
-            spec=to_fields(spec),
-        )
-        with self._calling():
-            return str(self._stub.SubmitJob(request).job_id)
+    def submit(self, job_id: str, job: JobRequest) -> None:
+        request = pb.SubmitJobRequest(job_id=job_id, **to_fields(job))
+        self._call(lambda: self._stub.SubmitJob(request))
 
-    def watch(self, job_id: str) -> Iterator[JobUpdate]:
-        """Every step and note once, until the job has ended."""
-        request = pb.WatchJobRequest(job_id=job_id)
+    def resume(self, job_id: str, job: JobRequest) -> None:
+        request = pb.ResumeJobRequest(job_id=job_id, **to_fields(job))
+        self._call(lambda: self._stub.ResumeJob(request))
+
+    def watch(self, job_id: str, known_steps: int, known_notes: int) -> Iterator[JobUpdate]:
+        """Every further step and note once, until the job has ended."""
+        request = pb.WatchJobRequest(
+            job_id=job_id, known_steps=known_steps, known_notes=known_notes
+        )
         for response in self._resuming(lambda: self._stub.WatchJob(request)):
             request.known_steps += len(response.steps)
             request.known_notes += len(response.notes)
@@ -97,42 +111,44 @@ class SchedulerClient:
         self, job_id: str, file: FileRef, path: Path, on_bytes: Callable[[int], None]
     ) -> None:
         request = pb.DownloadFileRequest(job_id=job_id, name=file.name)
-        with closing(PartialFile(file, path)) as partial:
+        with closing(PartialFile(file, path)) as arriving:
             for response in self._resuming(lambda: self._stub.DownloadFile(request)):
-                partial.write(request.offset, response.data)
-                request.offset = partial.received
-                on_bytes(partial.received)
-            partial.finish()
+                arriving.write(request.offset, response.data)
+                request.offset = arriving.received
+                on_bytes(arriving.received)
+            arriving.finish()
 
     def stop(self, job_id: str) -> None:
-        with self._calling():
-            self._stub.StopJob(pb.StopJobRequest(job_id=job_id), timeout=_ANSWER_TIMEOUT_S)
+        """Waits for its checkpoint."""
+        self._call(lambda: self._stub.StopJob(pb.StopJobRequest(job_id=job_id)), _BRIEFLY_S)
 
     def delete(self, job_id: str) -> None:
-        with self._calling():
-            self._stub.DeleteJob(pb.DeleteJobRequest(job_id=job_id), timeout=_ANSWER_TIMEOUT_S)
+        self._call(lambda: self._stub.DeleteJob(pb.DeleteJobRequest(job_id=job_id)), _BRIEFLY_S)
 
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            if retry.is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise HecopipeError(f"lost the scheduler at {self._address}") from None
-            raise error_from_status(error) from None
+    def _call(self, call: Callable[[], T], patience_s: float = _RECONNECT_FOR_S) -> T:
+        return next(self._resuming(lambda: iter([call()]), patience_s))
 
-    def _resuming(self, call: Callable[[], Iterator[T]]) -> Iterator[T]:
+    def _resuming(
+        self, call: Callable[[], Iterator[T]], patience_s: float = _RECONNECT_FOR_S
+    ) -> Iterator[T]:
         """A stream's messages, calling again whenever the connection breaks."""
-        patience = retry.Patience(_RECONNECT_FOR_S)
-        with self._calling():
-            while True:
-                try:
-                    for message in call():
-                        patience.on_answer()
-                        yield message
-                    return
-                except grpc.RpcError as error:
-                    if not (retry.is_broken(error) and patience.allows_another_try()):
-                        raise
-                time.sleep(retry.PAUSE_S)
-                self._check()
+        patience, has_said = retry.Patience(patience_s), False
+        while True:
+            try:
+                for message in call():
+                    patience.on_answer()
+                    has_said = False
+                    yield message
+                return
+            except grpc.RpcError as error:
+                if not retry.is_broken(error):
+                    raise error_from_status(error) from None
+            if not patience.allows_another_try():
+                raise HecopipeError(
+                    f"lost the scheduler at {self._address}; it keeps its jobs: see `hecopipe jobs`"
+                )
+            if patience.broken_s > _NOTABLE_S and not has_said:
+                self._say(f"the scheduler at {self._address} does not answer; still trying")
+                has_said = True
+            time.sleep(retry.PAUSE_S)
+            self._check()

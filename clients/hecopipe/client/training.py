@@ -1,140 +1,151 @@
-"""A training run from the client's side: upload, submit, watch, download."""
+"""A training run from the client's side: upload, submit or resume, follow, and stop."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal
 
+from hecopipe.client.following import Follower, Observer
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.local import Local, LocalCluster
-from hecopipe.client.run_folder import RunFolder
+from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError, InputError, describe
+from hecopipe.client.submission import Submission
+from hecopipe.emulator.rate import Rate
+from hecopipe.errors import InputError
+from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address
 from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState, JobStatus, JobUpdate
 
 LOCAL_STAGES = 4
 
-
-class Observer(Protocol):
-    def on_update(self, update: JobUpdate) -> None: ...
-
-    def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
+Start = Literal["new", "overwrite", "resume"]
 
 
-class _NotFetchedError(HecopipeError):
-    pass
+@dataclass(frozen=True)
+class Run:
+    inputs: Inputs
+    spec: TrainSpec
+    where: Address | Local
+    out: Path
+    options: Mapping[str, Any]  # what `--resume` need not be told again
+    start: Start = "new"
 
 
-def train(
-    inputs: Inputs,
-    spec: TrainSpec,
-    where: Address | Local,
-    out: Path,
-    observer: Observer,
-    *,
-    overwrite: bool = False,
+def train(run: Run, observer: Observer) -> dict[str, Any]:
+    """Run a job to its end, and return its summary. Ctrl-C saves a checkpoint first."""
+    with _opened(run.out) as folder:
+        if run.start == "resume" and folder.record and folder.record.is_complete:
+            _check_asks_no_more(_request(run), folder.record)
+            observer.say("this run is complete already")
+            return folder.read_summary()
+        with _submitted(run, folder, observer) as submission:
+            submission.run_to_end()
+        scenario = run.where.scenario if isinstance(run.where, Local) else None
+        return _report(folder, scenario.rate if scenario else None)
+
+
+def detach(run: Run, observer: Observer) -> str:
+    """Returns the job's id, once its input is checked or it waits behind another."""
+    with _opened(run.out) as folder:
+        if run.start == "resume" and folder.record and folder.record.is_complete:
+            raise InputError(f"the run in {run.out} is complete")
+        with _submitted(run, folder, observer) as submission:
+            return submission.run_until_checked()
+
+
+def attach(
+    address: Address, record: RunRecord, out: Path, observer: Observer, *, overwrite: bool
 ) -> dict[str, Any]:
-    """Run a job to its end, and return its summary."""
-    folder = RunFolder(out, overwrite=overwrite)
-    problem: BaseException | None = None
+    """Follow a job to its end. Ctrl-C leaves it running."""
+    with _opened(out) as folder, closing(SchedulerClient(address, say=observer.say)) as client:
+        is_own = folder.record is not None and folder.record.job == record.job
+        if is_own and folder.record and folder.record.is_complete:
+            return folder.read_summary()
+        if not (is_own or overwrite):
+            folder.refuse_earlier_run()
+        client.job(record.job)
+        if not is_own:
+            folder.write_record(record)
+        follower = Follower(client, record.job, folder, observer)
+        follower.finish(follower.follow())
+        return _report(folder, None)
+
+
+@contextmanager
+def _opened(out: Path) -> Iterator[RunFolder]:
+    folder, refused = RunFolder(out), False
     try:
-        if isinstance(where, Local):
-            _train_locally(inputs, spec, where, folder, observer)
-        else:
-            with closing(SchedulerClient(where)) as client:
-                client.status()
-                _run_job(client, inputs, spec, folder, observer, lambda _: None)
-    except BaseException as error:
-        problem = error
+        yield folder
+    except InputError:
+        refused = True
         raise
     finally:
-        folder.close(
-            refused=isinstance(problem, InputError), keep_work=isinstance(problem, _NotFetchedError)
-        )
-    summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
-    scenario = where.scenario if isinstance(where, Local) else None
+        folder.close(refused=refused)
+
+
+@contextmanager
+def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Submission]:
+    request, resumes = _request(run), run.start == "resume"
+    if run.start == "new":
+        folder.refuse_earlier_run()
+    if resumes and folder.record and folder.record.request:  # before anything is uploaded
+        request.check_resumes(folder.record.request)
+    with ExitStack() as stack:
+        cluster = None
+        if isinstance(run.where, Local):
+            cluster = LocalCluster(
+                run.where, request.spec, folder, run.inputs.model_dir, observer.say
+            )
+            stack.callback(cluster.close)
+            client = SchedulerClient(cluster.start_scheduler(), cluster.check)
+            cluster.on_exit = client.close  # which ends the wait for the job
+        else:
+            client = SchedulerClient(run.where, say=observer.say)
+        stack.callback(client.close)
+        on_status = cluster.follow if cluster else lambda _: None
+        submission = Submission(client, folder, observer, on_status, resumes=resumes)
+        try:
+            client.status()
+            client.upload(run.inputs.paths, partial(observer.on_transfer, "uploading"))
+            submission.send(request, run.options)
+            yield submission
+        except Exception:
+            if cluster and cluster.failure:
+                submission.withdraw()
+                raise cluster.failure from None
+            raise
+
+
+def _request(run: Run) -> JobRequest:
+    spec, inputs = run.spec, run.inputs
+    if isinstance(run.where, Local):
+        if spec.workers is None:
+            spec = spec.model_copy(update={"stages": spec.wanted_stages or LOCAL_STAGES})
+        # Within one machine nothing is lost, and a stream costs half of what datagrams do.
+        if spec.carrier == "auto" and not run.where.scenario:
+            spec = spec.model_copy(update={"carrier": "grpc"})
+    return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec)
+
+
+def _check_asks_no_more(request: JobRequest, complete: RunRecord) -> None:
+    if earlier := complete.request:
+        request.check_resumes(earlier)
+        if (request.spec.steps, request.spec.epochs) != (earlier.spec.steps, earlier.spec.epochs):
+            raise InputError(
+                "that run is complete, and has no checkpoint left: to train on, give its model/ "
+                "as the --model of a new run"
+            )
+
+
+def _report(folder: RunFolder, rate: Rate | None) -> dict[str, Any]:
+    summary = folder.read_summary()
     with suppress(KeyboardInterrupt):  # the run is whole by now
         from hecopipe.client.report import write_report  # matplotlib is slow to import
 
-        write_report(out, summary, scenario.rate if scenario else None)
+        write_report(folder.path, summary, rate)
     return summary
-
-
-def _train_locally(
-    inputs: Inputs, spec: TrainSpec, local: Local, folder: RunFolder, observer: Observer
-) -> None:
-    role, nodes = "worker", spec.workers
-    if nodes is None:
-        role, nodes = "stage", spec.wanted_stages or LOCAL_STAGES
-        spec = spec.model_copy(update={"stages": nodes})
-    # Within one machine nothing is lost, and a stream costs half of what datagrams do.
-    if spec.carrier == "auto" and not local.scenario:
-        spec = spec.model_copy(update={"carrier": "grpc"})
-    with ExitStack() as stack:
-        cluster = LocalCluster(
-            local, role, nodes, spec.seed, folder.work, folder.logs, inputs.model_dir
-        )
-        stack.callback(cluster.close)
-        client = SchedulerClient(cluster.start_scheduler(), cluster.check)
-        stack.callback(client.close)
-        cluster.on_exit = client.close  # which ends the wait for the job
-        try:
-            _run_job(client, inputs, spec, folder, observer, cluster.follow)
-        except _NotFetchedError:
-            raise
-        except Exception:
-            cluster.check()
-            raise
-
-
-def _run_job(
-    client: SchedulerClient,
-    inputs: Inputs,
-    spec: TrainSpec,
-    folder: RunFolder,
-    observer: Observer,
-    on_status: Callable[[JobStatus], None],
-) -> None:
-    client.upload(inputs.paths, lambda done, total: observer.on_transfer("uploading", done, total))
-    job_id = client.submit(inputs.model, inputs.data, inputs.eval_data, spec)
-    try:
-        for update in client.watch(job_id):
-            job = update.job
-            on_status(job)
-            folder.add_steps(update.steps)
-            observer.on_update(update)
-    except (KeyboardInterrupt, OSError):  # nobody would fetch its results
-        with suppress(HecopipeError):
-            client.stop(job_id)
-            client.delete(job_id)
-        raise
-    if job.state is JobState.DONE:
-        _fetch(client, job, folder, observer)
-    with suppress(HecopipeError):
-        client.delete(job_id)
-    if job.state is not JobState.DONE:
-        raise (InputError if job.bad_input else HecopipeError)(job.detail)
-
-
-def _fetch(client: SchedulerClient, job: JobStatus, folder: RunFolder, observer: Observer) -> None:
-    total, done = sum(file.size for file in job.results), 0
-
-    def on_bytes(size: int) -> None:
-        observer.on_transfer("downloading", done + size, total)
-
-    try:
-        for file in job.results:
-            client.download(job.id, file, folder.incoming / file.name, on_bytes)
-            done += file.size
-        folder.publish()
-    except (OSError, HecopipeError) as error:
-        raise _NotFetchedError(
-            f"could not fetch the results ({describe(error)}). They are kept in "
-            f"jobs/{job.id}/results of the scheduler's --state (for a local run, "
-            f"{folder.work / 'scheduler'})"
-        ) from error

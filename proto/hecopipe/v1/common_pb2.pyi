@@ -100,6 +100,8 @@ class TrainSpec(google.protobuf.message.Message):
     COPIES_FIELD_NUMBER: builtins.int
     MOMENTUM_FIELD_NUMBER: builtins.int
     IMAGE_SIZE_FIELD_NUMBER: builtins.int
+    CHECKPOINT_SECONDS_FIELD_NUMBER: builtins.int
+    REPLICA_SECONDS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Optimizer steps, or passes over the data; not both. Default: one pass."""
     epochs: builtins.float
@@ -152,6 +154,11 @@ class TrainSpec(google.protobuf.message.Message):
     """AdamW's first beta. Default: 0.9, and less where gradients are stale."""
     image_size: builtins.int
     """Pixels along each side of what an image classifier sees. Default: the model's own."""
+    checkpoint_seconds: builtins.float
+    """The most seconds of work that a restart may cost (default 60), and that a lost node may
+    (default 600). With 0 there are no periodic checkpoints, or no copies of them.
+    """
+    replica_seconds: builtins.float
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Blocks per stage, for the nodes in the order of their names. Default: planned."""
@@ -187,15 +194,19 @@ class TrainSpec(google.protobuf.message.Message):
         copies: builtins.int | None = ...,
         momentum: builtins.float | None = ...,
         image_size: builtins.int | None = ...,
+        checkpoint_seconds: builtins.float | None = ...,
+        replica_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_batch_size", b"_batch_size"]) -> typing.Literal["batch_size"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_carrier", b"_carrier"]) -> typing.Literal["carrier"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_checkpoint_seconds", b"_checkpoint_seconds"]) -> typing.Literal["checkpoint_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clip_norm", b"_clip_norm"]) -> typing.Literal["clip_norm"] | None: ...
     @typing.overload
@@ -225,6 +236,8 @@ class TrainSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_momentum", b"_momentum"]) -> typing.Literal["momentum"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replica_seconds", b"_replica_seconds"]) -> typing.Literal["replica_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_scheme", b"_scheme"]) -> typing.Literal["scheme"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
@@ -246,6 +259,33 @@ class TrainSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_workers", b"_workers"]) -> typing.Literal["workers"] | None: ...
 
 global___TrainSpec = TrainSpec
+
+@typing.final
+class CheckpointPart(google.protobuf.message.Message):
+    """One safetensors file of a checkpoint: see docs/formats.md."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    @property
+    def file(self) -> global___FileRef:
+        """Named "<checkpoint>/<layer>.safetensors"."""
+
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The parameters whose weights and optimizer state it holds."""
+
+    def __init__(
+        self,
+        *,
+        file: global___FileRef | None = ...,
+        parameters: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "parameters", b"parameters"]) -> None: ...
+
+global___CheckpointPart = CheckpointPart
 
 @typing.final
 class Segment(google.protobuf.message.Message):

@@ -8,7 +8,7 @@ What a link's messages hold. Work comes in rounds: a training step, or a batch o
   segment -> previous       Tensor (gradient), per microbatch
   node -> previous node     Tally, when its backward passes are done
   node -> next node         Commit, which starts at the first node; then the optimizer steps
-  every node -> scheduler   Report
+  every node -> scheduler   Report; and Saved, later, if the round names a checkpoint
 
 Evaluation has no gradients, Tally or Commit. Messages may arrive in any order.
 
@@ -47,6 +47,7 @@ class Envelope(google.protobuf.message.Message):
     NOTICE_FIELD_NUMBER: builtins.int
     TAKEN_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
+    SAVED_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The plan epoch. A message of any other than the receiver's is dropped."""
     @property
@@ -79,6 +80,8 @@ class Envelope(google.protobuf.message.Message):
     def taken(self) -> hecopipe.v1.coded_pb2.Taken: ...
     @property
     def reply(self) -> hecopipe.v1.coded_pb2.Reply: ...
+    @property
+    def saved(self) -> global___Saved: ...
     def __init__(
         self,
         *,
@@ -97,10 +100,11 @@ class Envelope(google.protobuf.message.Message):
         notice: hecopipe.v1.coded_pb2.Notice | None = ...,
         taken: hecopipe.v1.coded_pb2.Taken | None = ...,
         reply: hecopipe.v1.coded_pb2.Reply | None = ...,
+        saved: global___Saved | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply"] | None: ...
+    def HasField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved"] | None: ...
 
 global___Envelope = Envelope
 
@@ -142,6 +146,7 @@ class Round(google.protobuf.message.Message):
     LR_FIELD_NUMBER: builtins.int
     TARGET_TOKENS_FIELD_NUMBER: builtins.int
     MICROBATCHES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
     index: builtins.int
     """From 0, without gaps."""
     step: builtins.int
@@ -149,8 +154,12 @@ class Round(google.protobuf.message.Message):
     lr: builtins.float
     target_tokens: builtins.int
     """Over all microbatches: what the loss is divided by."""
+    checkpoint: builtins.str
+    """If set, the state after this round is saved under that name."""
     @property
-    def microbatches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Microbatch]: ...
+    def microbatches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Microbatch]:
+        """None in a round that only saves."""
+
     def __init__(
         self,
         *,
@@ -159,8 +168,9 @@ class Round(google.protobuf.message.Message):
         lr: builtins.float = ...,
         target_tokens: builtins.int = ...,
         microbatches: collections.abc.Iterable[global___Microbatch] | None = ...,
+        checkpoint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "lr", b"lr", "microbatches", b"microbatches", "step", b"step", "target_tokens", b"target_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "index", b"index", "lr", b"lr", "microbatches", b"microbatches", "step", b"step", "target_tokens", b"target_tokens"]) -> None: ...
 
 global___Round = Round
 
@@ -298,6 +308,27 @@ class Report(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["coded", b"coded", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Saved(google.protobuf.message.Message):
+    """The node's parts of a checkpoint are on its disk."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    checkpoint: builtins.str
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.CheckpointPart]: ...
+    def __init__(
+        self,
+        *,
+        checkpoint: builtins.str = ...,
+        parts: collections.abc.Iterable[hecopipe.v1.common_pb2.CheckpointPart] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "parts", b"parts"]) -> None: ...
+
+global___Saved = Saved
 
 @typing.final
 class Coded(google.protobuf.message.Message):
@@ -441,13 +472,17 @@ class Failure(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REASON_FIELD_NUMBER: builtins.int
+    IS_SETBACK_FIELD_NUMBER: builtins.int
     reason: builtins.str
+    is_setback: builtins.bool
+    """The cause may pass, as a broken link does, so the job should try again."""
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
+        is_setback: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_setback", b"is_setback", "reason", b"reason"]) -> None: ...
 
 global___Failure = Failure
 
@@ -458,8 +493,11 @@ class FilePiece(google.protobuf.message.Message):
     FILE_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    OF_CHECKPOINT_FIELD_NUMBER: builtins.int
     offset: builtins.int
     data: builtins.bytes
+    of_checkpoint: builtins.bool
+    """The file is a CheckpointPart's."""
     @property
     def file(self) -> hecopipe.v1.common_pb2.FileRef: ...
     def __init__(
@@ -468,8 +506,9 @@ class FilePiece(google.protobuf.message.Message):
         file: hecopipe.v1.common_pb2.FileRef | None = ...,
         offset: builtins.int = ...,
         data: builtins.bytes = ...,
+        of_checkpoint: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file", "of_checkpoint", b"of_checkpoint", "offset", b"offset"]) -> None: ...
 
 global___FilePiece = FilePiece

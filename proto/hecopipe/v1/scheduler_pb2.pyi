@@ -5,8 +5,11 @@ The scheduler owns jobs and knows the nodes. To train, a client:
 
   1. calls FindMissingFiles with its data (and model folder), and UploadFile for each one missing;
   2. calls SubmitJob;
-  3. reads WatchJob until the stream ends;
+  3. reads WatchJob until the stream ends, calling again whenever the connection breaks;
   4. if the job is done, calls DownloadFile for each of its `results`, then DeleteJob.
+
+Jobs outlive the scheduler's process. Past a limit of docs/security.md a call is answered with
+RESOURCE_EXHAUSTED.
 
 The server also answers grpc.health.v1.Health and server reflection.
 """
@@ -146,6 +149,9 @@ class SubmitJobRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     EVAL_DATA_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    """8 random lower-case hex digits, which make the call safe to repeat. Default: the scheduler's."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -167,9 +173,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         data: hecopipe.v1.common_pb2.FileRef | None = ...,
         eval_data: hecopipe.v1.common_pb2.FileRef | None = ...,
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
+        job_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 
@@ -202,6 +209,7 @@ class Job(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     RESULTS_FIELD_NUMBER: builtins.int
     HOLDINGS_FIELD_NUMBER: builtins.int
+    EXPOSURE_FIELD_NUMBER: builtins.int
     id: builtins.str
     model: builtins.str
     state: global___JobState.ValueType
@@ -210,7 +218,7 @@ class Job(google.protobuf.message.Message):
     bad_input: builtins.bool
     """For a failed job: the cause is in what was submitted."""
     step: builtins.int
-    """Steps done, and steps in all (0 until known)."""
+    """Steps done, which go back after a failure, and steps in all (0 until known)."""
     steps: builtins.int
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
@@ -224,6 +232,8 @@ class Job(google.protobuf.message.Message):
     def holdings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holding]:
         """For a coded job, which has no plan."""
 
+    @property
+    def exposure(self) -> global___Exposure: ...
     def __init__(
         self,
         *,
@@ -237,11 +247,40 @@ class Job(google.protobuf.message.Message):
         plan: hecopipe.v1.common_pb2.Plan | None = ...,
         results: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
         holdings: collections.abc.Iterable[global___Holding] | None = ...,
+        exposure: global___Exposure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "detail", b"detail", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["exposure", b"exposure", "plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "detail", b"detail", "exposure", b"exposure", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class Exposure(google.protobuf.message.Message):
+    """What a failure would cost now. Step 0, the model as it was given, is always safe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_STEP_FIELD_NUMBER: builtins.int
+    REPLICA_STEP_FIELD_NUMBER: builtins.int
+    RESTART_S_FIELD_NUMBER: builtins.int
+    LOSS_S_FIELD_NUMBER: builtins.int
+    checkpoint_step: builtins.int
+    """The step that the job would go back to if a service restarted, and if a node was lost for good."""
+    replica_step: builtins.int
+    restart_s: builtins.float
+    """The work since each."""
+    loss_s: builtins.float
+    def __init__(
+        self,
+        *,
+        checkpoint_step: builtins.int = ...,
+        replica_step: builtins.int = ...,
+        restart_s: builtins.float = ...,
+        loss_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "loss_s", b"loss_s", "replica_step", b"replica_step", "restart_s", b"restart_s"]) -> None: ...
+
+global___Exposure = Exposure
 
 @typing.final
 class Holding(google.protobuf.message.Message):
@@ -374,7 +413,7 @@ class WatchJobResponse(google.protobuf.message.Message):
     def job(self) -> global___Job: ...
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepMetrics]:
-        """The steps and notes since the previous response."""
+        """The steps and notes since the previous response. A step that is done again is not sent again."""
 
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -416,6 +455,50 @@ class StopJobResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___StopJobResponse = StopJobResponse
+
+@typing.final
+class ResumeJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    EVAL_DATA_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    @property
+    def model(self) -> hecopipe.v1.common_pb2.ModelRef:
+        """As in SubmitJobRequest."""
+
+    @property
+    def data(self) -> hecopipe.v1.common_pb2.FileRef: ...
+    @property
+    def eval_data(self) -> hecopipe.v1.common_pb2.FileRef: ...
+    @property
+    def spec(self) -> hecopipe.v1.common_pb2.TrainSpec: ...
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        model: hecopipe.v1.common_pb2.ModelRef | None = ...,
+        data: hecopipe.v1.common_pb2.FileRef | None = ...,
+        eval_data: hecopipe.v1.common_pb2.FileRef | None = ...,
+        spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
+
+global___ResumeJobRequest = ResumeJobRequest
+
+@typing.final
+class ResumeJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResumeJobResponse = ResumeJobResponse
 
 @typing.final
 class DownloadFileRequest(google.protobuf.message.Message):
@@ -498,6 +581,11 @@ class NodeInfo(google.protobuf.message.Message):
     MACHINE_FIELD_NUMBER: builtins.int
     CORES_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    FAILURE_IS_SETBACK_FIELD_NUMBER: builtins.int
+    BUSY_S_FIELD_NUMBER: builtins.int
+    LONGEST_S_FIELD_NUMBER: builtins.int
+    IS_LEAVING_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -509,7 +597,7 @@ class NodeInfo(google.protobuf.message.Message):
     epoch: builtins.int
     """The plan epoch that it has loaded; 0 when it is idle."""
     progress: builtins.int
-    """Operations that its compute thread has finished. Heartbeats go on when that thread is stuck."""
+    """Operations that its compute thread has finished."""
     weight_bytes: builtins.int
     """Size of the weights that it holds."""
     failure: builtins.str
@@ -519,8 +607,21 @@ class NodeInfo(google.protobuf.message.Message):
     cores: builtins.int
     role: builtins.str
     """"stage" or "worker"; empty for a node that may be either."""
+    failure_is_setback: builtins.bool
+    """As in Failure."""
+    busy_s: builtins.float
+    """How long its compute thread has been in one operation, and the longest that one has taken in
+    this job: 0 until it has trained. Heartbeats go on when that thread is stuck.
+    """
+    longest_s: builtins.float
+    is_leaving: builtins.bool
+    """It has been told to end, and waits for its job to save a checkpoint and let it go."""
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The checkpoints that it has parts of."""
+
     def __init__(
         self,
         *,
@@ -537,8 +638,13 @@ class NodeInfo(google.protobuf.message.Message):
         machine: builtins.str = ...,
         cores: builtins.int = ...,
         role: builtins.str = ...,
+        failure_is_setback: builtins.bool = ...,
+        busy_s: builtins.float = ...,
+        longest_s: builtins.float = ...,
+        is_leaving: builtins.bool = ...,
+        checkpoints: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "incarnation", b"incarnation", "links", b"links", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 
@@ -550,7 +656,7 @@ class NodeStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     SILENT_S_FIELD_NUMBER: builtins.int
     state: builtins.str
-    """"idle", "busy" or "silent"."""
+    """"idle", "busy", "stuck" or "silent"."""
     silent_s: builtins.float
     """Since its last heartbeat."""
     @property
@@ -619,13 +725,23 @@ class HeartbeatResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     EPOCH_FIELD_NUMBER: builtins.int
+    DISCARD_FIELD_NUMBER: builtins.int
+    IS_STUCK_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The epoch of the plan that this node is part of, or 0. A node unloads any other."""
+    is_stuck: builtins.bool
+    """The node should fail its liveness check."""
+    @property
+    def discard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of its checkpoints that are no longer needed."""
+
     def __init__(
         self,
         *,
         epoch: builtins.int = ...,
+        discard: collections.abc.Iterable[builtins.str] | None = ...,
+        is_stuck: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard", b"discard", "epoch", b"epoch", "is_stuck", b"is_stuck"]) -> None: ...
 
 global___HeartbeatResponse = HeartbeatResponse

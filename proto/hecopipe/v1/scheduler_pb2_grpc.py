@@ -39,6 +39,11 @@ class SchedulerStub(object):
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.StopJobRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.StopJobResponse.FromString,
                 )
+        self.ResumeJob = channel.unary_unary(
+                '/hecopipe.v1.Scheduler/ResumeJob',
+                request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobResponse.FromString,
+                )
         self.DownloadFile = channel.unary_stream(
                 '/hecopipe.v1.Scheduler/DownloadFile',
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileRequest.SerializeToString,
@@ -96,7 +101,16 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StopJob(self, request, context):
-        """End a job without results. Does nothing to one that has ended.
+        """Save a checkpoint, and end the job. Does nothing to one that has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeJob(self, request, context):
+        """Queue a job again, to go on from its newest complete checkpoint. Its steps after that one are
+        forgotten. Does nothing to a job that is done, or that runs with these settings already.
+        INVALID_ARGUMENT if the model, the data or a setting that the checkpoint rests on has changed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,7 +124,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteJob(self, request, context):
-        """Forget a job and free its results. FAILED_PRECONDITION while it runs.
+        """Forget a job, and free its results and checkpoints. FAILED_PRECONDITION while it runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -158,6 +172,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.StopJob,
                     request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.StopJobRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.StopJobResponse.SerializeToString,
+            ),
+            'ResumeJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeJob,
+                    request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobResponse.SerializeToString,
             ),
             'DownloadFile': grpc.unary_stream_rpc_method_handler(
                     servicer.DownloadFile,
@@ -271,6 +290,23 @@ class Scheduler(object):
         return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/StopJob',
             hecopipe_dot_v1_dot_scheduler__pb2.StopJobRequest.SerializeToString,
             hecopipe_dot_v1_dot_scheduler__pb2.StopJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ResumeJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/ResumeJob',
+            hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobRequest.SerializeToString,
+            hecopipe_dot_v1_dot_scheduler__pb2.ResumeJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -3,8 +3,8 @@
 isort:skip_file
 A node's part in a pipeline job. The scheduler calls Measure and MeasureLink to make a plan, then
 Open, Load, Export and Close, in that order. Between Load and Export all work moves as Envelopes
-over links (link.proto), so no step waits for an RPC. To change the plan in mid-run it calls
-HandOver, then Open and Load with a new epoch.
+over links (link.proto), so no step waits for an RPC. A new plan has a new epoch, and starts
+from a checkpoint: FindParts says who has it, and SendParts moves it, between Open and Load.
 
 The server also answers grpc.health.v1.Health and server reflection.
 """
@@ -90,8 +90,9 @@ class MeasureLinkRequest(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     CARRIER_FIELD_NUMBER: builtins.int
     peer: builtins.str
+    """A node's name, or "(scheduler)"."""
     address: builtins.str
-    """HOST:PORT."""
+    """A node's HOST:PORT."""
     carrier: builtins.str
     """As in TrainSpec."""
     def __init__(
@@ -124,6 +125,38 @@ class MeasureLinkResponse(google.protobuf.message.Message):
 global___MeasureLinkResponse = MeasureLinkResponse
 
 @typing.final
+class FindPartsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]: ...
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+
+global___FindPartsRequest = FindPartsRequest
+
+@typing.final
+class FindPartsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]: ...
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+
+global___FindPartsResponse = FindPartsResponse
+
+@typing.final
 class OpenRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -148,8 +181,9 @@ class OpenRequest(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     ADDRESSES_FIELD_NUMBER: builtins.int
-    HANDED_OVER_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
+    """A scheduler counts up from a random number."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -161,8 +195,8 @@ class OpenRequest(google.protobuf.message.Message):
         """HOST:PORT by node name."""
 
     @property
-    def handed_over(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
-        """What HandOver left on this node, to go on from."""
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
+        """The parts of a checkpoint that Load is to go on from."""
 
     def __init__(
         self,
@@ -172,10 +206,10 @@ class OpenRequest(google.protobuf.message.Message):
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
         plan: hecopipe.v1.common_pb2.Plan | None = ...,
         addresses: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        handed_over: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        parts: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "plan", b"plan", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "epoch", b"epoch", "handed_over", b"handed_over", "model", b"model", "plan", b"plan", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "epoch", b"epoch", "model", b"model", "parts", b"parts", "plan", b"plan", "spec", b"spec"]) -> None: ...
 
 global___OpenRequest = OpenRequest
 
@@ -218,74 +252,58 @@ class LoadResponse(google.protobuf.message.Message):
 
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     COMPUTE_FIELD_NUMBER: builtins.int
+    STATE_BYTES_FIELD_NUMBER: builtins.int
     weight_bytes: builtins.int
     compute: builtins.str
     """"fp32" or "bf16": what the training passes compute in."""
+    state_bytes: builtins.int
+    """What its parts of a checkpoint will take."""
     def __init__(
         self,
         *,
         weight_bytes: builtins.int = ...,
         compute: builtins.str = ...,
+        state_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compute", b"compute", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compute", b"compute", "state_bytes", b"state_bytes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___LoadResponse = LoadResponse
 
 @typing.final
-class HandOverRequest(google.protobuf.message.Message):
+class SendPartsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     EPOCH_FIELD_NUMBER: builtins.int
-    NEXT_PLAN_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    RATE_MBIT_FIELD_NUMBER: builtins.int
     epoch: builtins.int
+    peer: builtins.str
+    rate_mbit: builtins.float
+    """The pace to keep to; 0 for as fast as the link goes."""
     @property
-    def next_plan(self) -> hecopipe.v1.common_pb2.Plan: ...
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]: ...
     def __init__(
         self,
         *,
         epoch: builtins.int = ...,
-        next_plan: hecopipe.v1.common_pb2.Plan | None = ...,
+        peer: builtins.str = ...,
+        files: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        rate_mbit: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["next_plan", b"next_plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "next_plan", b"next_plan"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "files", b"files", "peer", b"peer", "rate_mbit", b"rate_mbit"]) -> None: ...
 
-global___HandOverRequest = HandOverRequest
+global___SendPartsRequest = SendPartsRequest
 
 @typing.final
-class HandOverResponse(google.protobuf.message.Message):
+class SendPartsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    @typing.final
-    class FilesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> hecopipe.v1.common_pb2.FileRef: ...
-        def __init__(
-            self,
-            *,
-            key: builtins.str = ...,
-            value: hecopipe.v1.common_pb2.FileRef | None = ...,
-        ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    FILES_FIELD_NUMBER: builtins.int
-    @property
-    def files(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, hecopipe.v1.common_pb2.FileRef]:
-        """By the node that now has it, this one included."""
 
     def __init__(
         self,
-        *,
-        files: collections.abc.Mapping[builtins.str, hecopipe.v1.common_pb2.FileRef] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
 
-global___HandOverResponse = HandOverResponse
+global___SendPartsResponse = SendPartsResponse
 
 @typing.final
 class ExportRequest(google.protobuf.message.Message):

@@ -24,20 +24,25 @@ class StageStub(object):
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkResponse.FromString,
                 )
+        self.FindParts = channel.unary_unary(
+                '/hecopipe.v1.Stage/FindParts',
+                request_serializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.FromString,
+                )
         self.Open = channel.unary_unary(
                 '/hecopipe.v1.Stage/Open',
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.OpenRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.OpenResponse.FromString,
                 )
+        self.SendParts = channel.unary_unary(
+                '/hecopipe.v1.Stage/SendParts',
+                request_serializer=hecopipe_dot_v1_dot_stage__pb2.SendPartsRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.SendPartsResponse.FromString,
+                )
         self.Load = channel.unary_unary(
                 '/hecopipe.v1.Stage/Load',
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.LoadResponse.FromString,
-                )
-        self.HandOver = channel.unary_unary(
-                '/hecopipe.v1.Stage/HandOver',
-                request_serializer=hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.SerializeToString,
-                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.FromString,
                 )
         self.Export = channel.unary_unary(
                 '/hecopipe.v1.Stage/Export',
@@ -68,8 +73,24 @@ class StageServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindParts(self, request, context):
+        """Which of these parts of a checkpoint the node has, whole. It deletes those that are damaged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Open(self, request, context):
-        """Join a plan epoch, leaving any other, and look for the model's files.
+        """Join a plan epoch, leaving any other, and look for the model's files. A node that is not in
+        the plan only gives parts. ABORTED if it has seen a later epoch.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SendParts(self, request, context):
+        """Send parts of a checkpoint to a node or the scheduler, as FilePieces.
+        ABORTED, here, in Load and in Export, if `epoch` is not the open one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,14 +98,6 @@ class StageServicer(object):
 
     def Load(self, request, context):
         """Wait for the missing files, then load this node's segments and no other weights.
-        FAILED_PRECONDITION, here, in HandOver and in Export, if `epoch` is not the open one.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def HandOver(self, request, context):
-        """Send trained tensors and their optimizer state to the nodes that hold them in the next plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,20 +130,25 @@ def add_StageServicer_to_server(servicer, server):
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.MeasureLinkResponse.SerializeToString,
             ),
+            'FindParts': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindParts,
+                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.SerializeToString,
+            ),
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.OpenRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.OpenResponse.SerializeToString,
             ),
+            'SendParts': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendParts,
+                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.SendPartsRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.SendPartsResponse.SerializeToString,
+            ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.LoadRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.LoadResponse.SerializeToString,
-            ),
-            'HandOver': grpc.unary_unary_rpc_method_handler(
-                    servicer.HandOver,
-                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.FromString,
-                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.SerializeToString,
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
@@ -187,6 +205,23 @@ class Stage(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def FindParts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/FindParts',
+            hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.SerializeToString,
+            hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Open(request,
             target,
             options=(),
@@ -204,6 +239,23 @@ class Stage(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def SendParts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/SendParts',
+            hecopipe_dot_v1_dot_stage__pb2.SendPartsRequest.SerializeToString,
+            hecopipe_dot_v1_dot_stage__pb2.SendPartsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def Load(request,
             target,
             options=(),
@@ -217,23 +269,6 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/Load',
             hecopipe_dot_v1_dot_stage__pb2.LoadRequest.SerializeToString,
             hecopipe_dot_v1_dot_stage__pb2.LoadResponse.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def HandOver(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/HandOver',
-            hecopipe_dot_v1_dot_stage__pb2.HandOverRequest.SerializeToString,
-            hecopipe_dot_v1_dot_stage__pb2.HandOverResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

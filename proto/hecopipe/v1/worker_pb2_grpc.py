@@ -48,7 +48,7 @@ class WorkerServicer(object):
 
     def Load(self, request, context):
         """Wait for the missing files, then load the whole model.
-        FAILED_PRECONDITION, here and in Hold, if `epoch` is not the open one.
+        ABORTED, here and in Hold, if `epoch` is not the open one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

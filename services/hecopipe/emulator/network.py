@@ -54,6 +54,7 @@ class Network(Generic[T]):
         self._channels: list[_Channel[T]] = [_Channel()] if scenario.shared else []
         self._flying: list[tuple[float, int, T, bool]] = []
         self._order = count()
+        self.cuts: set[tuple[Hashable, Hashable]] = set()  # directions that pass nothing
         self.bytes: Counter[str] = Counter()  # by fate: delivered, lost, dropped
 
     def begin(self, now: float) -> None:
@@ -72,7 +73,8 @@ class Network(Generic[T]):
         """False if the queue is full. `size` is that of the whole IP packet."""
         direction = self._directions.get((source, target)) or self._add_direction(source, target)
         room = self.rate_at(now) * self._scenario.queue_ms / 1e3 - direction.queued_bytes
-        if size > room and len(direction.queue) >= _LEAST_QUEUE_PACKETS:
+        is_full = size > room and len(direction.queue) >= _LEAST_QUEUE_PACKETS
+        if is_full or (source, target) in self.cuts:
             self.bytes["dropped"] += size
             return False
         if not direction.queue:

@@ -89,6 +89,7 @@ class Receiver:
         self._horizon = 0
         self._messages: dict[int, _Message] = {}
         self._early_blocks = 0
+        self.held_bytes = 0  # of the messages that have begun and are not released, in full
         self._used_credit = self._released_credit = 0
         self._highest_sequence = self._packets = self._bytes = 0
         self._highest_at = 0.0
@@ -134,6 +135,7 @@ class Receiver:
 
     def release(self, message_bytes: int) -> None:
         self._released_credit += credit_for(message_bytes)
+        self.held_bytes -= message_bytes
 
     def _extend_horizon(self, horizon: int) -> None:
         oldest = next(iter(self._unfinished), self._horizon)
@@ -167,5 +169,6 @@ class Receiver:
         if self._used_credit + credit - self._released_credit > CREDIT_BYTES:
             raise ProtocolError("more data than the receiver gave credit for")
         self._used_credit += credit
+        self.held_bytes += data.message_bytes
         message = self._messages[data.message] = _Message(data.message_bytes)
         return message

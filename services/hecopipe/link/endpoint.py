@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 
-from hecopipe.errors import HecopipeError, InputError, PeerError, describe
+from hecopipe.errors import InputError, LimitError, PeerError, describe
 from hecopipe.harq.receiver import Receiver
 from hecopipe.link import udp
 from hecopipe.link.link import GIVE_UP_S, Link
 from hecopipe.link.sealing import SECRET_BYTES, TOKEN_BYTES, Seal, token_of
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.errors import Context, NotFoundError, answering
+from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
 from hecopipe.rpc.udp_port import Where
 from hecopipe.spec import CarrierName
@@ -24,7 +25,8 @@ from hecopipe.v1 import link_pb2, link_pb2_grpc
 log = logging.getLogger(__name__)
 
 SERVICE = "hecopipe.v1.Link"
-_MAX_SESSIONS = 4096
+_MAX_SESSIONS, _MAX_STREAMS = 4096, 1024
+_MAX_HELD_BYTES = 16 << 30
 _EXPIRE_S = 10 * GIVE_UP_S
 
 # The sender's name, the message, and what to call, on any thread, once that takes up no room.
@@ -41,6 +43,11 @@ class _Session:
         self.streams = 0
         self.heard_at = 0.0
 
+    def count_held_bytes(self) -> int:
+        while self.released:
+            self.receiver.release(self.released.popleft())
+        return self.receiver.held_bytes
+
 
 class Endpoint:
     """`routes` names peers to reach at other addresses than their own: through the emulator."""
@@ -54,6 +61,8 @@ class Endpoint:
         self._loop = asyncio.get_running_loop()
         self._sessions: dict[int, _Session] = {}
         self._by_token: dict[int, _Session] = {}
+        self._held_at_most = 0  # counted exactly only when it is over the limit
+        self._streams = Quota(_MAX_STREAMS, "link streams")
         self._socket = udp.UdpSocket(server.udp, self._on_datagrams, gathers=True)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
         link_pb2_grpc.add_LinkServicer_to_server(self, server.grpc)
@@ -71,7 +80,7 @@ class Endpoint:
     async def Connect(
         self, requests: AsyncIterator[link_pb2.ConnectRequest], context: Context
     ) -> None:
-        async with answering(context):
+        async with answering(context), self._streams.taken():
             stream = aiter(requests)
             first = await anext(stream, None)
             if first is None:
@@ -102,7 +111,7 @@ class Endpoint:
         if known or hello.resumes:
             raise NotFoundError("it has restarted, or has dropped this link: see its log")
         if len(self._sessions) >= _MAX_SESSIONS:
-            raise HecopipeError(f"it has {_MAX_SESSIONS} links already")
+            raise LimitError(f"it has {_MAX_SESSIONS} links already")
         while (token := secrets.randbits(8 * TOKEN_BYTES)) in self._by_token:
             pass
         self._sessions[hello.session] = self._by_token[token] = session = _Session(hello, token)
@@ -132,17 +141,24 @@ class Endpoint:
             raise PeerError("the session has ended")
         now = session.heard_at = self._loop.time()
         receiver = session.receiver
-        while session.released:
-            receiver.release(session.released.popleft())
+        held_bytes = session.count_held_bytes()
         try:
             for packet in packets:
                 if (message := receiver.on_packet(now, packet)) is not None:
                     self._deliver(session, message)
+            self._check_held_bytes(receiver.held_bytes - held_bytes)
         except Exception as error:
             # Whatever the cause, the next feedback would confirm a message that was lost.
             log.warning("dropping the link from %r: %s", session.sender, describe(error))
             self._drop(session)
             raise PeerError(describe(error)) from error
+
+    def _check_held_bytes(self, added: int) -> None:
+        self._held_at_most += added
+        if self._held_at_most > _MAX_HELD_BYTES:
+            self._held_at_most = sum(each.count_held_bytes() for each in self._sessions.values())
+            if added and self._held_at_most > _MAX_HELD_BYTES:
+                raise PeerError(f"over {_MAX_HELD_BYTES >> 30} GiB would be queued there")
 
     def _deliver(self, session: _Session, message: bytearray) -> None:
         release = partial(session.released.append, len(message))

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from hecopipe.checkpoint.vault import Vault
 from hecopipe.errors import PeerError
 from hecopipe.files import PIECE_BYTES, FilePiece, FileRef, FileStore
 from hecopipe.gradcode.messages import Order, Reply
@@ -20,7 +24,11 @@ from hecopipe.rpc.envelope import Body, seal, unseal
 from hecopipe.spec import CarrierName
 from hecopipe.status import LinkStats
 
+log = logging.getLogger(__name__)
+
 _PIECES_AHEAD = 8
+# Paced pieces are small and few, so that a link that fades slows them down with everything else.
+_PACED_PIECE_S, _LEAST_PIECE_BYTES, _PACED_PIECES_AHEAD = 0.1, 16 << 10, 2
 
 
 class Exchange:
@@ -34,6 +42,7 @@ class Exchange:
         addresses: Mapping[str, Address],
         carrier: CarrierName,
         store: FileStore,
+        vault: Vault | None,
         on_message: Callable[[str, Body, Callable[[], None]], None],
         on_error: Callable[[BaseException], None],
         on_peer_error: Callable[[str, BaseException], None] | None = None,
@@ -43,7 +52,9 @@ class Exchange:
         self._on_message = on_message
         self._on_peer_error = on_peer_error or (lambda _, error: on_error(error))
         self._links: dict[str, Link] = {}
+        self._vault, self._on_error = vault, on_error
         self.files = FileInbox(store, on_error)
+        self.parts = FileInbox(vault or store, self._on_part_error)
         endpoint.on_message = self._receive
 
     @property
@@ -71,14 +82,16 @@ class Exchange:
         return delivered
 
     async def send_file(self, peer: str, path: Path, file: FileRef) -> None:
-        sending: list[asyncio.Future[None]] = []
-        with path.open("rb") as source:
-            for offset in range(0, max(1, file.size), PIECE_BYTES):
-                data = await asyncio.to_thread(source.read, PIECE_BYTES)
-                sending.append(self.send(peer, FilePiece(file, offset, data)))
-                if len(sending) >= _PIECES_AHEAD:
-                    await sending.pop(0)
-        await asyncio.gather(*sending)
+        await self._send_pieces(peer, path, FilePiece(file, 0, b""), 0.0)
+
+    async def send_parts(self, peer: str, files: Iterable[FileRef], rate_mbit: float = 0.0) -> None:
+        """Of a checkpoint, at no more than that rate if one is given. One that is gone or damaged
+        here just does not appear there."""
+        assert self._vault is not None
+        for file in files:
+            blank = FilePiece(file, 0, b"", of_checkpoint=True)
+            with suppress(FileNotFoundError):
+                await self._send_pieces(peer, self._vault.path(file), blank, rate_mbit)
 
     def stats(self) -> tuple[LinkStats, ...]:
         return tuple(link.stats() for link in self._links.values())
@@ -88,6 +101,28 @@ class Exchange:
         for link in self._links.values():
             link.close()
         self.files.close()
+        self.parts.close()
+
+    async def _send_pieces(self, peer: str, path: Path, blank: FilePiece, rate_mbit: float) -> None:
+        size = PIECE_BYTES
+        if rate_mbit:
+            size = int(min(max(rate_mbit * 125_000 * _PACED_PIECE_S, _LEAST_PIECE_BYTES), size))
+        sending: list[asyncio.Future[None]] = []
+        with path.open("rb") as source:
+            for offset in range(0, max(1, blank.file.size), size):
+                data = await asyncio.to_thread(source.read, size)
+                sending.append(self.send(peer, replace(blank, offset=offset, data=data)))
+                if rate_mbit:
+                    await asyncio.sleep(len(data) * 8e-6 / rate_mbit)
+                if len(sending) >= (_PACED_PIECES_AHEAD if rate_mbit else _PIECES_AHEAD):
+                    await sending.pop(0)
+        await asyncio.gather(*sending)
+
+    def _on_part_error(self, error: BaseException) -> None:
+        if isinstance(error, PeerError):  # whoever needs the part finds it missing
+            log.warning("%s", error)
+        else:
+            self._on_error(error)
 
     def _receive(self, sender: str, data: bytearray, release: Callable[[], None]) -> None:
         try:
@@ -98,7 +133,7 @@ class Exchange:
         if body is None:
             release()
         elif isinstance(body, FilePiece):
-            self.files.accept(body, release)
+            (self.parts if body.of_checkpoint else self.files).accept(body, release)
         else:
             self._on_message(sender, body, release)
 

@@ -8,7 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from hecopipe.errors import PeerError
 from hecopipe.files import FilePiece, FileRef, FileStore, PartialFile
+
+_MOST_UNFINISHED = 256
 
 
 class FileInbox:
@@ -23,7 +26,7 @@ class FileInbox:
             release()
             if error := future.exception():
                 self._on_error(error)
-            elif future.result():
+            elif future.result() and not piece.of_checkpoint:  # those are not waited for singly
                 self._arrived[piece.file.sha256].set()
 
         loop = asyncio.get_running_loop()
@@ -32,6 +35,10 @@ class FileInbox:
     async def wait(self, file: FileRef) -> Path:
         await self._arrived[file.sha256].wait()
         return self._store.path(file)
+
+    async def settle(self) -> None:
+        """Until all that has been delivered is written. What is then unfinished is dropped."""
+        await asyncio.get_running_loop().run_in_executor(self._disk, self._drop_partials)
 
     def close(self) -> None:
         self._disk.submit(self._drop_partials)
@@ -43,6 +50,8 @@ class FileInbox:
         if self._store.path(piece.file).exists():
             return True
         if key not in self._partials:
+            if len(self._partials) >= _MOST_UNFINISHED:
+                raise PeerError(f"over {_MOST_UNFINISHED} files are arriving at once")
             self._partials[key] = self._store.begin(piece.file)
         partial = self._partials[key]
         partial.write(piece.offset, piece.data)
@@ -53,5 +62,5 @@ class FileInbox:
         return True
 
     def _drop_partials(self) -> None:
-        for partial in self._partials.values():
-            partial.close()
+        while self._partials:
+            self._partials.popitem()[1].close()

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-from hecopipe.errors import HecopipeError, PeerError, describe
+from hecopipe.errors import PeerError, SetbackError, describe
 from hecopipe.harq.congestion import STREAM, PathKind
 from hecopipe.harq.outgoing import Priority
 from hecopipe.harq.packets import Buffer
@@ -20,13 +20,14 @@ from hecopipe.spec import CarrierName
 from hecopipe.status import LinkStats
 from hecopipe.v1 import link_pb2
 
-# Longer than the scheduler waits for a silent node, whose absence is the better explanation.
+# Longer than the scheduler waits by default for a silent node, whose
+# absence is the better explanation.
 GIVE_UP_S = 60.0
 _TROUBLE_S = 5.0
 _FULL_BYTES = 32 << 20
 
 
-class LinkError(HecopipeError):
+class LinkError(SetbackError):
     """Messages that were not confirmed may or may not have arrived, and none arrives twice."""
 
 
@@ -178,7 +179,8 @@ class Link:
 
     def _stop(self, cause: str) -> LinkError:
         if self._error is None:
-            self._error = LinkError(f"the link to {self._peer} at {self._address} failed: {cause}")
+            text = f"the link to {self._peer} at {self._address} failed: {cause}"
+            self._error = LinkError(text, self._peer)
             self._task.cancel()
             self._watchdog.cancel()
         return self._error

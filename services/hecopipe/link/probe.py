@@ -16,6 +16,7 @@ _NO_EPOCH = 0
 _FIRST_BYTES, _MOST_BYTES = 16 << 10, 1 << 20
 _LONG_ENOUGH_S = 0.15
 _TIMEOUT_S = 8.0
+USELESS = PathSpeed(_FIRST_BYTES * 8e-6 / _TIMEOUT_S, _TIMEOUT_S)
 
 
 async def probe(link: Link) -> PathSpeed:
@@ -23,7 +24,7 @@ async def probe(link: Link) -> PathSpeed:
     try:
         return await asyncio.wait_for(_time_messages(link), _TIMEOUT_S)
     except (asyncio.TimeoutError, LinkError):
-        return PathSpeed(_FIRST_BYTES * 8e-6 / _TIMEOUT_S, _TIMEOUT_S)
+        return USELESS
 
 
 async def _time_messages(link: Link) -> PathSpeed:

@@ -34,6 +34,12 @@ class Anatomy:
         prefix = self.blocks_path + "."
         return int(name.removeprefix(prefix).split(".")[0]) if name.startswith(prefix) else None
 
+    def layer_of(self, name: str) -> str:
+        """The least that a plan can move."""
+        if (block := self.block_of(name)) is not None:
+            return f"block-{block:03d}"
+        return "embedding" if name in self.before_blocks else "head"
+
     def uses(self, segments: Sequence[Segment], name: str) -> bool:
         """Whether the segments compute with the weight of that name."""
         block = self.block_of(name)

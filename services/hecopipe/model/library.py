@@ -1,6 +1,9 @@
 """Settings for the Hugging Face libraries. They are read at import, so this runs before it."""
 
 import os
+from pathlib import Path
+
+_CACHE_VARIABLES = {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}
 
 
 def configure_libraries() -> None:
@@ -10,3 +13,16 @@ def configure_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def keep_downloads_in(folder: Path) -> None:
+    """A peer names the model, so a service uses the user's own cache only where it is given one."""
+    if not _CACHE_VARIABLES & os.environ.keys():
+        os.environ["HF_HUB_CACHE"] = str(folder / "models")
+        os.environ.setdefault("HF_XET_CACHE", str(folder / "xet"))
+
+
+def users_hub_cache() -> dict[str, str]:
+    """The environment that gives it to a service."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return {} if _CACHE_VARIABLES & os.environ.keys() else {"HF_HOME": str(cache / "huggingface")}

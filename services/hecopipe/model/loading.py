@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 
-from hecopipe.errors import InputError, describe
+from hecopipe.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.anatomy import Anatomy
 from hecopipe.model.config import model_class
 from hecopipe.plan import Segment
@@ -47,9 +47,9 @@ def load_segments(
         model, report = _pruned_class(model_class(config), prune).from_pretrained(
             folder, config=config, dtype=torch.float32, output_loading_info=True, **source
         )
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"the model's weights do not load: {describe(error)}") from error
     if folder and report["missing_keys"]:
         raise InputError(f"the model's files lack the weight {min(report['missing_keys'])}")

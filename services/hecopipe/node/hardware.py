@@ -24,6 +24,7 @@ from hecopipe.spec import TrainSpec
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
 from hecopipe.training.coded.worker import Inbox, Worker
+from hecopipe.training.snapshot import Snapshot
 from hecopipe.training.stage import Send, Stage
 
 
@@ -63,9 +64,11 @@ class Hardware:
         spec: TrainSpec,
         send: Send,
         advised_bits: Mapping[Flow, float],
+        save: Callable[[Snapshot], None],
     ) -> Stage:
         config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
-        return Stage(folder, config, anatomy, plan, node, spec, self.device, send, advised_bits)
+        device = self.device
+        return Stage(folder, config, anatomy, plan, node, spec, device, send, advised_bits, save)
 
     def load_worker(
         self,
@@ -74,8 +77,10 @@ class Hardware:
         lesson: Lesson,
         inbox: Inbox,
         send: Callable[[Taken | Reply, Order], None],
+        on_progress: Callable[[], None],
     ) -> Worker:
-        return Worker(self._learner(folder, spec, lesson), spec, lesson.rows, inbox, send)
+        learner = self._learner(folder, spec, lesson)
+        return Worker(learner, spec, lesson.rows, inbox, send, on_progress)
 
     def precision(self, spec: TrainSpec) -> str:
         return str(Precision.for_training(self.device, spec))

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import secrets
 import socket
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,14 @@ from typing import TYPE_CHECKING, TypeVar
 import grpc
 
 from hecopipe import machine
-from hecopipe.errors import HecopipeError, describe
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.errors import HecopipeError, SetbackError, describe
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
-from hecopipe.node.session import Facilities, Session
+from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.node.stage_service import StageService
+from hecopipe.node.stage_session import StageSession
+from hecopipe.node.vigil import Vigil
 from hecopipe.node.worker_service import WorkerService
 from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address, Trust
@@ -38,6 +42,9 @@ S = TypeVar("S", bound=Session)
 
 _HEARTBEAT_S = 1.0
 _HEARTBEAT_TIMEOUT_S = 4.0
+_WIND_DOWN_S = 60.0
+# A scheduler counts up from a random number, so one that is far lower is another scheduler's.
+_EPOCHS_OF_A_SCHEDULER = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,10 @@ class Node:
         )
         self.endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
+        self.vault, self._vigil = Vault(settings.state), Vigil()
+        self._newest_epoch, self._is_leaving, self._is_stuck = 0, False, False
+        self._is_registered: bool | None = None  # until the first try
+        self._discarding: asyncio.Future[None] | None = None
         self._incarnation = secrets.randbits(53)
         self._progress = 0
         self._hardware: Hardware | None = None
@@ -86,22 +97,36 @@ class Node:
             self.leave()
             await self._server.stop()
 
+    async def wind_down(self) -> None:
+        """A stage lets its job save a checkpoint first."""
+        self._is_leaving = True
+        give_up_at = time.monotonic() + _WIND_DOWN_S
+        while isinstance(self._session, StageSession) and time.monotonic() < give_up_at:
+            if not self._is_registered:
+                return
+            await asyncio.sleep(0.05)
+
     @property
     def hardware(self) -> Hardware:
         if self._hardware is None:
-            raise HecopipeError("the node is still starting")
+            raise SetbackError("the node is still starting")
         return self._hardware
 
-    def join(self, epoch: int, begin: Callable[[Facilities], Session]) -> Session:
+    def join(self, assignment: Assignment, begin: Callable[[Facilities], Session]) -> Session:
+        epoch = assignment.epoch
+        if 0 < self._newest_epoch - epoch < _EPOCHS_OF_A_SCHEDULER:
+            raise SetbackError(f"epoch {epoch} is over")
         if self._session is None or self._session.epoch != epoch:
             self.leave()
-            parts = self.endpoint, self.compute, self.hardware, self._store, self.settings.state
-            self._session = begin(Facilities(*parts))
+            self._newest_epoch = epoch
+            self._vigil.take_on((assignment.model, assignment.spec))
+            parts = self.endpoint, self.compute, self.hardware, self._store, self.vault, self._vigil
+            self._session = begin(Facilities(*parts, self.settings.state))
         return self._session
 
     def session(self, epoch: int, kind: type[S]) -> S:
         if not isinstance(self._session, kind) or self._session.epoch != epoch:
-            raise HecopipeError(f"epoch {epoch} is not open on this node")
+            raise SetbackError(f"epoch {epoch} is not open on this node")
         return self._session
 
     def leave(self, epoch: int | None = None) -> None:
@@ -118,23 +143,24 @@ class Node:
         session = self._session
         worked = session is not None and session.advance()
         self._progress += worked
+        self._vigil.has_trained |= session is not None and session.has_trained
         return worked
 
     async def _keep_registered(self) -> None:
-        scheduler, registered = self.settings.scheduler, None
+        scheduler = self.settings.scheduler
         while True:
             # A new connection after each failure: the old one may be backing off for long.
             async with open_channel(self.endpoint.route(SCHEDULER, scheduler)) as channel:
                 stub = scheduler_pb2_grpc.SchedulerStub(channel)
                 while not (problem := await self._beat(stub)):
-                    if not registered:
+                    if not self._is_registered:
                         log.info("registered as %s with the scheduler at %s", self.name, scheduler)
-                    registered = True
-                    await self._server.set_health(ready=True)
+                    self._is_registered = True
+                    await self._server.set_health(ready=not self._is_stuck, live=not self._is_stuck)
                     await asyncio.sleep(_HEARTBEAT_S)
-            if registered is not False:
+            if self._is_registered is not False:
                 log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
-            registered = False
+            self._is_registered = False
             await self._server.set_health(ready=False)
             await asyncio.sleep(_HEARTBEAT_S / 4)
 
@@ -156,6 +182,12 @@ class Node:
             return error.code().name.lower().replace("_", " ")
         if response.epoch != info.epoch:
             self.leave(info.epoch)
+        self._is_stuck = response.is_stuck
+        needless = set(response.discard).intersection(info.checkpoints)
+        if needless and (self._discarding is None or self._discarding.done()):
+            self._discarding = asyncio.ensure_future(
+                asyncio.to_thread(self.vault.discard, needless)
+            )
         return None
 
     async def _info(self) -> NodeInfo:
@@ -173,7 +205,12 @@ class Node:
             machine=machine.identity(),
             cores=machine.cores(),
             role=self.settings.role,
-            failure=session.failure if session else "",
+            failure=session.failure.reason if session else "",
+            failure_is_setback=session is not None and session.failure.is_setback,
+            busy_s=self._vigil.busy_s,
+            longest_s=self._vigil.longest_s,
+            is_leaving=self._is_leaving,
+            checkpoints=tuple(self.vault.names()),
         )
 
     async def _advertised(self) -> Address:

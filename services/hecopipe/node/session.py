@@ -8,15 +8,17 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hecopipe.errors import HecopipeError, describe
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.errors import HecopipeError, SetbackError, describe
 from hecopipe.files import FileRef, FileStore, link_folder
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
-from hecopipe.model_files import ModelRef
+from hecopipe.model_files import ModelRef, check_index, usable
+from hecopipe.node.vigil import Vigil
 from hecopipe.pipeline.messages import SCHEDULER, Failure
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body
@@ -38,6 +40,8 @@ class Facilities:
     compute: ComputeThread
     hardware: Hardware
     store: FileStore
+    vault: Vault
+    vigil: Vigil
     state: Path
 
 
@@ -51,8 +55,10 @@ class Assignment:
 
 class Session(ABC):
     def __init__(self, assignment: Assignment, node: Facilities) -> None:
-        self.epoch, self._model, self._spec = assignment.epoch, assignment.model, assignment.spec
-        self._name, self._store = node.endpoint.name, node.store
+        self.epoch, self._spec = assignment.epoch, assignment.spec
+        self._model = replace(assignment.model, files=tuple(usable(assignment.model.files)))
+        self._name, self._store, self._vault = node.endpoint.name, node.store, node.vault
+        self._vigil = node.vigil
         self._compute, self._hardware = node.compute, node.hardware
         self._loop = asyncio.get_running_loop()
         self._folder = Path(tempfile.mkdtemp(prefix="epoch-", dir=node.state))
@@ -62,10 +68,11 @@ class Session(ABC):
             assignment.addresses,
             assignment.spec.carrier,
             node.store,
+            node.vault,
             self._receive,
             self._fail,
         )
-        self.weight_bytes, self.failure = 0, ""
+        self.weight_bytes, self.failure = 0, Failure("")
         self._found: dict[str, Path] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._ended = False
@@ -73,6 +80,10 @@ class Session(ABC):
     async def find_files(self) -> list[FileRef]:
         """The model's files that are not to be had here."""
         return await self._once(self._find_files)
+
+    @property
+    @abstractmethod
+    def has_trained(self) -> bool: ...
 
     @abstractmethod
     def advance(self) -> bool:
@@ -92,11 +103,12 @@ class Session(ABC):
     def _drop_model(self) -> None:
         """On the compute thread."""
 
-    async def _once(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _once(self, work: Callable[[], Coroutine[Any, Any, T]], key: str = "") -> T:
         """The scheduler calls again when a connection breaks; the work goes on and is shared."""
-        if work.__name__ not in self._tasks:
-            self._tasks[work.__name__] = asyncio.create_task(work())
-        result: T = await asyncio.shield(self._tasks[work.__name__])
+        key = key or work.__name__
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(work())
+        result: T = await asyncio.shield(self._tasks[key])
         return result
 
     async def _find_files(self) -> list[FileRef]:
@@ -120,7 +132,8 @@ class Session(ABC):
         """Once all its files are here."""
         for file in await self.find_files():
             self._found[file.name] = await self.exchange.files.wait(file)
-        return link_folder(self._folder / "model", self._found)
+        check_index(folder := link_folder(self._folder / "model", self._found))
+        return folder
 
     def _wake_compute(self) -> None:
         self._compute.post(lambda: None)
@@ -132,7 +145,8 @@ class Session(ABC):
 
     def _guarded(self, work: Callable[[], T]) -> T | None:
         try:
-            return work()
+            with self._vigil.operation():
+                return work()
         except Exception as error:
             self._drop_model()
             self._loop.call_soon_threadsafe(self._fail, error)
@@ -140,8 +154,9 @@ class Session(ABC):
 
     def _fail(self, error: BaseException) -> None:
         if not self._ended:
-            self._ended, self.failure = True, describe(error)
+            self._ended = True
+            self.failure = Failure(describe(error), isinstance(error, SetbackError))
             log.error(
                 "%s", describe(error), exc_info=not isinstance(error, HecopipeError) and error
             )
-            self.exchange.send(SCHEDULER, Failure(self.failure))
+            self.exchange.send(SCHEDULER, self.failure)

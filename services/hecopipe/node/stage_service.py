@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -42,10 +43,20 @@ class StageService:
         self, request: pb.MeasureLinkRequest, context: Context
     ) -> pb.MeasureLinkResponse:
         async with answering(context):
-            address = self._node.settings.trust.parse(request.address)
+            settings = self._node.settings
+            is_node = request.peer != SCHEDULER
+            address = settings.trust.parse(request.address) if is_node else settings.scheduler
             carrier = parse_spec({"carrier": request.carrier}).carrier
             with closing(self._node.endpoint.open(request.peer, address, carrier)) as link:
                 return pb.MeasureLinkResponse(**to_fields(await probe(link)))
+
+    async def FindParts(
+        self, request: pb.FindPartsRequest, context: Context
+    ) -> pb.FindPartsResponse:
+        async with answering(context):
+            files = [from_message(FileRef, each) for each in request.files]
+            found = await asyncio.to_thread(self._node.vault.intact, files)
+            return pb.FindPartsResponse(files=to_fields(found))
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
@@ -60,9 +71,9 @@ class StageService:
                 addresses | {SCHEDULER: settings.scheduler},
             )
             plan = from_message(Plan, request.plan)
-            handed_over = [from_message(FileRef, each) for each in request.handed_over]
+            parts = [from_message(FileRef, each) for each in request.parts]
             session = self._node.join(
-                request.epoch, lambda node: StageSession(assignment, node, plan, handed_over)
+                assignment, lambda node: StageSession(assignment, node, plan, parts)
             )
             return pb.OpenResponse(missing=to_fields(await session.find_files()))
 
@@ -70,13 +81,18 @@ class StageService:
         async with answering(context):
             session = self._node.session(request.epoch, StageSession)
             compute = await session.load()
-            return pb.LoadResponse(weight_bytes=session.weight_bytes, compute=compute)
+            return pb.LoadResponse(
+                weight_bytes=session.weight_bytes, compute=compute, state_bytes=session.state_bytes
+            )
 
-    async def HandOver(self, request: pb.HandOverRequest, context: Context) -> pb.HandOverResponse:
+    async def SendParts(
+        self, request: pb.SendPartsRequest, context: Context
+    ) -> pb.SendPartsResponse:
         async with answering(context):
-            next_plan = from_message(Plan, request.next_plan)
-            files = await self._node.session(request.epoch, StageSession).hand_over(next_plan)
-            return pb.HandOverResponse(files={node: to_fields(f) for node, f in files.items()})
+            files = [from_message(FileRef, each) for each in request.files]
+            session = self._node.session(request.epoch, StageSession)
+            await session.send_parts(request.peer, files, request.rate_mbit)
+            return pb.SendPartsResponse()
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         async with answering(context):

@@ -11,40 +11,54 @@ from hecopipe.errors import HecopipeError
 from hecopipe.files import FileRef
 from hecopipe.node.pulse import Pulser
 from hecopipe.node.session import Assignment, Facilities, Session
-from hecopipe.pipeline.messages import SCHEDULER, Advice, Report, StageInput, StageOutput, Tensor
+from hecopipe.pipeline.messages import (
+    SCHEDULER,
+    Advice,
+    Report,
+    Saved,
+    StageInput,
+    StageOutput,
+    Tensor,
+)
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
 
 if TYPE_CHECKING:
+    from hecopipe.training.snapshot import Snapshot
     from hecopipe.training.stage import Stage
 
 log = logging.getLogger(__name__)
 
-_WRITE_TIMEOUT_S = 120.0
-
 
 class StageSession(Session):
     def __init__(
-        self, assignment: Assignment, node: Facilities, plan: Plan, handed_over: Sequence[FileRef]
+        self, assignment: Assignment, node: Facilities, plan: Plan, parts: Sequence[FileRef]
     ) -> None:
         super().__init__(assignment, node)
-        self._plan, self._handed_over = plan, handed_over
+        self._plan, self._parts = plan, parts
         self._pulser = Pulser(plan, self._name, self.exchange)
         self._reported_wire_bytes = self.exchange.wire_bytes
         self._stage: Stage | None = None  # the compute thread's
+        self.state_bytes = 0
+
+    @property
+    def has_trained(self) -> bool:
+        stage = self._stage
+        return stage is not None and stage.has_trained
+
+    async def find_files(self) -> list[FileRef]:
+        return await super().find_files() if self._name in self._plan.nodes else []
 
     async def load(self) -> str:
         """Returns the precision that the stage computes in."""
         return await self._once(self._load)
 
-    async def hand_over(self, next_plan: Plan) -> dict[str, FileRef]:
-        """By the node that has it now, a file of what it needs from this one."""
-
-        async def _hand_over() -> dict[str, FileRef]:
-            files = {heir: await self._bequeath(heir, next_plan) for heir in next_plan.nodes}
-            return {heir: file for heir, file in files.items() if file}
-
-        return await self._once(_hand_over)
+    async def send_parts(self, peer: str, files: Sequence[FileRef], rate_mbit: float) -> None:
+        """It takes the place of an earlier transfer to that peer."""
+        key = f"parts {peer}/{files[0].name if files else ''}"
+        for old in [k for k in self._tasks if k != key and k.startswith(f"parts {peer}/")]:
+            self._tasks.pop(old).cancel()
+        await self._once(lambda: self.exchange.send_parts(peer, files, rate_mbit), key)
 
     async def export(self) -> FileRef:
         return await self._once(self._export)
@@ -56,22 +70,24 @@ class StageSession(Session):
 
     async def _load(self) -> str:
         folder = await self._model_folder()
-        inherited = [self._store.path(file) for file in self._handed_over]
-        give_up_at = self._loop.time() + _WRITE_TIMEOUT_S
-        while not all(path.exists() for path in inherited):  # delivered, and not yet written
-            if self._loop.time() > give_up_at:
-                raise HecopipeError("the weights handed over were not written: is the disk full?")
-            await asyncio.sleep(0.05)
+        await self.exchange.parts.settle()
 
         def load() -> str:
+            from hecopipe.training.snapshot import read_parts
+
             stage = self._hardware.load_stage(
-                folder, self._plan, self._name, self._spec, self._send, self._pulser.bits
+                folder,
+                self._plan,
+                self._name,
+                self._spec,
+                self._send,
+                self._pulser.bits,
+                self._save,
             )
-            if inherited:
-                stage.restore(inherited)
-            for path in inherited:
-                path.unlink()
-            self._stage, self.weight_bytes = stage, stage.weight_bytes
+            if self._parts:
+                stage.restore(read_parts(self._vault, self._parts))
+            self._stage = stage
+            self.weight_bytes, self.state_bytes = stage.weight_bytes, stage.state_bytes
             return self._hardware.precision(self._spec)
 
         for peer in (SCHEDULER, *self._plan.neighbours_of(self._name)):
@@ -93,18 +109,15 @@ class StageSession(Session):
         await self.exchange.send_file(SCHEDULER, path, file)
         return file
 
-    async def _bequeath(self, heir: str, next_plan: Plan) -> FileRef | None:
-        path = self._folder / "handed-over.safetensors"
+    def _save(self, snapshot: Snapshot) -> None:
+        def write() -> None:
+            try:
+                self._send(SCHEDULER, Saved(snapshot.checkpoint, snapshot.write(self._vault)))
+            except Exception as error:
+                self._loop.call_soon_threadsafe(self._fail, error)
+            self._wake_compute()  # it may be waiting for its tensors
 
-        def save() -> FileRef | None:
-            return FileRef.of(path) if self._loaded().save_for(heir, next_plan, path) else None
-
-        file = await self._compute.call(save)
-        if file and heir == self._name:
-            self._store.adopt(file, path)
-        elif file:
-            await self.exchange.send_file(heir, path, file)
-        return file
+        self._loop.call_soon_threadsafe(self._loop.run_in_executor, None, write)
 
     def _loaded(self) -> Stage:
         if self._stage is None:
@@ -127,10 +140,10 @@ class StageSession(Session):
         else:
             self._compute.post(accept)
 
-    def _send(self, peer: str, body: StageOutput) -> None:
+    def _send(self, peer: str, body: StageOutput | Saved) -> None:
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
 
-    def _send_on_loop(self, peer: str, body: StageOutput) -> None:
+    def _send_on_loop(self, peer: str, body: StageOutput | Saved) -> None:
         if self._ended:
             return
         if isinstance(body, Report):

@@ -37,7 +37,7 @@ class WorkerService:
             )
             lesson = from_message(Lesson, request.lesson)
             session = self._node.join(
-                request.epoch, lambda node: WorkerSession(assignment, node, lesson)
+                assignment, lambda node: WorkerSession(assignment, node, lesson)
             )
             return pb.WorkerOpenResponse(missing=to_fields(await session.find_files()))
 

@@ -54,6 +54,11 @@ class WorkerSession(Session):
 
         await self._compute.call(open_all)
 
+    @property
+    def has_trained(self) -> bool:
+        worker = self._worker
+        return worker is not None and worker.has_trained
+
     def advance(self) -> bool:
         if self._worker is None or self._is_replying:
             return False
@@ -68,7 +73,7 @@ class WorkerSession(Session):
 
         def load() -> tuple[str, int]:
             worker = self._worker = self._hardware.load_worker(
-                folder, self._spec, self._lesson, self._inbox, self._send
+                folder, self._spec, self._lesson, self._inbox, self._send, self._vigil.tick
             )
             self.weight_bytes = worker.weight_bytes
             return self._hardware.precision(self._spec), worker.checksum()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
+from hecopipe.checkpoint.manifest import Part
+from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.plan import Flow
 from hecopipe.status import LinkStats
 
@@ -31,6 +33,7 @@ class Round:
     lr: float
     target_tokens: int
     microbatches: tuple[Microbatch, ...]
+    checkpoint: str = ""
 
     @property
     def trains(self) -> bool:
@@ -42,7 +45,7 @@ class Round:
             Microbatch(each.rows, each.inputs if inputs else (), each.targets if targets else ())
             for each in self.microbatches
         )
-        return Round(self.index, self.step, self.lr, self.target_tokens, microbatches)
+        return replace(self, microbatches=microbatches)
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,12 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Saved:
+    checkpoint: str
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
 class FlowQueue(_AboutFlow):
     wait_s: float
     message_bytes: int
@@ -149,6 +158,11 @@ class Advice:
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    is_setback: bool = False
+
+    def error(self, node: str) -> HecopipeError:
+        text = f"node {node} failed: {self.reason}"
+        return SetbackError(text, node) if self.is_setback else HecopipeError(text)
 
 
 StageInput = Round | Tensor | TiedGradient | Tally | Commit

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cache
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from hecopipe.errors import InputError
 from hecopipe.spec import explain
+from hecopipe.stored import adapter
 
 T = TypeVar("T")
 
@@ -26,15 +26,10 @@ def to_fields(value: Any) -> Any:
 
 def from_message(kind: type[T], message: Message) -> T:
     try:
-        value: T = _adapter(kind).validate_python(_read(message))  # type: ignore[arg-type]
+        value: T = adapter(kind).validate_python(_read(message))
     except ValidationError as error:
         raise InputError(explain(error)) from None
     return value
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def _read(value: Any) -> Any:

@@ -14,6 +14,7 @@ from hecopipe.v1 import envelope_pb2
 Body = (
     messages.StageInput
     | messages.Report
+    | messages.Saved
     | messages.Pulse
     | messages.Advice
     | messages.Failure
@@ -31,6 +32,7 @@ _KINDS: dict[str, type[Body]] = {
     "tally": messages.Tally,
     "commit": messages.Commit,
     "report": messages.Report,
+    "saved": messages.Saved,
     "pulse": messages.Pulse,
     "advice": messages.Advice,
     "failure": messages.Failure,

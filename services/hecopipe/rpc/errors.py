@@ -9,7 +9,14 @@ from typing import Any
 
 import grpc
 
-from hecopipe.errors import HecopipeError, InputError, PeerError, describe
+from hecopipe.errors import (
+    HecopipeError,
+    InputError,
+    LimitError,
+    PeerError,
+    SetbackError,
+    describe,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +27,10 @@ class NotFoundError(InputError):
     pass
 
 
-_CODES = {
+_CODES: dict[type[HecopipeError], grpc.StatusCode] = {
     NotFoundError: grpc.StatusCode.NOT_FOUND,
+    LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    SetbackError: grpc.StatusCode.ABORTED,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     PeerError: grpc.StatusCode.DATA_LOSS,
     HecopipeError: grpc.StatusCode.FAILED_PRECONDITION,

@@ -22,6 +22,10 @@ class Patience:
         self._broken_at: float | None = None
         self._tried_at = time.monotonic()
 
+    @property
+    def broken_s(self) -> float:
+        return 0.0 if self._broken_at is None else time.monotonic() - self._broken_at
+
     def on_answer(self) -> None:
         self._broken_at = None
 

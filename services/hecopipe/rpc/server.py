@@ -54,9 +54,9 @@ class Server:
         await self.set_health(ready=False)
         await self.grpc.start()
 
-    async def set_health(self, *, ready: bool) -> None:
+    async def set_health(self, *, ready: bool, live: bool = True) -> None:
         statuses = health_pb2.HealthCheckResponse
-        states = {LIVENESS: True} | dict.fromkeys(("", *self._services), ready)
+        states = {LIVENESS: live} | dict.fromkeys(("", *self._services), ready)
         for name, good in states.items():
             await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
 

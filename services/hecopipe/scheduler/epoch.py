@@ -3,70 +3,94 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hecopipe.errors import HecopipeError
 from hecopipe.files import FileRef, FileStore
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.messages import Failure, Pulse, Report
+from hecopipe.pipeline.messages import SCHEDULER, Failure, Pulse, Report, Saved
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.adviser import Adviser
 from hecopipe.scheduler.job import Job
-from hecopipe.scheduler.rounds import RoundFeeder
+from hecopipe.scheduler.keeping.origin import Origin
+from hecopipe.scheduler.keeping.stage_keeper import StageKeeper
+from hecopipe.scheduler.rounds import Batch, RoundFeeder
 from hecopipe.scheduler.stage_client import StageClient
-from hecopipe.scheduler.tasks import all_of
-from hecopipe.spec import TrainSpec
+from hecopipe.scheduler.tasks import Alarm, all_of
 
-HandedOver = Mapping[str, Sequence[FileRef]]
-
-
-def new_epoch_number() -> int:
-    return secrets.randbits(48) + 1
+if TYPE_CHECKING:
+    from hecopipe.scheduler.text_workload import TextWorkload
 
 
 class Epoch:
+    """`nodes` are those of the plan, and any others that may give parts of `origin`."""
+
     def __init__(
         self,
+        number: int,
         job: Job,
-        spec: TrainSpec,
+        workload: TextWorkload,
         plan: Plan,
-        stages: Mapping[str, StageClient],
+        origin: Origin,
+        nodes: Mapping[str, StageClient],
         endpoint: Endpoint,
-        values_per_step: int,
-        on_error: Callable[[BaseException], None],
+        failure: Alarm,
     ) -> None:
-        self.number, self.plan = new_epoch_number(), plan
-        self._job, self._spec, self._on_error = job, spec, on_error
-        self._stages = [stages[node] for node in plan.nodes]
-        self._addresses = {stage.name: stage.address for stage in self._stages}
-        store = FileStore(job.folder / "trained")
+        self.number, self.plan = number, plan
+        self._job, self._workload, self._failure = job, workload, failure
+        self._spec = workload.spec
+        self._stages = {name: nodes[name] for name in plan.nodes}
+        self._needs = {name: workload.parts_for(plan, name, origin.parts) for name in plan.nodes}
+        self._moves: dict[tuple[str, str], list[FileRef]] = defaultdict(list)  # by giver and heir
+        for heir, files in self._needs.items():
+            for file in files:
+                if (giver := origin.giver(file, heir, plan.nodes)) != heir:
+                    self._moves[giver, heir].append(file)
+        givers = {giver: nodes[giver] for giver, _ in self._moves if giver != SCHEDULER}
+        self.nodes = self._stages | givers
+        self._addresses = {name: node.address for name, node in self.nodes.items()}
         self.exchange = Exchange(
-            endpoint, self.number, self._addresses, spec.carrier, store, self._receive, on_error
+            endpoint,
+            number,
+            self._addresses,
+            self._spec.carrier,
+            FileStore(job.folder / "trained"),
+            job.catalog.vault,
+            self._receive,
+            failure.ring,
         )
+        values_per_step = self._spec.batch_size * workload.seq_len * workload.weights.width
         self.feeder = RoundFeeder(plan, self.exchange.send)
-        self.adviser = Adviser(plan, spec, values_per_step, self.exchange.send)
+        self.adviser = Adviser(plan, self._spec, values_per_step, self.exchange.send)
+        self.keeper = StageKeeper(job, number, self._stages, self.exchange.parts, failure)
         self.stages: list[dict[str, Any]] = []  # as in summary.json
+        self.state_bytes: dict[str, int] = {}
         self.load_s = 0.0  # without sending the model, which the nodes then keep
         self._advising: asyncio.Task[Any] | None = None
 
-    async def load(self, model: ModelRef, folder: Path, handed_over: HandedOver) -> None:
-        self.stages = await all_of(
-            self._load(stage, model, folder, handed_over.get(stage.name, ()))
-            for stage in self._stages
-        )
+    async def load(self, model: ModelRef) -> None:
+        await all_of(self._open(node, model) for node in self.nodes.values())
+        if self._moves:
+            size = sum(file.size for files in self._moves.values() for file in files)
+            self._job.update(detail=f"moving {size / 1e6:,.1f} MB of the checkpoint")
+            await all_of(self._move(*ends, files) for ends, files in self._moves.items())
+        self.stages = await all_of(map(self._load, self._stages.values()))
         if self._spec.adapts:
             self._advising = asyncio.create_task(self.adviser.run())
 
-    async def hand_over(self, next_plan: Plan) -> HandedOver:
-        given = await all_of(stage.hand_over(self.number, next_plan) for stage in self._stages)
-        return {node: [files[node] for files in given if node in files] for node in next_plan.nodes}
+    async def save(self) -> None:
+        """The step just done. The pipeline must be empty."""
+        await self.keeper.finish_saving()
+        if self._job.cadence.checkpoint_step < (step := self._job.status.step):
+            name = self.keeper.begin(step, is_final=True)
+            async for _ in self.feeder.run([Batch((), checkpoint=name)]):
+                await self.keeper.finish_saving()
 
     async def collect(self) -> dict[str, Path]:
         """Each node's trained tensors."""
@@ -74,27 +98,32 @@ class Epoch:
         async def of(stage: StageClient) -> Path:
             return await self.exchange.files.wait(await stage.export(self.number))
 
-        return dict(zip(self.plan.nodes, await all_of(map(of, self._stages)), strict=True))
+        return dict(zip(self._stages, await all_of(map(of, self._stages.values())), strict=True))
 
     def close(self) -> None:
         """The scheduler's end only: nodes leave when told, or when they join the next."""
         if self._advising:
             self._advising.cancel()
+        self.keeper.close()
         self.exchange.close()
 
-    async def _load(
-        self, stage: StageClient, model: ModelRef, folder: Path, handed_over: Sequence[FileRef]
-    ) -> dict[str, Any]:
-        plan, note = self.plan, self._job.note
-        missing = await stage.open(
-            self.number, model, self._spec, plan, self._addresses, handed_over
-        )
-        await stage.send_model(self.exchange, folder, missing, note)
-        started = time.monotonic()
-        weight_bytes, compute = await stage.load(self.number)
+    async def _open(self, node: StageClient, model: ModelRef) -> None:
+        parts = self._needs.get(node.name, ())
+        missing = await node.open(self.number, model, self._spec, self.plan, self._addresses, parts)
+        await node.send_model(self.exchange, self._workload.model_folder, missing, self._job.note)
+
+    async def _move(self, giver: str, heir: str, files: list[FileRef]) -> None:
+        if giver == SCHEDULER:
+            await self.exchange.send_parts(heir, files)
+        else:
+            await self.nodes[giver].send_parts(self.number, self.nodes[heir], files)
+
+    async def _load(self, stage: StageClient) -> dict[str, Any]:
+        plan, started = self.plan, time.monotonic()
+        weight_bytes, compute, self.state_bytes[stage.name] = await stage.load(self.number)
         self.load_s = max(self.load_s, time.monotonic() - started)
         layers = plan.layers_of(stage.name)
-        note(f"{stage.name}: {layers} ({weight_bytes / 1e6:,.0f} MB, {compute} compute)")
+        self._job.note(f"{stage.name}: {layers} ({weight_bytes / 1e6:,.0f} MB, {compute} compute)")
         return {
             "node": stage.name,
             "layers": layers,
@@ -109,6 +138,8 @@ class Epoch:
             self.feeder.accept(sender, body)
         elif isinstance(body, Pulse):
             self.adviser.on_pulse(body)
+        elif isinstance(body, Saved):
+            self.keeper.on_saved(sender, body)
         elif isinstance(body, Failure):
-            self._on_error(HecopipeError(f"node {sender} failed: {body.reason}"))
+            self._failure.ring(body.error(sender))
         release()

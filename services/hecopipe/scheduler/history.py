@@ -1,4 +1,4 @@
-"""What any run records as it goes, and the part of summary.json that all runs share."""
+"""A run's evaluations, and the part of summary.json that all runs share."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from hecopipe.errors import HecopipeError
 from hecopipe.scheduler.job import Job
 from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState, StepMetrics
+from hecopipe.status import JobState
 
 
 @dataclass(frozen=True)
@@ -20,53 +20,65 @@ class Trained:
     export: Callable[[Path], None]  # writes the model into that folder; for the compute thread
 
 
+def check_finite(step: int, loss: float, grad_norm: float) -> None:
+    if not math.isfinite(loss + grad_norm):
+        raise HecopipeError(
+            f"training diverged at step {step} (loss {loss:.3g}, gradient norm {grad_norm:.3g}): "
+            "try a lower --lr"
+        )
+
+
 class History:
-    def __init__(self, job: Job, spec: TrainSpec, steps: int) -> None:
-        self._job, self._spec, self._steps = job, spec, steps
-        self._evaluations: list[dict[str, float]] = []
-        self._eval_targets = 0
+    def __init__(self, job: Job, steps: int) -> None:
+        self._job, self._totals, self._steps = job, job.totals, steps
+        self._every = job.request.spec.eval_every or steps
+
+    def begin(self) -> None:
+        """On weights from a checkpoint. The last evaluation must be of those that are exported."""
+        if self._job.status.step < self._steps:
+            evaluations = self._totals.evaluations
+            self._totals.evaluations = [each for each in evaluations if each["step"] < self._steps]
+
+    @property
+    def is_evaluation_due(self) -> bool:
+        step = self._job.status.step
+        is_known = any(each["step"] == step for each in self._totals.evaluations)
+        return not is_known and (step == self._steps or not step % self._every)
 
     @property
     def next_evaluation(self) -> int:
         """The step after which it is due."""
-        every = self._spec.eval_every or self._steps
-        return min(self._steps, (self._job.status.step // every + 1) * every)
-
-    def add_step(self, step: StepMetrics) -> None:
-        if not math.isfinite(step.loss + step.grad_norm):
-            raise HecopipeError(
-                f"training diverged at step {step.step} (loss {step.loss:.3g}, gradient norm "
-                f"{step.grad_norm:.3g}): try a lower --lr"
-            )
-        self._job.record(step)
+        return min(self._steps, (self._job.status.step // self._every + 1) * self._every)
 
     def begin_evaluation(self) -> None:
         self._job.enter(JobState.EVALUATING, f"measuring held-out loss {self._when}")
 
-    def add_evaluation(
-        self, seconds: float, loss_sum: float, targets: int, correct: int | None = None
-    ) -> None:
+    def add_evaluation(self, loss_sum: float, targets: int, correct: int | None = None) -> None:
         if not math.isfinite(loss_sum):
-            raise HecopipeError(f"the held-out loss {self._when} is {loss_sum}; nothing is saved")
-        result = {"step": self._job.status.step, "seconds": seconds, "loss": loss_sum / targets}
+            raise HecopipeError(
+                f"training diverged: the held-out loss {self._when} is {loss_sum}. Try a lower --lr"
+            )
+        totals, step = self._totals, self._job.status.step
+        result = {"step": step, "seconds": totals.seconds, "loss": loss_sum / targets}
         text = f"held-out loss {self._when}: {result['loss']:.4f}"
         if correct is not None:
             result["accuracy"] = correct / targets
             text += f", with {correct / targets:.1%} right"
         self._job.note(text)
-        self._evaluations.append(result)
-        self._eval_targets = targets
+        totals.evaluations = sorted([*totals.evaluations, result], key=lambda each: each["step"])
+        totals.eval_tokens = targets
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, spec: TrainSpec) -> dict[str, Any]:
+        totals = self._totals
         return {
-            "eval_loss_before": self._evaluations[0]["loss"],
-            "eval_loss": self._evaluations[-1]["loss"],
-            "eval_tokens": self._eval_targets,
-            "evaluations": self._evaluations,
-            "recoveries": 0,
-            "steps_redone": 0,
+            "eval_loss_before": totals.evaluations[0]["loss"],
+            "eval_loss": totals.evaluations[-1]["loss"],
+            "eval_tokens": totals.eval_tokens,
+            "evaluations": totals.evaluations,
+            "recoveries": totals.recoveries,
+            "steps_redone": totals.steps_run - totals.steps,
             "model": self._job.request.model.name,
-            "spec": self._spec.model_dump(),
+            "spec": spec.model_dump(),
         }
 
     @property

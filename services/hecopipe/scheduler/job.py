@@ -1,62 +1,131 @@
-"""A job: what was asked, and all that its watchers can be told."""
+"""A job: what was asked, how far it has come, and all that its watchers can be told."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+import time
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hecopipe.files import FileRef
-from hecopipe.model_files import ModelRef
-from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState, JobStatus, JobUpdate, StepMetrics
+from hecopipe.checkpoint.manifest import Part
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.request import JobRequest
+from hecopipe.scheduler.keeping.cadence import Cadence
+from hecopipe.scheduler.keeping.catalog import Catalog
+from hecopipe.scheduler.store import JobStore, StoredJob
+from hecopipe.scheduler.tasks import Alarm
+from hecopipe.status import Exposure, JobState, JobStatus, JobUpdate, StepMetrics
 
 log = logging.getLogger(__name__)
 
-_STEPS_PER_UPDATE = 2000
+_STEPS_PER_UPDATE, _NOTES_PER_UPDATE = 2000, 500
 
 
-@dataclass(frozen=True)
-class JobRequest:
-    model: ModelRef
-    data: FileRef
-    eval_data: FileRef | None = None
-    spec: TrainSpec = TrainSpec()  # noqa: RUF009 (it is frozen)
+class StopRequested(Exception):
+    """The run has saved what it could, and ended as it was asked to."""
 
 
 class Job:
-    def __init__(self, job_id: str, request: JobRequest, folder: Path) -> None:
-        self.request, self.folder = request, folder
-        self.results_folder = folder / "results"
-        self.status = JobStatus(job_id, request.model.name)
-        self._steps: list[StepMetrics] = []
-        self._notes: list[str] = []
+    def __init__(self, stored: StoredJob, store: JobStore, vault: Vault, folder: Path) -> None:
+        self._stored, self._store, self.totals = stored, store, stored.totals
+        self.folder, self.results_folder = folder, folder / "results"
+        self.catalog = Catalog(stored.status.id, vault)
+        self.cadence = Cadence(stored.request.spec, stored.status.exposure)
+        self.should_stop = asyncio.Event()
+        self.store_failure = Alarm()
         self._changed = asyncio.Event()
 
+    @property
+    def request(self) -> JobRequest:
+        return self._stored.request
+
+    @property
+    def status(self) -> JobStatus:
+        return self._stored.status
+
+    @property
+    def has_trained(self) -> bool:
+        return self.totals.steps_run > 0
+
+    async def enqueue(self, request: JobRequest) -> None:
+        """Anew, or again after it has ended: then as of its furthest checkpoint."""
+        stored, totals = self._stored, self.totals
+        step = max((each.step for each in self.catalog.furthest_first()), default=0)
+        totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
+        totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
+        totals.crashes = 0
+        exposure = Exposure(step, self.catalog.replica_step(step))
+        status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
+        await self._store.enqueue(StoredJob(request, status, totals, []))
+        stored.request, stored.status, stored.notes = request, status, []
+        self.cadence, self.store_failure = Cadence(request.spec, exposure), Alarm()
+        self.should_stop.clear()
+
+    async def pin_revision(self, revision: str) -> None:
+        """So that a job never goes on with another commit of its model."""
+        model = replace(self.request.model, revision=revision)
+        self._stored.request = replace(self.request, model=model)
+        await self.flush()
+
     def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
-        if (state, detail) != (self.status.state, self.status.detail):
+        if changes or (state, detail) != (self.status.state, self.status.detail):
             log.info("job %s: %s", self.status.id, detail or state.name.lower())
             self.update(state=state, detail=detail, **changes)
 
     def note(self, text: str) -> None:
         log.info("job %s: %s", self.status.id, text)
-        self._notes.append(text)
-        self.update()
+        notes = self._stored.notes
+        self._check(self._store.add_note(self.status.id, len(notes), text))
+        notes.append(text)
+        self._tell_watchers()
 
     def record(self, step: StepMetrics) -> None:
-        self._steps.append(step)
-        self.update(step=step.step)
+        """A step that is done again keeps the line that its watchers already have."""
+        totals, is_new = self.totals, step.step > self.totals.steps
+        totals.steps_run, totals.last_step_at = totals.steps_run + 1, time.time()
+        if is_new:
+            totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0
+        if is_new and step.step == 1:
+            totals.first_tokens, totals.first_seconds = step.tokens, step.seconds
+        self._apply({"step": step.step}, step if is_new else None)
+
+    def go_to(self, step: int) -> None:
+        """That of the checkpoint which is being loaded."""
+        if (lost := self.totals.steps - step) > 0:
+            origin = f"the checkpoint of step {step}" if step else "the start"
+            self.note(f"going on from {origin}: {lost:,} step{'s' * (lost > 1)} to do again")
+        elif step > self.status.step or (step and not self.status.plan):
+            self.note(f"going on from the checkpoint of step {step}")
+        self.cadence.checkpoint_step = step
+        self.cadence.replica_step = self.catalog.replica_step(step)
+        self.update(step=step)
+
+    async def commit_checkpoint(self, name: str, step: int, parts: Iterable[Part]) -> None:
+        await self.flush()  # or a power cut could keep the checkpoint and lose its steps' lines
+        await self.catalog.commit(name, step, self.request, parts)
+        self.cadence.checkpoint_step = step
+        self.update()
+
+    async def on_copied(self, name: str, step: int) -> None:
+        self.catalog.copied.add(name)
+        self.cadence.replica_step = step
+        self.update()
+        await self.catalog.prune()
+
+    async def flush(self) -> None:
+        await self._store.save(self._stored, durably=True)
+        self.store_failure.check()
 
     async def watch(self, known_steps: int, known_notes: int) -> AsyncIterator[JobUpdate]:
         while True:
             changed, status = self._changed, self.status
-            steps = self._steps[known_steps : known_steps + _STEPS_PER_UPDATE]
-            notes = self._notes[known_notes:]
+            notes = self._stored.notes[known_notes : known_notes + _NOTES_PER_UPDATE]
+            steps = await self._store.steps(status.id, known_steps, _STEPS_PER_UPDATE)
             known_steps, known_notes = known_steps + len(steps), known_notes + len(notes)
-            caught_up = known_steps >= len(self._steps)
+            caught_up = len(steps) < _STEPS_PER_UPDATE and len(notes) < _NOTES_PER_UPDATE
             yield JobUpdate(status, tuple(steps), tuple(notes))
             if caught_up and status.state.is_final:
                 return
@@ -64,6 +133,17 @@ class Job:
                 await changed.wait()
 
     def update(self, **changes: Any) -> None:
-        self.status = replace(self.status, **changes)
+        self._apply(changes, None)
+
+    def _apply(self, changes: dict[str, Any], step: StepMetrics | None) -> None:
+        exposure = self.cadence.exposure(changes.get("step", self.status.step))
+        self._stored.status = replace(self.status, exposure=exposure, **changes)
+        self._check(self._store.save(self._stored, step))
+        self._tell_watchers()
+
+    def _check(self, written: asyncio.Future[None]) -> None:
+        written.add_done_callback(self.store_failure.ring_if_failed)
+
+    def _tell_watchers(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

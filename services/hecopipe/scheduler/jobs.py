@@ -1,136 +1,194 @@
-"""The queue of jobs, and each one's course from submission to results."""
+"""The queue of jobs: taking them, running them in turn, stopping them, and forgetting them."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
-import secrets
+import re
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
-from hecopipe.errors import HecopipeError, InputError, describe
-from hecopipe.files import FileRef, FileStore
-from hecopipe.link.endpoint import Endpoint
-from hecopipe.model_files import ModelRef
+from hecopipe.checkpoint.manifest import Name
+from hecopipe.errors import HecopipeError, InputError, LimitError, describe, is_disk_full
+from hecopipe.request import JOB_ID_PATTERN, JobRequest, new_job_id
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.scheduler import model_source
-from hecopipe.scheduler.coded.course import prepare_course
-from hecopipe.scheduler.coded.run import CodedRun
-from hecopipe.scheduler.history import Trained
-from hecopipe.scheduler.job import Job, JobRequest
-from hecopipe.scheduler.pipeline_run import PipelineRun
-from hecopipe.scheduler.registry import Member, Registry
-from hecopipe.scheduler.workload import Workload, read_workload
+from hecopipe.scheduler.job import Job, StopRequested
+from hecopipe.scheduler.runner import Runner
+from hecopipe.scheduler.store import JobStore, StoredJob
+from hecopipe.scheduler.tasks import unless
+from hecopipe.scheduler.totals import Totals
 from hecopipe.status import JobState, JobStatus
-from hecopipe.threads import ComputeThread
-
-if TYPE_CHECKING:
-    from hecopipe.scheduler.text_workload import TextWorkload
 
 log = logging.getLogger(__name__)
 
+MOST_UNFINISHED, MOST_KEPT = 64, 1024
+_MOST_CRASHES = 5
+# To finish the steps in flight, save, and copy; a stalled job is then stopped without that.
+_STOP_PATIENCE_S, _STOP_PATIENCE_STEPS = 45.0, 6
+_HAS_WORK_TO_SAVE = (JobState.TRAINING, JobState.EVALUATING, JobState.EXPORTING)
+
 
 class Jobs:
-    def __init__(
-        self, folder: Path, store: FileStore, registry: Registry, endpoint: Endpoint
-    ) -> None:
-        self._folder, self._store = folder, store
-        self._registry, self._endpoint = registry, endpoint
-        self._compute = ComputeThread()
+    def __init__(self, state: Path, runner: Runner) -> None:
+        self._folder, self._runner, self._store = state / "jobs", runner, JobStore(state)
         self._turn = asyncio.Lock()
-        self._jobs: dict[str, Job] = {}
+        self._changing = asyncio.Lock()  # the set of jobs
+        self._jobs = {each.status.id: self._job(each) for each in self._store.found}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._is_closing = False
 
-    def submit(self, request: JobRequest) -> Job:
-        job_id = secrets.token_hex(4)
-        job = Job(job_id, request, self._folder / job_id)
-        job.folder.mkdir(parents=True)
-        if self._turn.locked():
-            job.enter(JobState.QUEUED, "waiting for another job to end")
-        self._jobs[job_id] = job
-        self._tasks[job_id] = asyncio.create_task(self._run_in_turn(job))
-        return job
+    def carry_on(self) -> None:
+        """With what the last process left unfinished."""
+        for job in self._unfinished():
+            if job.status.state is not JobState.QUEUED:
+                job.totals.crashes += 1
+                job.totals.recoveries += 1
+                job.note("the scheduler has restarted")
+            if job.totals.crashes < _MOST_CRASHES:
+                self._start(job)
+            else:
+                cause = f"the scheduler died {_MOST_CRASHES} times before the job gained a step"
+                self._end(job, JobState.FAILED, f"{cause}: is it out of memory?")
+
+    async def submit(self, request: JobRequest, job_id: str = "") -> Job:
+        job_id = job_id or new_job_id()
+        async with self._changing:
+            if job_id in self._jobs and _is_same(self._jobs[job_id].request, request):
+                return self._jobs[job_id]
+            is_taken = job_id in self._jobs or job_id in self._store.deleted
+            if is_taken or not re.fullmatch(JOB_ID_PATTERN, job_id):
+                raise InputError(f"{job_id[:20]!r} is not an unused id of 8 hex digits")
+            if len(self._jobs) >= MOST_KEPT:
+                raise LimitError(f"the scheduler keeps {MOST_KEPT} jobs already: delete some")
+            job = self._job(StoredJob(request, JobStatus(job_id, request.model.name), Totals(), []))
+            await self._enqueue(job, request)
+            return job
+
+    async def resume(self, job_id: str, request: JobRequest) -> None:
+        job = self.get(job_id)
+        request.check_resumes(job.request)
+        if not job.status.state.is_final and job.request.spec == request.spec:
+            return
+        await self.stop(job_id)
+        async with self._changing:
+            if self.get(job_id).status.state in (JobState.STOPPED, JobState.FAILED):
+                model = replace(request.model, revision=job.request.model.revision)
+                await self._enqueue(job, replace(request, model=model))
 
     def get(self, job_id: str) -> Job:
         if job_id not in self._jobs:
-            raise NotFoundError(f"the scheduler knows no job {job_id!r}; has it restarted?")
+            raise NotFoundError(f"the scheduler knows no job {job_id[:20]!r}: see `hecopipe jobs`")
         return self._jobs[job_id]
 
     def status(self) -> tuple[JobStatus, ...]:
         return tuple(job.status for job in self._jobs.values())
 
+    def needless(self, checkpoints: Iterable[str]) -> list[str]:
+        """Of a node's. Those of unknown jobs stay: they may be another scheduler's."""
+
+        def is_needless(text: str) -> bool:
+            name = Name.parse(text)
+            if name and (job := self._jobs.get(name.job)):
+                return not job.catalog.keeps(text)
+            return name is not None and name.job in self._store.deleted
+
+        return list(filter(is_needless, checkpoints))
+
     async def stop(self, job_id: str) -> None:
-        job, task = self.get(job_id), self._tasks[job_id]
+        job, task = self.get(job_id), self._tasks.get(job_id)
+        if task is None:
+            return
+        job.should_stop.set()
+        if job.status.state in _HAS_WORK_TO_SAVE:
+            cadence = job.cadence
+            saving_s = _STOP_PATIENCE_STEPS * cadence.step_s + 2 * cadence.write_s
+            await asyncio.wait([task], timeout=_STOP_PATIENCE_S + saving_s)
         task.cancel()
         await asyncio.wait([task])
-        if not job.status.state.is_final:
-            job.enter(JobState.STOPPED, "the job was stopped")
+        if self._tasks.get(job_id) is task:  # it never began
+            self._end_stopped(job)
 
-    async def stop_all(self) -> None:
-        for job_id in reversed(list(self._jobs)):
-            await self.stop(job_id)
+    async def wind_down(self) -> None:
+        """Saves the running job. All go on when the scheduler is back."""
+        self._is_closing = True
+        for job in reversed(self._unfinished()):
+            await self.stop(job.status.id)
+
+    async def close(self) -> None:
+        self._is_closing = True
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._store.close()
 
     async def delete(self, job_id: str) -> None:
-        job = self.get(job_id)
-        if not job.status.state.is_final:
-            raise HecopipeError(f"job {job_id} is still running: stop it first")
-        del self._jobs[job_id], self._tasks[job_id]
-        await asyncio.to_thread(shutil.rmtree, job.folder, ignore_errors=True)
+        async with self._changing:
+            job = self.get(job_id)
+            if not job.status.state.is_final:
+                raise HecopipeError(f"job {job_id} is still running: stop it first")
+            # The files first, which makes room for the rest on a full disk.
+            await job.catalog.clear()
+            await asyncio.to_thread(shutil.rmtree, job.folder, ignore_errors=True)
+            await self._store.delete(job_id)
+            del self._jobs[job_id]
+
+    def _job(self, stored: StoredJob) -> Job:
+        return Job(stored, self._store, self._runner.vault, self._folder / stored.status.id)
+
+    def _unfinished(self) -> list[Job]:
+        return [job for job in self._jobs.values() if not job.status.state.is_final]
+
+    async def _enqueue(self, job: Job, request: JobRequest) -> None:
+        if len(self._unfinished()) >= MOST_UNFINISHED:
+            raise LimitError(f"{MOST_UNFINISHED} jobs are waiting already: stop some, or wait")
+        await job.enqueue(request)
+        self._jobs.pop(job.status.id, None)
+        self._jobs[job.status.id] = job
+        if not self._is_closing:
+            self._start(job)
+
+    def _start(self, job: Job) -> None:
+        job.enter(JobState.QUEUED, "waiting for another job to end" if self._tasks else "")
+        self._tasks[job.status.id] = asyncio.create_task(self._run_in_turn(job))
 
     async def _run_in_turn(self, job: Job) -> None:
         try:
             async with self._turn:
-                results = await self._run(job)
+                results = await unless(self._runner.run(job), job.store_failure.wait())
+        except (StopRequested, asyncio.CancelledError):
+            self._end_stopped(job)
         except Exception as error:
-            if not isinstance(error, HecopipeError):
+            if not (isinstance(error, HecopipeError) or is_disk_full(error)):
                 log.exception("job %s failed", job.status.id)
-            job.enter(JobState.FAILED, describe(error), bad_input=isinstance(error, InputError))
+            job.update(bad_input=isinstance(error, InputError))
+            self._end(job, JobState.FAILED, describe(error))
         else:
-            job.enter(JobState.DONE, results=results)
+            job.update(results=results)
+            self._end(job, JobState.DONE)
+            with suppress(HecopipeError):
+                await job.flush()
+                await job.catalog.clear()
 
-    async def _run(self, job: Job) -> tuple[FileRef, ...]:
-        call, model = self._compute.call, job.request.model
-        job.enter(JobState.CHECKING, "checking the model and reading the data")
-        folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
-        workload = await call(lambda: read_workload(job, folder, self._store))
-
-        job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)
-        await call(workload.check_architecture)
-        job.enter(JobState.PREPARING, "getting the model's weights")
-        complete = await call(lambda: model_source.complete(model, folder))
-
-        if job.request.spec.workers:
-            trained = await self._run_coded(job, workload, complete)
+    def _end_stopped(self, job: Job) -> None:
+        if self._is_closing:
+            del self._tasks[job.status.id]
+            job.enter(JobState.QUEUED, "the scheduler is shutting down; the job goes on after that")
         else:
-            trained = await self._run_pipeline(job, cast("TextWorkload", workload), complete)
+            self._end(job, JobState.STOPPED, "the job was stopped")
 
-        job.enter(JobState.EXPORTING, "writing the model")
-        return await call(lambda: _write_results(trained, job.results_folder))
-
-    async def _run_pipeline(self, job: Job, workload: TextWorkload, model: ModelRef) -> Trained:
-        wanted = job.request.spec.wanted_stages
-        members = (await self._idle_nodes(job, "stage", wanted or 1))[: wanted or workload.blocks]
-        return await PipelineRun(job, workload, model, members, self._endpoint).run(self._registry)
-
-    async def _run_coded(self, job: Job, workload: Workload, model: ModelRef) -> Trained:
-        job.enter(JobState.PREPARING, "loading the weights and partitioning the data")
-        course = await self._compute.call(lambda: prepare_course(job, workload, model))
-        members = (await self._idle_nodes(job, "worker", course.scheme.n))[: course.scheme.n]
-        return await CodedRun(job, course, self._registry, self._endpoint, self._compute).run(
-            members
-        )
-
-    async def _idle_nodes(self, job: Job, role: str, least: int) -> list[Member]:
-        def on_wait(idle: int) -> None:
-            job.enter(JobState.WAITING, f"waiting for nodes: {idle} of {least} are here")
-
-        return await self._registry.wait_for_idle(role, least, on_wait)
+    def _end(self, job: Job, state: JobState, detail: str = "") -> None:
+        self._tasks.pop(job.status.id, None)
+        job.totals.last_step_at = 0.0
+        job.enter(state, detail)
 
 
-def _write_results(trained: Trained, out: Path) -> tuple[FileRef, ...]:
-    trained.export(out)
-    (out / "summary.json").write_text(json.dumps(trained.summary, indent=2) + "\n")
-    paths = sorted(path for path in out.rglob("*") if path.is_file())
-    return tuple(FileRef.of(path, path.relative_to(out).as_posix()) for path in paths)
+def _is_same(known: JobRequest, request: JobRequest) -> bool:
+    return (known.model.name, known.files, known.spec) == (
+        request.model.name,
+        request.files,
+        request.spec,
+    )

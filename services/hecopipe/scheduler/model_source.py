@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from hecopipe.files import FileStore, link_folder
-from hecopipe.model_files import ModelRef, list_model_files
+from hecopipe.model_files import ModelRef, list_model_files, usable
 
 
 def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path:
     """A folder with at least the configuration and the tokenizer. Quick, even for a large model."""
     if model.files:
-        found = {file.name: store.find(file) for file in model.files}
+        found = {file.name: store.find(file) for file in usable(model.files)}
         return link_folder(job_folder / "base", {n: path for n, path in found.items() if path})
     from hecopipe.model import hub
 

@@ -6,21 +6,25 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from hecopipe.errors import HecopipeError
+from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.files import FileRef
+from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
+from hecopipe.link.link import GIVE_UP_S
 from hecopipe.model_files import ModelRef
 from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.errors import error_from_status
-from hecopipe.scheduler.registry import GRACE_S
+from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.tasks import all_of
+
+Client = TypeVar("Client", bound="NodeClient")
 
 _CLOSE_TIMEOUT_S = 2.0
 
@@ -31,6 +35,10 @@ class NodeClient:
     def __init__(self, name: str, address: Address, route: Address) -> None:
         """`address` is the node's own, and `route` is where the scheduler reaches it."""
         self.name, self.address, self._route = name, address, route
+
+    @classmethod
+    def of(cls: type[Client], member: Member, endpoint: Endpoint) -> Client:
+        return cls(member.name, member.address, endpoint.route(member.name, member.address))
 
     async def send_model(
         self, exchange: Exchange, folder: Path, missing: list[FileRef], note: Callable[[str], None]
@@ -44,18 +52,22 @@ class NodeClient:
 
     async def _call(self, method: str, request: Message) -> Any:
         """Every method is safe to repeat, so a broken connection only means another try."""
-        patience = retry.Patience(GRACE_S)
+        patience = retry.Patience(GIVE_UP_S)
         while True:
             try:
                 async with open_channel(self._route) as channel:
                     return await getattr(self._stub(channel), method)(request)
             except grpc.RpcError as error:
                 if not retry.is_broken(error):
-                    raise error_from_status(error, f"node {self.name}: ") from None
+                    problem = error_from_status(error, f"node {self.name}: ")
+                    if isinstance(problem, SetbackError):
+                        problem.node = self.name
+                    raise problem from None
             if not patience.allows_another_try():
-                raise HecopipeError(
+                raise SetbackError(
                     f"the scheduler cannot reach node {self.name} at {self.address}: "
-                    "check that node's --listen and --advertise"
+                    "check that node's --listen and --advertise",
+                    self.name,
                 )
             await asyncio.sleep(retry.PAUSE_S)
 

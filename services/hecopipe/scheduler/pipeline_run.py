@@ -1,36 +1,43 @@
-"""A pipeline job on its nodes, from planning to the trained tensors."""
+"""A pipeline job: one plan after another, each from the furthest checkpoint that is whole.
+
+muster the nodes -> plan -> find the checkpoint -> load -> train -> collect the weights
+     ^                                                       |
+     +---- a node is lost; or one joins, leaves or slows ----+
+"""
 
 from __future__ import annotations
 
-import asyncio
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hecopipe.data.batches import evaluation_batches, training_batch
-from hecopipe.errors import HecopipeError
+from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Plan
-from hecopipe.scheduler.epoch import Epoch, new_epoch_number
+from hecopipe.scheduler.epoch import Epoch
 from hecopipe.scheduler.history import History, Trained
-from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.job import Job, StopRequested
+from hecopipe.scheduler.keeping.origin import find_origin
 from hecopipe.scheduler.link_watch import watch_links
 from hecopipe.scheduler.meter import Meter
 from hecopipe.scheduler.node_client import try_to_close
+from hecopipe.scheduler.pipeline_steps import PipelineSteps
 from hecopipe.scheduler.planner.revision import Drift, Verdict
+from hecopipe.scheduler.planner.search import NoRoomError
 from hecopipe.scheduler.planning import Planning
 from hecopipe.scheduler.registry import Member, Registry
-from hecopipe.scheduler.rounds import Batch
+from hecopipe.scheduler.roster import Roster
 from hecopipe.scheduler.stage_client import StageClient
-from hecopipe.scheduler.tasks import unless
-from hecopipe.status import JobState, LinkStats
+from hecopipe.scheduler.tasks import Alarm, unless
+from hecopipe.status import JobState, LinkStats, duration
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload
+
+# Before a job stops or a node leaves, the checkpoint is copied here if that takes no longer.
+_QUICK_COPY_S = 20.0
 
 
 class PipelineRun:
@@ -39,139 +46,150 @@ class PipelineRun:
         job: Job,
         workload: TextWorkload,
         model: ModelRef,
-        members: Sequence[Member],
+        registry: Registry,
         endpoint: Endpoint,
     ) -> None:
         self._job, self._workload, self._model = job, workload, model
-        self._members, self._endpoint = members, endpoint
-        self._spec = workload.spec.model_copy(update={"stages": len(members)})
-        self._stages = {
-            m.info.name: StageClient(m.info.name, m.address, endpoint.route(m.info.name, m.address))
-            for m in members
-        }
-        self._planning = Planning(self._spec, workload, self._stages, [m.info for m in members])
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._registry, self._endpoint = registry, endpoint
+        self._roster = Roster(job, registry, workload.blocks)
+        self._planning = Planning(workload, job.totals)
+        self._meter, self._history = Meter(job.totals), History(job, workload.steps)
+        self._steps = PipelineSteps(job, workload, self._meter, self._history)
         self._epoch: Epoch | None = None
-        self._meter, self._drift = Meter(), Drift()
-        self._replans = 0
-        self._history = History(job, self._spec, workload.steps)
+        self._watched: list[Member] = []
+        self._better_plan: Plan | None = None
+        self._has_warned = False
 
-    async def run(self, registry: Registry) -> Trained:
-        self._claim_nodes(new_epoch_number())
+    async def run(self) -> Trained:
+        job, roster = self._job, self._roster
+        while not job.should_stop.is_set():
+            await roster.muster()
+            try:
+                if trained := await self._run_on_members():
+                    return trained
+                job.totals.replans += not job.should_stop.is_set()
+            except SetbackError as error:
+                if not job.should_stop.is_set():
+                    await roster.recover(error, self._watched)
+                    self._planning.doubt(error.node)
+            except NoRoomError as error:
+                if not job.has_trained:
+                    raise
+                await roster.wait_for_room(error.need)
+                self._planning.doubt_memory()
+        raise StopRequested
+
+    async def _run_on_members(self) -> Trained | None:
+        """None if it has saved a checkpoint for the next plan."""
+        number, failure, note = self._registry.new_epoch(), Alarm(), self._job.note
+        self._watched = self._roster.members + self._roster.spares
+        for member in self._watched:
+            member.epoch = number
         try:
-            nodes = registry.watch(self._members, self._job.note)
-            links = watch_links(self._links_by_sender, self._job.note)
-            return await unless(self._run(), nodes, links, self._failure)
+            nodes = self._registry.watch(self._watched, note)
+            links = watch_links(self._links_by_sender, note)
+            return await unless(self._work(number, failure), nodes, links, failure.wait())
         finally:
-            self._claim_nodes(0)
-            if epoch := self._epoch:
+            there = [member.name for member in self._watched if member.state != "silent"]
+            for member in self._watched:
+                member.epoch = 0
+            epoch, self._epoch = self._epoch, None
+            if epoch:
                 epoch.close()
-                await try_to_close(stage.close(epoch.number) for stage in self._stages.values())
+                await try_to_close(epoch.nodes[n].close(number) for n in there if n in epoch.nodes)
 
-    async def _run(self) -> Trained:
-        job, steps = self._job, self._workload.steps
-        job.enter(JobState.LOADING, "measuring the nodes and links")
-        epoch = await self._deploy(await self._planning.first_plan())
-        await self._evaluate(epoch)
-        while job.status.step < steps:
-            until = self._history.next_evaluation
-            await self._train(epoch, until)
-            if job.status.step == until:
-                await self._evaluate(epoch)
-            if self._wants_revision and job.status.step < steps:
-                epoch = await self._revise(epoch)
+    async def _work(self, number: int, failure: Alarm) -> Trained | None:
+        job, steps = self._job, self._steps
+        epoch = await self._deploy(number, failure)
+        steps.begin(epoch)
+        while not await steps.run(epoch, self._should_pause):
+            change = self._roster.change()
+            if change:
+                job.note(f"{change}: planning again")
+            if change or job.should_stop.is_set() or await self._finds_better_plan(epoch):
+                await self._save(epoch)
+                return None
         job.enter(JobState.EXPORTING, "collecting the trained weights")
         export = partial(self._workload.export, epoch.plan, await epoch.collect())
         return Trained(self._summary(epoch), export)
 
-    async def _deploy(self, plan: Plan) -> Epoch:
-        self._job.enter(JobState.LOADING, "loading the stages", plan=plan)
-        handed_over = {}
-        if self._epoch:
-            handed_over = dict(await self._epoch.hand_over(plan))
-            self._epoch.close()
-        spec, workload = self._spec, self._workload
-        values_per_step = spec.batch_size * workload.seq_len * workload.weights.width
+    async def _deploy(self, number: int, failure: Alarm) -> Epoch:
+        job, members = self._job, self._roster.members
+        nodes = {member.name: StageClient.of(member, self._endpoint) for member in self._watched}
+        job.enter(JobState.LOADING, "measuring the nodes and links")
+        self._planning.use({member.name: nodes[member.name] for member in members}, members)
+        plan, self._better_plan = self._better_plan, None
+        if plan is None or set(plan.nodes) != {member.name for member in members}:
+            plan = await self._planning.plan()
+        holders = [m for m in self._watched if any(map(job.catalog.keeps, m.info.checkpoints))]
+        origin = await find_origin(job, [nodes[m.name] for m in dict.fromkeys(members + holders)])
+        job.enter(JobState.LOADING, "loading the stages", plan=plan)
         epoch = self._epoch = Epoch(
-            self._job, spec, plan, self._stages, self._endpoint, values_per_step, self._fail
+            number, job, self._workload, plan, origin, nodes, self._endpoint, failure
         )
-        self._claim_nodes(epoch.number)
-        await epoch.load(self._model, workload.model_folder, handed_over)
+        self._keep_only(list(epoch.nodes))
+        await epoch.load(self._model)
+        self._keep_only(plan.nodes)
+        await self._prepare_copies(epoch)
         return epoch
 
-    @property
-    def _wants_revision(self) -> bool:
-        return self._planning.can_revise and bool(self._drift.changed)
+    def _keep_only(self, names: Sequence[str]) -> None:
+        """Spares are held for just as long as they may have parts to give."""
+        for member in [member for member in self._watched if member.name not in names]:
+            member.epoch = 0
+            self._watched.remove(member)
 
-    async def _revise(self, epoch: Epoch) -> Epoch:
-        job, changed = self._job, " and ".join(sorted(self._drift.changed))
-        job.enter(JobState.LOADING, "measuring the nodes and links again")
+    async def _prepare_copies(self, epoch: Epoch) -> None:
+        job, sizes = self._job, epoch.state_bytes
+        rates = epoch.keeper.rates_mbit = await self._planning.uplinks_mbit(sizes)
+        job.cadence.air_s = sum(size * 8e-6 / rates[node] for node, size in sizes.items())
+        if (cost_s := job.cadence.shortfall_s()) and not self._has_warned:
+            self._has_warned = True
+            job.note(
+                f"a lost node may cost up to {duration(cost_s)} of work: a checkpoint is "
+                f"{sum(sizes.values()) / 1e6:,.1f} MB, and copies of it get a tenth of the link"
+            )
+
+    def _should_pause(self) -> bool:
+        has_drifted = self._planning.can_revise and self._steps.drift.changed
+        return bool(self._job.should_stop.is_set() or has_drifted or self._roster.change())
+
+    async def _save(self, epoch: Epoch) -> None:
+        job = self._job
+        job.enter(JobState.TRAINING, f"saving a checkpoint of step {job.status.step}")
+        await epoch.save()
+        is_leaving = any(member.info.is_leaving for member in self._roster.members)
+        if (is_leaving or job.should_stop.is_set()) and job.cadence.air_s < _QUICK_COPY_S:
+            await epoch.keeper.copy_now()
+
+    async def _finds_better_plan(self, epoch: Epoch) -> bool:
+        job, drift = self._job, self._steps.drift
+        if not (self._planning.can_revise and drift.changed):
+            return False
+        job.enter(JobState.TRAINING, "measuring the nodes and links again")
         steps_left = self._workload.steps - job.status.step
         try:
             plan, verdict = await self._planning.revise(epoch.plan, steps_left, epoch.load_s)
         except HecopipeError as error:  # measuring takes memory, for one; the plan still works
             plan, verdict = epoch.plan, Verdict(False, f"planning again failed ({error})")
         outcome = "moving to it" if verdict.moves else "keeping this one"
+        changed = " and ".join(sorted(drift.changed))
         job.note(f"the speed of {changed} has changed; {verdict.reason}: {outcome}")
-        self._drift = Drift(0 if verdict.moves else self._drift.false_alarms + 1)
-        if not verdict.moves:
-            return epoch
-        self._replans += 1
-        epoch = await self._deploy(plan)
-        self._meter.forget_links()
-        return epoch
-
-    async def _evaluate(self, epoch: Epoch) -> None:
-        self._history.begin_evaluation()
-        batches = evaluation_batches(self._workload.held_out_rows, self._spec.batch_size)
-        loss_sum, tokens = 0.0, 0
-        async for outcome in epoch.feeder.run(map(Batch, batches)):
-            loss_sum += outcome.loss_sum
-            tokens += outcome.round.target_tokens
-        self._history.add_evaluation(self._meter.seconds, loss_sum, tokens)
-        self._meter.resume(time.monotonic(), self._endpoint.wire_bytes, outcome)
-
-    async def _train(self, epoch: Epoch, last_step: int) -> None:
-        """Up to that step, or to an earlier one if the plan should be looked at again."""
-        self._job.enter(JobState.TRAINING, "training")
-        meter, previous_at = self._meter, time.monotonic()  # a pause to plan is not drift
-        async for outcome in epoch.feeder.run(self._batches(self._job.status.step + 1, last_step)):
-            now = time.monotonic()
-            step = meter.add(outcome, now, self._endpoint.wire_bytes, epoch.adviser.reason)
-            self._history.add_step(step)
-            epoch.adviser.on_step(outcome)
-            compute_s = {node: report.compute_s for node, report in outcome.reports.items()}
-            self._drift.add(step.tokens, now - previous_at, compute_s)
-            previous_at = now
-
-    def _batches(self, first_step: int, last_step: int) -> Iterator[Batch]:
-        spec, workload = self._spec, self._workload
-        for step in range(first_step, last_step + 1):
-            if self._wants_revision:
-                return
-            rows = training_batch(workload.train_rows, spec.batch_size, spec.seed, step)
-            yield Batch(
-                rows, step, learning_rate(step, workload.steps, spec.peak_lr, spec.warmup_steps)
-            )
+        self._steps.drift = Drift(drift.false_alarms + 1)
+        self._better_plan = plan if verdict.moves else None
+        return verdict.moves
 
     def _summary(self, epoch: Epoch) -> dict[str, Any]:
         meter = self._meter
+        spec = self._workload.spec.model_copy(update={"stages": len(epoch.stages)})
         plan = {
-            "replans": self._replans,
+            "replans": self._job.totals.replans,
             "microbatches": epoch.plan.microbatches,
             "stages": [s | {"busy_share": meter.busy_share(s["node"])} for s in epoch.stages],
         }
-        return meter.summary() | self._history.summary() | plan
-
-    def _claim_nodes(self, epoch: int) -> None:
-        for member in self._members:
-            member.epoch = epoch
+        return meter.summary() | self._history.summary(spec) | plan
 
     def _links_by_sender(self) -> dict[str, Sequence[LinkStats]]:
-        infos = (member.info for member in self._members if member.info.epoch == member.epoch)
+        infos = (member.info for member in self._watched if member.info.epoch == member.epoch)
         own = self._epoch.exchange.stats() if self._epoch else ()
         return {SCHEDULER: own, **{info.name: info.links for info in infos}}
-
-    def _fail(self, error: BaseException) -> None:
-        if not self._failure.done():
-            self._failure.set_exception(error)

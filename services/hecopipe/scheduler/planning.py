@@ -8,13 +8,16 @@ from dataclasses import replace
 from itertools import combinations, pairwise
 from typing import TYPE_CHECKING
 
-from hecopipe.plan import Capacity, Plan
+from hecopipe.link.probe import USELESS
+from hecopipe.pipeline.messages import SCHEDULER
+from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.scheduler.planner.cuts import make_plan, wants_ring
 from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Verdict, judge_move
 from hecopipe.scheduler.planner.search import best_plan
+from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.stage_client import StageClient
-from hecopipe.spec import TrainSpec
+from hecopipe.scheduler.totals import Totals
 from hecopipe.status import NodeInfo
 
 if TYPE_CHECKING:
@@ -26,39 +29,65 @@ _ALL_PAIRS_UP_TO = 6
 _USABLE_MEMORY = 0.85
 # On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
 _ADAPTED_SIZE = 0.6
+# A smaller part of a checkpoint crosses any link in seconds.
+_WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 1 << 20, 10.0
 
 
 class Planning:
-    def __init__(
-        self,
-        spec: TrainSpec,
-        workload: TextWorkload,
-        stages: Mapping[str, StageClient],
-        nodes: Sequence[NodeInfo],
-    ) -> None:
-        self._spec, self._workload, self._stages = spec, workload, stages
-        self._ring = wants_ring(spec, workload.weights, workload.seq_len)
-        self._split = dict(zip(stages, spec.split, strict=True)) if spec.split else None
-        self._microbatches = spec.microbatches
-        if spec.codec == "fp32" and not spec.microbatches:
-            self._microbatches = min(spec.batch_size, _untimed_microbatches(nodes))
+    """It remembers what it has measured, so that a plan for the survivors takes no time."""
+
+    def __init__(self, workload: TextWorkload, totals: Totals) -> None:
+        self._spec, self._workload, self._totals = workload.spec, workload, totals
+        self._ring = wants_ring(self._spec, workload.weights, workload.seq_len)
+        self._stages: Mapping[str, StageClient] = {}
+        self._split: Mapping[str, int] | None = None
+        self._microbatches = self._spec.microbatches
+        self._capacities: dict[str, Capacity] = {}
         self._memory_bytes: dict[str, int] = {}
+        self._paths: dict[frozenset[str], PathSpeed] = {}
+
+    def use(self, stages: Mapping[str, StageClient], members: Sequence[Member]) -> None:
+        """A --split holds for as long as there are that many nodes."""
+        spec, totals, self._stages = self._spec, self._totals, stages
+        fits = len(spec.split) == len(stages)
+        self._split = dict(zip(stages, spec.split, strict=True)) if fits else None
+        if spec.codec == "fp32" and not spec.microbatches:
+            usual = min(spec.batch_size, _untimed_microbatches([each.info for each in members]))
+            self._microbatches = totals.microbatches = totals.microbatches or usual
 
     @property
     def can_revise(self) -> bool:
         return len(self._stages) > 1 and not (self._split and self._microbatches)
 
-    async def first_plan(self) -> Plan:
+    async def plan(self) -> Plan:
         if self._split and self._microbatches:
             return make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
         return await self._best(await self._measure())
 
     async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, Verdict]:
+        self._capacities.clear()
+        self._paths.clear()
         problem, spec = await self._measure(), self._spec
         best = await self._best(problem)
         # LoRA's two thin matrices, on layers that are about square.
         trained_share = 1.0 if spec.full else 2 * spec.rank / problem.weights.width
         return best, judge_move(problem, plan, best, steps_left, load_s, trained_share)
+
+    def doubt(self, node: str) -> None:
+        """Its links, if it is used again."""
+        self._paths = {pair: path for pair, path in self._paths.items() if node not in pair}
+
+    def doubt_memory(self) -> None:
+        self._capacities.clear()
+        self._memory_bytes.clear()
+
+    async def uplinks_mbit(self, state_bytes: Mapping[str, int]) -> dict[str, float]:
+        """From each node to the scheduler, which keeps the copies of checkpoints."""
+        rates = dict.fromkeys(state_bytes, _UNMEASURED_MBIT)
+        for node, size in state_bytes.items():
+            if size > _WORTH_MEASURING_BYTES and (path := await self._path(node, None)) != USELESS:
+                rates[node] = path.rate_mbit
+        return rates
 
     async def _best(self, problem: Problem) -> Plan:
         return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
@@ -73,29 +102,39 @@ class Planning:
             ring=self._ring,
             activation_bits=size * spec.target_bits(backward=False),
             gradient_bits=size * spec.target_bits(backward=True),
-            nodes=even_nodes({name: await self._measure_node(name) for name in self._stages}),
+            nodes=even_nodes({name: await self._capacity(name) for name in self._stages}),
             paths=await self._measure_paths(),
         )
 
-    async def _measure_node(self, name: str) -> Capacity:
+    async def _capacity(self, name: str) -> Capacity:
         """One at a time, since nodes may share a machine."""
-        capacity = await self._stages[name].measure(self._workload.config_json, self._spec)
-        # Later, the job's own stage takes up part of what it may use.
-        memory_bytes = self._memory_bytes.setdefault(
-            name, int(_USABLE_MEMORY * capacity.memory_bytes)
-        )
-        return replace(capacity, memory_bytes=memory_bytes)
+        if name not in self._capacities:
+            capacity = await self._stages[name].measure(self._workload.config_json, self._spec)
+            # Later, the job's own stage takes up part of what it may use.
+            memory_bytes = self._memory_bytes.setdefault(
+                name, int(_USABLE_MEMORY * capacity.memory_bytes)
+            )
+            self._capacities[name] = replace(capacity, memory_bytes=memory_bytes)
+        return self._capacities[name]
 
     async def _measure_paths(self) -> Paths:
         pairs = list(combinations(self._stages, 2))
         few = self._split or len(self._stages) > _ALL_PAIRS_UP_TO
         measured = {
-            frozenset((a, b)): await self._stages[a].measure_link(
-                self._stages[b], self._spec.carrier
-            )
+            frozenset((a, b)): await self._path(a, b)
             for a, b in (pairwise(self._stages) if few else pairs)
         }
         return even_paths(measured, map(frozenset, pairs)) if pairs else {}
+
+    async def _path(self, node: str, peer: str | None) -> PathSpeed:
+        pair = frozenset((node, peer or SCHEDULER))
+        if pair in self._paths:
+            return self._paths[pair]
+        other = self._stages[peer] if peer else None
+        path = await self._stages[node].measure_link(other, self._spec.carrier)
+        if path != USELESS:  # an outage may be over by the next time
+            self._paths[pair] = path
+        return path
 
 
 def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:

@@ -5,36 +5,46 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NoReturn
 
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.errors import InputError, LimitError, SetbackError
+from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.status import NodeInfo, NodeStatus, check_node_name
 
 log = logging.getLogger(__name__)
 
 SILENT_AFTER_S = 3.0
-# A refused connection means dead. Silence may be a radio that will come back.
-GRACE_S = 45.0
+MOST_NODES = 1024
+_LATE_AFTER_S = 1.5
 _FORGET_AFTER_S = 600.0
-_POLL_S = 0.1
+_POLL_S = 0.25
+# An operation is stuck after the grace period, if that is also this many times the longest so far.
+# Before the first step nothing says how long one takes, and it gets this many grace periods.
+_STUCK_TIMES = 10
 
 
-class NodeLostError(HecopipeError):
-    def __init__(self, cause: str, way_out: str) -> None:
-        super().__init__(f"{cause}: {way_out}")
-        self.cause = cause
+class NodeLostError(SetbackError):
+    pass
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     info: NodeInfo
     address: Address
     heard_at: float
     epoch: int = 0
+    is_stuck: bool = False
+    has_refused: bool = False  # a connection, since its last heartbeat
+
+    @property
+    def name(self) -> str:
+        return self.info.name
 
     @property
     def silent_s(self) -> float:
@@ -42,80 +52,112 @@ class Member:
 
     @property
     def state(self) -> str:
-        if self.silent_s > SILENT_AFTER_S:
+        if self.has_refused or self.silent_s > SILENT_AFTER_S:
             return "silent"
+        if self.is_stuck:
+            return "stuck"
         return "busy" if self.epoch else "idle"
 
 
 class Registry:
-    def __init__(self, trust: Trust) -> None:
-        self._trust = trust
+    """A refused connection means dead. Silence may be a radio that comes back within `grace_s`."""
+
+    def __init__(self, trust: Trust, grace_s: float) -> None:
+        self._trust, self.grace_s = trust, grace_s
         self._members: dict[str, Member] = {}
+        self._epochs = count(secrets.randbits(48) + 1)
+
+    def new_epoch(self) -> int:
+        return next(self._epochs)
 
     async def hear(self, info: NodeInfo) -> Member:
         address = self._trust.parse(info.address)
-        known = self._members.get(check_node_name(info.name))
-        if known and known.info.incarnation == info.incarnation:
-            known.info, known.address, known.heard_at = info, address, time.monotonic()
-            return known
-        elsewhere = known and known.address != address and known.state != "silent"
-        if known and elsewhere and not await _refuses(known.address):
-            raise InputError(f"a live node at {known.address} is named {info.name}: use --name")
-        log.info("node %s joined from %s (%s)", info.name, address, info.device)
-        self._members = {
-            name: member
-            for name, member in self._members.items()
-            if member.silent_s < _FORGET_AFTER_S
-        }
-        self._members[info.name] = Member(info, address, time.monotonic())
-        return self._members[info.name]
+        member = self._members.get(check_node_name(info.name))
+        if member is None or member.info.incarnation != info.incarnation:
+            member = await self._admit(info, address, member)
+        member.info, member.address, member.heard_at = info, address, time.monotonic()
+        allowed_s = max(self.grace_s, _STUCK_TIMES * (info.longest_s or self.grace_s))
+        member.is_stuck = info.busy_s > allowed_s
+        member.has_refused = False
+        return member
 
     def status(self) -> tuple[NodeStatus, ...]:
         return tuple(NodeStatus(m.info, m.state, m.silent_s) for m in self._by_name())
 
     def idle(self, role: str) -> list[Member]:
         """In the order of their names."""
-        return [m for m in self._by_name() if m.state == "idle" and m.info.role in ("", role)]
-
-    async def wait_for_idle(
-        self, role: str, count: int, on_wait: Callable[[int], None]
-    ) -> list[Member]:
-        while len(idle := self.idle(role)) < count:
-            on_wait(len(idle))
-            await asyncio.sleep(_POLL_S)
-        return idle
+        fit = (m for m in self._by_name() if m.info.role in ("", role) and not m.info.is_leaving)
+        return [member for member in fit if member.state == "idle"]
 
     async def watch(self, members: Sequence[Member], note: Callable[[str], None]) -> NoReturn:
-        """Raises when one of them is lost."""
+        """Raises when one of them is lost, or has failed."""
         silent: set[str] = set()
         while True:
-            await asyncio.sleep(5 * _POLL_S)
-            await asyncio.gather(*map(self._check_present, members))
-            now = {m.info.name for m in members if m.silent_s > 2 * SILENT_AFTER_S}
+            await _pause()
+            for error in filter(None, await asyncio.gather(*map(self._loss_of, members))):
+                raise error
+            for info in (m.info for m in members if m.info.failure and m.info.epoch == m.epoch):
+                raise Failure(info.failure, info.failure_is_setback).error(info.name)
+            now = {m.name for m in members if m.silent_s > 2 * SILENT_AFTER_S}
             for name in sorted(now - silent):
-                note(f"node {name} is silent; after {GRACE_S:.0f} s it counts as lost")
+                note(f"node {name} is silent; after {self.grace_s:.0f} s it counts as lost")
             for name in sorted(silent - now):
                 note(f"node {name} is back")
             silent = now
 
-    async def _check_present(self, member: Member) -> None:
-        name = member.info.name
-        if self._members.get(name) is not member:
-            raise NodeLostError(f"node {name} restarted during the job", "start the job again")
-        if member.info.failure and member.info.epoch == member.epoch:
-            raise HecopipeError(f"node {name} failed: {member.info.failure}")
-        if member.silent_s > GRACE_S:
-            raise NodeLostError(
-                f"node {name} has been silent for {GRACE_S:.0f} s", "is it in range?"
-            )
-        if member.state == "silent" and await _refuses(member.address):
-            raise NodeLostError(f"node {name} has stopped", "see its log, and start the job again")
+    async def call_roll(self, members: Sequence[Member]) -> list[NodeLostError]:
+        """Waits until each has been heard from anew, or is lost."""
+        since = time.monotonic()
+
+        async def call(member: Member) -> NodeLostError | None:
+            while not (error := await self._loss_of(member)) and member.heard_at < since:
+                await _pause()
+            return error
+
+        return list(filter(None, await asyncio.gather(*map(call, members))))
+
+    async def _admit(self, info: NodeInfo, address: Address, known: Member | None) -> Member:
+        elsewhere = known and known.address != address and known.state != "silent"
+        if known and elsewhere and not await _refuses(known.address):
+            raise InputError(f"a live node at {known.address} is named {info.name}: use --name")
+        self._members = {
+            name: member
+            for name, member in self._members.items()
+            if member.silent_s < _FORGET_AFTER_S + self.grace_s
+        }
+        if known is None and len(self._members) >= MOST_NODES:
+            raise LimitError(f"the scheduler has {MOST_NODES} nodes already")
+        log.info("node %s joined from %s (%s)", info.name, address, info.device)
+        self._members[info.name] = Member(info, address, time.monotonic())
+        return self._members[info.name]
+
+    async def _loss_of(self, member: Member) -> NodeLostError | None:
+        if member.silent_s > _LATE_AFTER_S and await _refuses(member.address):
+            member.has_refused = True
+        if self._members.get(member.name) is not member:
+            cause = "has restarted"
+        elif member.has_refused:
+            cause = "has stopped"
+        elif member.silent_s > self.grace_s:
+            cause = f"has been silent for {self.grace_s:.0f} s"
+        elif member.is_stuck:
+            cause = f"has been stuck in one operation for {member.info.busy_s:.0f} s"
+        else:
+            return None
+        return NodeLostError(f"node {member.name} {cause}", member.name)
 
     def _by_name(self) -> list[Member]:
         def natural(name: str) -> str:
             return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
         return [self._members[name] for name in sorted(self._members, key=natural)]
+
+
+async def _pause() -> None:
+    started = time.monotonic()
+    await asyncio.sleep(_POLL_S)
+    if time.monotonic() - started > SILENT_AFTER_S:  # the silence was this process's own
+        await asyncio.sleep(SILENT_AFTER_S)
 
 
 async def _refuses(address: Address) -> bool:

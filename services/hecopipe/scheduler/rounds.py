@@ -12,12 +12,16 @@ from hecopipe.data.rows import Row
 from hecopipe.pipeline.messages import ROUNDS_AHEAD, Report, Round
 from hecopipe.plan import Plan
 
+# Stopping has to wait for the rounds that are out, and one slow round covers any hiccup.
+_SLOW_ROUND_S, _LEAST_AHEAD = 5.0, 2
+
 
 @dataclass(frozen=True)
 class Batch:
     rows: Sequence[Row]
     step: int = 0
     lr: float = 0.0
+    checkpoint: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,14 @@ class Outcome:
     @property
     def loss_sum(self) -> float:
         return sum(report.loss_sum for report in self.reports.values())
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(1, self.round.target_tokens)
+
+    @property
+    def grad_norm(self) -> float:
+        return next(iter(self.reports.values())).grad_norm
 
 
 class RoundFeeder:
@@ -44,19 +56,22 @@ class RoundFeeder:
             self._reports[report.round][node] = report
             self._reported.set()
 
-    async def run(self, batches: Iterable[Batch]) -> AsyncIterator[Outcome]:
+    async def run(
+        self, batches: Iterable[Batch], round_s: Callable[[], float] = lambda: 0.0
+    ) -> AsyncIterator[Outcome]:
         running: deque[Round] = deque()
         for batch in batches:
             running.append(self._start(batch))
-            if len(running) == ROUNDS_AHEAD:
+            while len(running) >= (_LEAST_AHEAD if round_s() > _SLOW_ROUND_S else ROUNDS_AHEAD):
                 yield await self._finish(running.popleft())
         while running:
             yield await self._finish(running.popleft())
 
     def _start(self, batch: Batch) -> Round:
-        microbatches = split_batch(batch.rows, self._plan.microbatches)
+        microbatches = split_batch(batch.rows, self._plan.microbatches) if batch.rows else ()
+        targets = count_targets(batch.rows)
         work = Round(
-            self._next_index, batch.step, batch.lr, count_targets(batch.rows), microbatches
+            self._next_index, batch.step, batch.lr, targets, microbatches, batch.checkpoint
         )
         self._next_index += 1
         first, last = self._plan.segments[0].node, self._plan.segments[-1].node

@@ -8,22 +8,27 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from hecopipe.errors import InputError
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.errors import InputError, LimitError
 from hecopipe.files import PIECE_BYTES, FileRef, FileStore
 from hecopipe.link import endpoint
 from hecopipe.pipeline.messages import SCHEDULER
+from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, NotFoundError, answering
+from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
-from hecopipe.scheduler.job import JobRequest
 from hecopipe.scheduler.jobs import Jobs
 from hecopipe.scheduler.registry import Registry
-from hecopipe.status import ClusterStatus, NodeInfo
+from hecopipe.scheduler.runner import Runner
+from hecopipe.status import DEFAULT_GRACE_S, ClusterStatus, NodeInfo
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
 SERVICE = "hecopipe.v1.Scheduler"
+MOST_STREAMS = 256
+MOST_REQUEST_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -33,28 +38,35 @@ class SchedulerSettings:
     model_dirs: tuple[Path, ...] = ()
     trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
     routes: Mapping[str, Address] | None = None
+    grace_s: float = DEFAULT_GRACE_S
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._server = Server(settings.listen)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
-        self._registry = Registry(settings.trust)
+        self._registry = Registry(settings.trust, settings.grace_s)
         links = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
-        self._jobs = Jobs(settings.state / "jobs", self._store, self._registry, links)
+        runner = Runner(self._store, Vault(settings.state), self._registry, links)
+        self._jobs = Jobs(settings.state, runner)
+        self._streams = Quota(MOST_STREAMS, "uploads, downloads and watchers")
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
 
     async def run(self, on_listening: Callable[[Address], None]) -> None:
         """Serve until cancelled."""
         await self._server.start([SERVICE, endpoint.SERVICE])
         try:
+            self._jobs.carry_on()
             await self._server.set_health(ready=True)
             on_listening(self._server.address)
             await asyncio.Event().wait()
         finally:
             await self._server.set_health(ready=False)
-            await self._jobs.stop_all()
             await self._server.stop()
+            await self._jobs.close()
+
+    async def wind_down(self) -> None:
+        await self._jobs.wind_down()
 
     async def FindMissingFiles(
         self, request: pb.FindMissingFilesRequest, context: Context
@@ -66,7 +78,7 @@ class Scheduler:
     async def UploadFile(
         self, requests: AsyncIterator[pb.UploadFileRequest], context: Context
     ) -> pb.UploadFileResponse:
-        async with answering(context):
+        async with answering(context), self._streams.taken():
             pieces = aiter(requests)
             piece: pb.UploadFileRequest | None = await anext(pieces, pb.UploadFileRequest())
             assert piece is not None
@@ -81,45 +93,45 @@ class Scheduler:
         self, request: pb.SubmitJobRequest, context: Context
     ) -> pb.SubmitJobResponse:
         async with answering(context):
-            if not request.model.name or not request.HasField("data"):
-                raise InputError("a job needs a model name and data")
-            wanted = from_message(JobRequest, request)
-            files = filter(None, (*wanted.model.files, wanted.data, wanted.eval_data))
-            if missing := await self._missing(files):
-                raise InputError(f"{missing[0].name} has not been uploaded")
-            return pb.SubmitJobResponse(job_id=self._jobs.submit(wanted).status.id)
+            wanted = await self._read_request(request)
+            job = await asyncio.shield(self._jobs.submit(wanted, request.job_id))
+            return pb.SubmitJobResponse(job_id=job.status.id)
 
-    async def WatchJob(
-        self, request: pb.WatchJobRequest, context: Context
-    ) -> AsyncIterator[pb.WatchJobResponse]:
+    async def ResumeJob(
+        self, request: pb.ResumeJobRequest, context: Context
+    ) -> pb.ResumeJobResponse:
         async with answering(context):
+            await asyncio.shield(
+                self._jobs.resume(request.job_id, await self._read_request(request))
+            )
+            return pb.ResumeJobResponse()
+
+    async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
+        async with answering(context), self._streams.taken():
             job = self._jobs.get(request.job_id)
-        async for update in job.watch(request.known_steps, request.known_notes):
-            yield pb.WatchJobResponse(**to_fields(update))
+            async for update in job.watch(request.known_steps, request.known_notes):
+                await context.write(pb.WatchJobResponse(**to_fields(update)))
 
     async def StopJob(self, request: pb.StopJobRequest, context: Context) -> pb.StopJobResponse:
         async with answering(context):
             await asyncio.shield(self._jobs.stop(request.job_id))
             return pb.StopJobResponse()
 
-    async def DownloadFile(
-        self, request: pb.DownloadFileRequest, context: Context
-    ) -> AsyncIterator[pb.DownloadFileResponse]:
-        async with answering(context):
+    async def DownloadFile(self, request: pb.DownloadFileRequest, context: Context) -> None:
+        async with answering(context), self._streams.taken():
             job = self._jobs.get(request.job_id)
             if request.name not in (file.name for file in job.status.results):
                 raise NotFoundError(f"job {request.job_id} has no result {request.name!r}")
-            file = (job.results_folder / request.name).open("rb")
-        with file:
-            file.seek(min(request.offset, 2**62))
-            while data := await asyncio.to_thread(file.read, PIECE_BYTES):
-                yield pb.DownloadFileResponse(data=data)
+            with (job.results_folder / request.name).open("rb") as file:
+                file.seek(min(request.offset, 2**62))
+                while data := await asyncio.to_thread(file.read, PIECE_BYTES):
+                    await context.write(pb.DownloadFileResponse(data=data))
 
     async def DeleteJob(
         self, request: pb.DeleteJobRequest, context: Context
     ) -> pb.DeleteJobResponse:
         async with answering(context):
-            await self._jobs.delete(request.job_id)
+            await asyncio.shield(self._jobs.delete(request.job_id))
             return pb.DeleteJobResponse()
 
     async def GetStatus(
@@ -133,7 +145,20 @@ class Scheduler:
     ) -> pb.HeartbeatResponse:
         async with answering(context):
             member = await self._registry.hear(from_message(NodeInfo, request.node))
-            return pb.HeartbeatResponse(epoch=member.epoch)
+            needless = self._jobs.needless(member.info.checkpoints)
+            return pb.HeartbeatResponse(
+                epoch=member.epoch, discard=needless, is_stuck=member.is_stuck
+            )
+
+    async def _read_request(self, request: pb.SubmitJobRequest | pb.ResumeJobRequest) -> JobRequest:
+        if not request.model.name or not request.HasField("data"):
+            raise InputError("a job needs a model name and data")
+        if request.ByteSize() > MOST_REQUEST_BYTES:
+            raise LimitError(f"a job's request may have up to {MOST_REQUEST_BYTES:,} bytes")
+        wanted = from_message(JobRequest, request)
+        if missing := await self._missing(wanted.files):
+            raise InputError(f"{missing[0].name} has not been uploaded")
+        return wanted
 
     async def _missing(self, files: Iterable[FileRef]) -> list[FileRef]:
         return await asyncio.to_thread(lambda: [f for f in files if not self._store.find(f)])

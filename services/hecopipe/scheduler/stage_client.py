@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
+from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.convert import from_message, to_fields
@@ -22,9 +23,15 @@ class StageClient(NodeClient):
         request = pb.MeasureRequest(config_json=config_json, spec=to_fields(spec))
         return from_message(Capacity, await self._call("Measure", request))
 
-    async def measure_link(self, peer: StageClient, carrier: str) -> PathSpeed:
-        request = pb.MeasureLinkRequest(peer=peer.name, address=str(peer.address), carrier=carrier)
+    async def measure_link(self, peer: StageClient | None, carrier: str) -> PathSpeed:
+        """With no `peer`, here and in `send_parts`, it is to the scheduler."""
+        name, address = (peer.name, str(peer.address)) if peer else (SCHEDULER, "")
+        request = pb.MeasureLinkRequest(peer=name, address=address, carrier=carrier)
         return from_message(PathSpeed, await self._call("MeasureLink", request))
+
+    async def find_parts(self, files: Sequence[FileRef]) -> list[FileRef]:
+        response = await self._call("FindParts", pb.FindPartsRequest(files=to_fields(files)))
+        return [from_message(FileRef, file) for file in response.files]
 
     async def open(
         self,
@@ -33,7 +40,7 @@ class StageClient(NodeClient):
         spec: TrainSpec,
         plan: Plan,
         addresses: Mapping[str, Address],
-        handed_over: Sequence[FileRef],
+        parts: Sequence[FileRef],
     ) -> list[FileRef]:
         request = pb.OpenRequest(
             epoch=epoch,
@@ -41,18 +48,22 @@ class StageClient(NodeClient):
             spec=to_fields(spec),
             plan=to_fields(plan),
             addresses={name: str(address) for name, address in addresses.items()},
-            handed_over=to_fields(handed_over),
+            parts=to_fields(parts),
         )
         return files_named(model, (await self._call("Open", request)).missing)
 
-    async def load(self, epoch: int) -> tuple[int, str]:
-        response = await self._call("Load", pb.LoadRequest(epoch=epoch))
-        return response.weight_bytes, response.compute
+    async def send_parts(
+        self, epoch: int, peer: StageClient | None, files: Sequence[FileRef], rate_mbit: float = 0.0
+    ) -> None:
+        name = peer.name if peer else SCHEDULER
+        request = pb.SendPartsRequest(
+            epoch=epoch, peer=name, files=to_fields(files), rate_mbit=rate_mbit
+        )
+        await self._call("SendParts", request)
 
-    async def hand_over(self, epoch: int, next_plan: Plan) -> dict[str, FileRef]:
-        request = pb.HandOverRequest(epoch=epoch, next_plan=to_fields(next_plan))
-        files = (await self._call("HandOver", request)).files
-        return {node: from_message(FileRef, file) for node, file in files.items()}
+    async def load(self, epoch: int) -> tuple[int, str, int]:
+        response = await self._call("Load", pb.LoadRequest(epoch=epoch))
+        return response.weight_bytes, response.compute, response.state_bytes
 
     async def export(self, epoch: int) -> FileRef:
         response = await self._call("Export", pb.ExportRequest(epoch=epoch))

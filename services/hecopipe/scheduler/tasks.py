@@ -28,7 +28,33 @@ async def unless(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
     finally:
         for task in tasks:
             task.cancel()
-    for error in [task.exception() for task in tasks if task in done]:
-        if error:
+        await asyncio.wait(tasks)  # so that they have cleaned up before anything else begins
+    errors = {task: task.exception() for task in tasks if not task.cancelled()}
+    for task in filter(done.__contains__, tasks):
+        if error := errors.get(task):
             raise error
     return main.result()
+
+
+class Alarm:
+    """The first error that callbacks report, for a coroutine to raise."""
+
+    def __init__(self) -> None:
+        self._error: BaseException | None = None
+        self._has_rung = asyncio.Event()
+
+    def ring(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._has_rung.set()
+
+    def ring_if_failed(self, done: asyncio.Future[Any]) -> None:
+        if not done.cancelled() and (error := done.exception()):
+            self.ring(error)
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    async def wait(self) -> None:
+        await self._has_rung.wait()
+        self.check()

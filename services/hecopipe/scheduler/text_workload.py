@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from safetensors.torch import save_file
 
+from hecopipe.checkpoint.manifest import Part
 from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.data.rows import PackedRows, pack_text
@@ -59,6 +61,10 @@ class TextWorkload(Workload):
 
         cpu = torch.device("cpu")
         return TextLearner(self.model_folder, self._config, self._anatomy, spec, cpu)
+
+    def parts_for(self, plan: Plan, node: str, parts: Iterable[Part]) -> list[FileRef]:
+        holds = partial(self._anatomy.holds, plan.segments_of(node))
+        return [part.file for part in parts if any(map(holds, part.parameters))]
 
     def export_master(self, master: Master, out: Path) -> None:
         plan, path = Plan.whole(self.blocks), self._scratch / "trained.safetensors"

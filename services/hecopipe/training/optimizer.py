@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 import torch
 from torch import nn
 
+from hecopipe.errors import HecopipeError
 from hecopipe.spec import TrainSpec
 
 
@@ -47,21 +48,31 @@ class Optimizer:
 
     def state_of(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """Each parameter under its name, and AdamW's tensors for it under `name/what`."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name in names:
             parameter = tensors[name] = self.parameters[name]
             for what, tensor in self._adamw.state.get(parameter, {}).items():
                 tensors[f"{name}/{what}"] = tensor
-        return {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        return tensors
 
-    def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for key, tensor in tensors.items():
+    def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """From what `state_of` gave. Those of other parameters are passed over."""
+        missing = set(self.parameters)
+        for key, tensor in tensors:
             name, _, what = key.partition("/")
-            parameter = self.parameters[name]
+            if (parameter := self.parameters.get(name)) is None:
+                continue
+            # The fused step would read past the end of a moment that is too small.
+            shape = () if what == "step" else parameter.shape
+            if (tensor.shape, tensor.dtype) != (shape, parameter.dtype):
+                raise HecopipeError(f"the checkpoint's {key} does not fit the model")
             if what:
                 self._adamw.state[parameter][what] = tensor.to(parameter.device, copy=True)
             else:
                 parameter.data.copy_(tensor)
+                missing.discard(name)
+        if missing:
+            raise HecopipeError(f"the checkpoint lacks {min(missing)}")
 
     def discard_gradients(self) -> None:
         self._adamw.zero_grad()

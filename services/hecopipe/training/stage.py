@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import PreTrainedConfig
 
 from hecopipe.errors import PeerError
@@ -38,10 +38,12 @@ from hecopipe.training import tied
 from hecopipe.training.coding import FlowCoder
 from hecopipe.training.optimizer import Optimizer
 from hecopipe.training.passes import RoundPasses
+from hecopipe.training.snapshot import Snapshot
 
 Send = Callable[[str, messages.StageOutput], None]
 # Yields True after a piece of work, and False while it waits for a message.
 _Work = Generator[bool, None, None]
+_STATE_PER_WEIGHT = 3  # itself, and AdamW's two moments
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Stage:
         device: torch.device,
         send: Send,
         advised_bits: Mapping[Flow, float],
+        save: Callable[[Snapshot], None],
     ) -> None:
         self._plan, self._node, self._spec, self._device = plan, node, spec, device
         self._send, self._coder = send, FlowCoder(spec, device, advised_bits)
@@ -74,6 +77,16 @@ class Stage:
         self.model = CutModel(model, anatomy)
         self.weight_bytes: int = sum(p.numel() * p.element_size() for p in model.parameters())
         self._optimizer = Optimizer(dict(model.named_parameters()), spec)
+        # Without its copy of a tied embedding, if the first node has the original.
+        self._own = {
+            name: parameter
+            for name, parameter in self._optimizer.parameters.items()
+            if anatomy.uses(plan.segments_of(node), name)
+        }
+        self.state_bytes = _STATE_PER_WEIGHT * sum(each.nbytes for each in self._own.values())
+        self._save = save
+        self._snapshot: Snapshot | None = None
+        self.has_trained = False
 
         nodes, place = plan.nodes, plan.nodes.index(node)
         self._previous = nodes[place - 1] if place else None
@@ -114,38 +127,10 @@ class Stage:
         return worked
 
     def save_trained(self, path: Path) -> None:
-        segments = self._plan.segments_of(self._node)
-        tensors = {
-            name: parameter.detach().cpu().contiguous()
-            for name, parameter in self._optimizer.parameters.items()
-            if self.model.anatomy.uses(segments, name)
-        }
-        save_file(tensors, path)
+        save_file({name: p.detach().cpu().contiguous() for name, p in self._own.items()}, path)
 
-    def save_for(self, heir: str, next_plan: Plan, path: Path) -> bool:
-        """Write what `heir` trains in the next plan and is to get from this node, if anything."""
-        holds = self.model.anatomy.holds
-
-        def giver(name: str) -> str:
-            return next(
-                n for n in (heir, *self._plan.nodes) if holds(self._plan.segments_of(n), name)
-            )
-
-        wanted = (n for n in self._optimizer.parameters if holds(next_plan.segments_of(heir), n))
-        tensors = self._optimizer.state_of(name for name in wanted if giver(name) == self._node)
-        if tensors:
-            save_file(tensors, path)
-        return bool(tensors)
-
-    def restore(self, paths: Iterable[Path]) -> None:
-        """Go on from what `save_for` wrote."""
-        missing = set(self._optimizer.parameters)
-        for path in paths:
-            tensors = load_file(path)
-            self._optimizer.restore(tensors)
-            missing -= tensors.keys()
-        if missing:
-            raise PeerError(f"no node handed over {min(missing)}")
+    def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self._optimizer.restore(tensors)
 
     def _run_rounds(self) -> _Work:
         while True:
@@ -163,6 +148,11 @@ class Stage:
                 yield from self._commit(work, arrived)
                 assert arrived.commit is not None
                 report.grad_norm = arrived.commit.grad_norm
+                self.has_trained = True
+            if work.checkpoint:
+                state = self._optimizer.state_of(self._own)
+                self._snapshot = Snapshot(work.checkpoint, state, self.model.anatomy.layer_of)
+                self._save(self._snapshot)
             report.compute_s, self._busy_s = self._busy_s, 0.0
             del self._arrived[self._index]
             self._index += 1
@@ -205,6 +195,8 @@ class Stage:
             self._send(self._next, arrived.commit)
         if self._previous is not None:
             yield from self._add_tied_gradients(arrived)
+        while self._snapshot and not self._snapshot.is_free.is_set():
+            yield False
         if math.isfinite(arrived.commit.grad_norm):
             self._optimizer.step(work.lr, arrived.commit.grad_norm)
         else:

@@ -21,7 +21,7 @@ import typer
 from hecopipe.bench.coding.trials import SCHEMES, TRIALS, WORKERS, Setting
 from hecopipe.bench.coding.tuning import Cell
 from hecopipe.bench.runs import print_header, print_row, read_metrics, run_training, start_cluster
-from hecopipe.client.local import Service
+from hecopipe.client.service import Service
 from hecopipe.model.library import configure_libraries
 from hecopipe.pipeline.learning_rate import learning_rate
 

@@ -11,24 +11,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from hecopipe.errors import HecopipeError, InputError, describe
+from hecopipe.errors import HecopipeError, InputError, SetbackError, describe
 from hecopipe.files import FileStore
 from hecopipe.gradcode.messages import Reply, Shard, Taken
 from hecopipe.gradcode.seating import next_move
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
-from hecopipe.link.link import LinkError
 from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.coded.courier import Courier
 from hecopipe.scheduler.coded.course import Course
 from hecopipe.scheduler.coded.worker_client import Loaded, WorkerClient
-from hecopipe.scheduler.epoch import new_epoch_number
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.node_client import try_to_close
 from hecopipe.scheduler.registry import Member, NodeLostError, Registry
-from hecopipe.scheduler.tasks import all_of, unless
+from hecopipe.scheduler.tasks import Alarm, all_of, unless
 from hecopipe.status import Holding, JobState
 from hecopipe.threads import ComputeThread
 
@@ -44,7 +42,7 @@ _RETRY_FAILED_S = 120.0
 class Hand:
     member: Member
     client: WorkerClient
-    broken: asyncio.Future[None]
+    broken: Alarm = field(default_factory=Alarm)
     loaded: Loaded | None = None
     courier: Courier | None = None
     shards: set[Shard] = field(default_factory=set)
@@ -75,21 +73,21 @@ class Crew:
         self._job, self._course, self._registry = job, course, registry
         self._endpoint, self._compute = endpoint, compute
         self._on_message, self._on_change = on_message, on_change
-        self._epoch, self._addresses = new_epoch_number(), dict[str, Address]()
-        self._fatal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._epoch, self._addresses = registry.new_epoch(), dict[str, Address]()
+        self._fatal = Alarm()
         self.exchange = Exchange(
             endpoint,
             self._epoch,
             self._addresses,
             course.spec.carrier,
             FileStore(job.folder / "received"),
+            None,
             self._receive,
-            self._fail,
+            self._fatal.ring,
             self._break,
         )
         self.hands: dict[str, Hand] = {}
         self.seated: dict[int, Hand] = {}
-        self.losses = 0
         self._promised: dict[int, str] = {}  # a seat is taken once its shards have arrived
         self._failed_at: dict[int, float] = {}  # by incarnation
         self._failures: Counter[int] = Counter()  # by step
@@ -114,11 +112,10 @@ class Crew:
         """Raises if the job cannot go on."""
         scheme = self._course.scheme
         while True:
-            await asyncio.wait([self._fatal], timeout=_POLL_S)
-            if self._fatal.done():
-                self._fatal.result()
+            await asyncio.sleep(_POLL_S)
+            self._fatal.check()
             for member in self._volunteers()[: scheme.n - len(self.hands)]:
-                self._job.note(f"node {member.info.name} joins the workers")
+                self._job.note(f"node {member.name} joins the workers")
                 self._hire(member)
             able = [name for name, hand in self.hands.items() if hand.is_present]
             while move := next_move(scheme, self._promised, able):
@@ -143,22 +140,25 @@ class Crew:
             failed_at = self._failed_at.get(member.info.incarnation)
             has_rested = failed_at is None or time.monotonic() - failed_at > _RETRY_FAILED_S
             # One that was counted lost must first have left its old session.
-            return has_rested and not member.info.epoch and member.info.name not in self.hands
+            return has_rested and not member.info.epoch and member.name not in self.hands
 
         return list(filter(is_ready, self._registry.idle("worker")))
 
     def _hire(self, member: Member) -> Hand:
-        name, address = member.info.name, member.address
-        client = WorkerClient(name, address, self._endpoint.route(name, address))
-        hand = self.hands[name] = Hand(member, client, self._fatal.get_loop().create_future())
-        member.epoch, self._addresses[name] = self._epoch, address
+        hand = self.hands[member.name] = Hand(member, WorkerClient.of(member, self._endpoint))
+        member.epoch, self._addresses[member.name] = self._epoch, member.address
         hand.task = asyncio.create_task(self._employ(hand))
         return hand
 
     async def _employ(self, hand: Hand) -> None:
         try:
             watch = self._registry.watch([hand.member], self._job.note)
-            await unless(self._work(hand), watch, hand.broken)
+            await unless(self._work(hand), watch, hand.broken.wait())
+        except NodeLostError as error:
+            self._lose(hand, error)
+        except SetbackError as error:  # a broken link may be the first sign of a restart
+            lost = await self._registry.call_roll([hand.member])
+            self._lose(hand, lost[0] if lost else error)
         except Exception as error:
             self._lose(hand, error)
 
@@ -207,11 +207,10 @@ class Crew:
     def _lose(self, hand: Hand, error: Exception) -> None:
         if not isinstance(error, HecopipeError):
             log.error("worker %s was lost", hand.name, exc_info=error)
-        # A link that worked and then broke is the first sign of a restart.
-        is_cut_off = isinstance(error, LinkError) and bool(hand.shards)
+        is_cut_off = isinstance(error, SetbackError) and self._job.has_trained
         has_failed = not (is_cut_off or isinstance(error, NodeLostError))
         self._let_go(hand)
-        self.losses += 1
+        self._job.totals.recoveries += 1
         if has_failed:
             self._failed_at[hand.member.info.incarnation] = time.monotonic()
             self._failures[self._job.status.step] += 1
@@ -219,11 +218,10 @@ class Crew:
         is_hopeless = self._failures[self._job.status.step] >= self._course.scheme.n
         is_refused = isinstance(error, InputError) and not self.seated
         if has_failed and (is_hopeless or is_refused or not self.hands):
-            self._fail(error)
+            self._fatal.ring(error)
             return
-        cause = error.cause if isinstance(error, NodeLostError) else describe(error)
         sequel = "its partitions go to the others" if self.hands else "waiting for a new worker"
-        self._job.note(f"{cause}; {sequel}")
+        self._job.note(f"{describe(error)}; {sequel}")
         self._job.update(holdings=self.holdings())
 
     def _let_go(self, hand: Hand) -> None:
@@ -241,12 +239,8 @@ class Crew:
         if isinstance(body, Taken | Reply):
             self._on_message(self.hands[sender], body)
         elif isinstance(body, Failure):
-            self._break(sender, HecopipeError(f"node {sender} failed: {body.reason}"))
+            self._break(sender, body.error(sender))
 
     def _break(self, name: str, error: BaseException) -> None:
-        if (hand := self.hands.get(name)) and not hand.broken.done():
-            hand.broken.set_exception(error)
-
-    def _fail(self, error: BaseException) -> None:
-        if not self._fatal.done():
-            self._fatal.set_exception(error)
+        if hand := self.hands.get(name):
+            hand.broken.ring(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,26 +13,27 @@ from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import SCHEDULER, Coded, Report, Round
 from hecopipe.scheduler.adaptation.guard import worker_damage
 from hecopipe.scheduler.coded.crew import Hand
+from hecopipe.scheduler.history import check_finite
 from hecopipe.scheduler.meter import Meter
 from hecopipe.scheduler.rounds import Outcome
+from hecopipe.scheduler.totals import Totals
 from hecopipe.status import Holding, StepMetrics
 
 
 class Ledger:
-    def __init__(self, exchange: Exchange, values: int) -> None:
-        self._exchange, self._values = exchange, values
-        self._meter = Meter(worker_damage)
+    def __init__(self, exchange: Exchange, values: int, totals: Totals) -> None:
+        self._exchange, self._values, self._totals = exchange, values, totals
+        self._meter = Meter(totals, worker_damage)
         self._usage: dict[Hand, Usage] = {}
         self._counted_s: dict[Hand, float] = {}
         self._replies: list[Reply] = []
-        self._straggled: Counter[str] = Counter()
-        self._staleness: Counter[int] = Counter()
         self._loss = 0.0
         self._metered_bytes = 0  # `_wire_bytes` at the last step, or at the start of training
 
-    @property
-    def seconds(self) -> float:
-        return self._meter.seconds
+    def begin(self) -> None:
+        if self._totals.steps_run:  # otherwise an evaluation comes first
+            self._metered_bytes = self._wire_bytes
+        self._meter.begin(time.monotonic(), self._metered_bytes)
 
     def on_usage(self, hand: Hand, usage: Usage) -> None:
         if usage.wire_bytes >= self._usage.get(hand, usage).wire_bytes:  # they come in any order
@@ -76,7 +76,8 @@ class Ledger:
         reason: str,
         stragglers: Sequence[str],
     ) -> StepMetrics:
-        targets = sum(part.targets for part in mix.news)
+        targets, loss_sum = (sum(getattr(p, k) for p in mix.news) for k in ("targets", "loss_sum"))
+        check_finite(order.step, loss_sum / max(1, targets), grad_norm)
         reports = self._reports()
         own = reports[SCHEDULER]
         own.grad_norm, own.coded = grad_norm, tuple(coded)
@@ -84,9 +85,12 @@ class Ledger:
         self._metered_bytes = self._wire_bytes
         step = self._meter.add(outcome, time.monotonic(), self._metered_bytes, reason)
         if targets:  # the end of an epoch may leave none to the workers that answered
-            self._loss = sum(part.loss_sum for part in mix.news) / targets
-        self._straggled.update(stragglers)
-        self._staleness[mix.staleness] += 1
+            self._loss = loss_sum / targets
+        totals = self._totals
+        for name in stragglers:
+            totals.straggled_steps[name] = totals.straggled_steps.get(name, 0) + 1
+        totals.staleness_sum += mix.staleness
+        totals.staleness_max = max(totals.staleness_max, mix.staleness)
         return replace(
             step,
             loss=self._loss,
@@ -106,14 +110,14 @@ class Ledger:
         held = {holding.node: holding.partitions for holding in holdings}
         names = dict.fromkeys((*held, *(hand.name for hand in self._usage)))
         return summary | {
-            "staleness_max": max(self._staleness),
-            "staleness_mean": sum(self._staleness.elements()) / self._staleness.total(),
+            "staleness_max": self._totals.staleness_max,
+            "staleness_mean": self._totals.staleness_sum / self._totals.steps_run,
             "workers": [
                 {
                     "node": name,
                     "partitions": held.get(name, ()),
                     "gradients": sum(u.gradients for h, u in self._usage.items() if h.name == name),
-                    "straggled_steps": self._straggled[name],
+                    "straggled_steps": self._totals.straggled_steps.get(name, 0),
                     "busy_share": self._meter.busy_share(name),
                 }
                 for name in names

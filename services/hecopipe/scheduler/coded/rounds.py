@@ -15,7 +15,7 @@ from hecopipe.gradcode.decoder import Decoder, Mix
 from hecopipe.gradcode.messages import Duty, Notice, Order
 from hecopipe.gradcode.seating import in_turn
 from hecopipe.scheduler.coded.crew import Hand
-from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.job import Job, StopRequested
 
 if TYPE_CHECKING:
     from hecopipe.training.coded.master import Version
@@ -43,6 +43,8 @@ class Rounds:
         duties, given = list(order.duties), set[tuple[Hand, Duty]]()
         self._hand_out(order, version, duties, given)
         while (mix := decoder.decode()) is None:
+            if self._job.should_stop.is_set():
+                raise StopRequested
             duties += decoder.extra_duties()
             awaited = decoder.awaited()
             self._hand_out(order, version, [d for d in duties if d.seat in awaited], given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,9 +20,11 @@ from hecopipe.scheduler.coded.ledger import Ledger
 from hecopipe.scheduler.coded.precision import PrecisionKeeper
 from hecopipe.scheduler.coded.rounds import Rounds
 from hecopipe.scheduler.history import History, Trained
-from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.job import Job, StopRequested
+from hecopipe.scheduler.keeping.master_keeper import MasterKeeper
 from hecopipe.scheduler.link_watch import watch_links
-from hecopipe.scheduler.registry import Member, Registry
+from hecopipe.scheduler.registry import Registry
+from hecopipe.scheduler.roster import gather_nodes
 from hecopipe.scheduler.tasks import unless
 from hecopipe.status import JobState, LinkStats
 from hecopipe.threads import ComputeThread
@@ -46,35 +49,47 @@ class CodedRun:
         self._census = make_decoder(course.shards.census)
         self._partitioning = Partitioning.of(len(self._workload.train), spec)
         self._precision = PrecisionKeeper(spec, self._master.values)
-        self._ledger = Ledger(self._crew.exchange, self._master.values)
-        self._history = History(job, spec, self._workload.steps)
+        self._ledger = Ledger(self._crew.exchange, self._master.values, job.totals)
+        self._history = History(job, self._workload.steps)
+        self._keeper, self._registry = MasterKeeper(job, self._master, compute), registry
 
-    async def run(self, members: Sequence[Member]) -> Trained:
-        self._job.enter(JobState.LOADING, "loading the workers")
-        self._crew.take_on(members)
+    async def run(self) -> Trained:
+        job, n, registry = self._job, self._course.scheme.n, self._registry
         try:
-            links = watch_links(self._links_by_sender, self._job.note)
+            await self._keeper.restore()
+            idle = await gather_nodes(job, registry.grace_s, lambda: registry.idle("worker"), n)
+            job.enter(JobState.LOADING, "loading the workers")
+            self._crew.take_on(idle[:n])
+            links = watch_links(self._links_by_sender, job.note)
             return await unless(self._run(), self._crew.keep_full(), links)
+        except StopRequested:
+            job.enter(JobState.TRAINING, f"saving a checkpoint of step {job.status.step}")
+            await self._keeper.save_now()
+            raise
         finally:
             await self._crew.dismiss()
+            await self._keeper.close()
 
     async def _run(self) -> Trained:
         job, crew, history = self._job, self._crew, self._history
         for remark in remarks(self._course):
             job.note(remark)
         await crew.wait_until_seated()
-        await self._evaluate()
-        while job.status.step < self._workload.steps:
-            job.enter(JobState.TRAINING, "training")
-            for step in range(job.status.step + 1, history.next_evaluation + 1):
-                await self._train(step)
-            await self._evaluate()
-        summary = self._ledger.summary(crew.holdings()) | history.summary()
-        summary |= {"recoveries": crew.losses, "labels": self._workload.lesson.labels}
+        self._ledger.begin()
+        history.begin()
+        while history.is_evaluation_due or job.status.step < self._workload.steps:
+            if history.is_evaluation_due:
+                await self._evaluate()
+            else:
+                job.enter(JobState.TRAINING, "training")
+                await self._train(job.status.step + 1)
+        summary = self._ledger.summary(crew.holdings()) | history.summary(self._course.spec)
+        summary["labels"] = self._workload.lesson.labels
         return Trained(summary, partial(self._workload.export_master, self._master))
 
     async def _train(self, step: int) -> None:
         spec, master, precision = self._course.spec, self._master, self._precision
+        started = time.monotonic()
         targets = sum(map(self._workload.train.targets, self._partitioning.batch(step)))
         order = replace(
             self._decoder.begin(next(self._round_numbers), step),
@@ -94,9 +109,9 @@ class CodedRun:
         norm = await self._compute.call(
             lambda: master.step(mix.weighted, lr, precision.weight_bits)
         )
-        self._history.add_step(
-            self._ledger.add_step(order, mix, lr, norm, coded, reason, stragglers)
-        )
+        self._job.cadence.on_step(time.monotonic() - started)
+        self._job.record(self._ledger.add_step(order, mix, lr, norm, coded, reason, stragglers))
+        await self._keeper.on_step()
 
     async def _evaluate(self) -> None:
         self._history.begin_evaluation()
@@ -110,9 +125,7 @@ class CodedRun:
             for name in ("loss_sum", "targets", "correct")
         )
         classifies = bool(self._workload.lesson.labels)
-        self._history.add_evaluation(
-            self._ledger.seconds, loss_sum, targets, correct if classifies else None
-        )
+        self._history.add_evaluation(loss_sum, targets, correct if classifies else None)
         self._ledger.resume()
 
     def _receive(self, hand: Hand, message: Taken | Reply) -> None:

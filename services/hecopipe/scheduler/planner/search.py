@@ -17,6 +17,13 @@ _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 _MOST_MICROBATCHES_PER_STAGE = 8
 
 
+class NoRoomError(HecopipeError):
+    def __init__(self, need: str) -> None:
+        way_out = "Add a device, lower --seq-len, or try it anyway with --split"
+        super().__init__(f"the model does not fit: {need}. {way_out}")
+        self.need = need
+
+
 def best_plan(
     problem: Problem, split: Mapping[str, int] | None = None, microbatches: int | None = None
 ) -> Plan:
@@ -87,12 +94,11 @@ def _microbatch_counts(rows: int, stages: int) -> list[int]:
     return sorted(n for n in {*doubling, *divisors, rows} if n >= min(stages, rows))
 
 
-def _too_large(problem: Problem, plan: Plan) -> HecopipeError:
+def _too_large(problem: Problem, plan: Plan) -> NoRoomError:
     machine = next(iter(problem.memory_short(plan)))
     names = [name for name, node in problem.nodes.items() if node.machine == machine]
     need = sum(problem.memory_bytes(plan, name) for name in names)
-    return HecopipeError(
-        f"the model does not fit: {', '.join(names)} would need {need / 1e9:.2f} GB and there is "
-        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use. Add a device, "
-        "lower --seq-len, or try it anyway with --split"
+    return NoRoomError(
+        f"{', '.join(names)} would need {need / 1e9:.2f} GB and there is "
+        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use"
     )

@@ -17,11 +17,13 @@ from hecopipe.gradcode.messages import Reply, Update
 from hecopipe.spec import TrainSpec
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.optimizer import Optimizer
+from hecopipe.training.snapshot import Snapshot
 
 # A new lattice costs bits for the move to it, so the old one stays while it is this near.
 _NEAR_ENOUGH = 1.15
 _EVALUATION_BITS = 4
 _REMEMBERED_ROWS = 256
+_STATISTICS, _MEASURED = "(batch norm)", "(batch norm)/steps"
 
 
 class Version:
@@ -49,15 +51,15 @@ class RunningStatistics:
     """Batch norm's. They start anew, since the data is not what the model has seen."""
 
     def __init__(self, values: torch.Tensor, batch_size: int) -> None:
-        self._values, self._steps = values, 0
+        self._values, self.steps = values, 0
         # They lag behind the weights, so they remember no more rows than they need.
         self._weight = min(max(batch_size / _REMEMBERED_ROWS, 0.1), 0.5)
 
     def follow(self, measured: torch.Tensor) -> None:
         # Exact decoding leaves rounding errors where no pass has measured.
         if (rows := measured[-1]) > 1e-2:
-            self._steps += 1
-            self._values.lerp_(measured[:-1] / rows, max(self._weight, 1 / self._steps))
+            self.steps += 1
+            self._values.lerp_(measured[:-1] / rows, max(self._weight, 1 / self.steps))
 
 
 class Master:
@@ -80,6 +82,22 @@ class Master:
         self.version = Version(self._weights, self.statistics, 0.0)
         # The lattice's precision, and its noise as a share of the last step's power.
         self.bits, self.noise = 32.0, 0.0
+        self._snapshot: Snapshot | None = None
+
+    def snapshot(self, checkpoint: str) -> Snapshot:
+        tensors = self._optimizer.state_of(self.trained)
+        if len(self.statistics):
+            tensors |= {_STATISTICS: self.statistics, _MEASURED: torch.tensor(self._running.steps)}
+        self._snapshot = Snapshot(checkpoint, tensors, lambda _: "all")
+        return self._snapshot
+
+    def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        state = dict(tensors)
+        self._optimizer.restore(state.items())
+        if len(self.statistics):
+            self.statistics.copy_(state[_STATISTICS])
+            self._running.steps = int(state[_MEASURED])
+        self.version = Version(self._weights, self.statistics, 0.0)
 
     def step(self, weighted: Iterable[tuple[float, Reply]], lr: float, bits: float) -> float:
         """Returns the gradient's norm. If that is not finite, nothing changes."""
@@ -93,6 +111,8 @@ class Master:
         for parameter, share in zip(self.trained.values(), self._shares, strict=True):
             parameter.grad = share
         norm = math.sqrt(self._optimizer.grad_square())
+        if self._snapshot:
+            self._snapshot.is_free.wait()
         if math.isfinite(norm):
             before = None if self._is_lossless else self._weights.clone()
             self._optimizer.step(lr, norm)

@@ -34,8 +34,10 @@ class Worker:
         rows: int,
         inbox: Inbox,
         send: Callable[[Taken | Reply, Order], None],
+        on_progress: Callable[[], None],
     ) -> None:
-        """`send` also gets the order that is answered."""
+        """`send` also gets the order it answers. `on_progress` is called all through passes."""
+        self._on_progress = on_progress
         self.weight_bytes = learner.weight_bytes
         self._learner, self._spec, self._inbox, self._send = learner, spec, inbox, send
         self._partitioning = Partitioning.of(rows, spec)
@@ -45,6 +47,10 @@ class Worker:
         self._parts: dict[tuple[int, bool], Part] = {}
         self._arrived_at: dict[int, float] = {}  # by round
         self._usage = Usage()
+
+    @property
+    def has_trained(self) -> bool:
+        return self._usage.gradients > 0
 
     def checksum(self) -> int:
         return lattice.checksum(self._learner.weights)
@@ -76,6 +82,7 @@ class Worker:
                 self._desk.hear(message)
 
     def _is_wanted(self) -> bool:
+        self._on_progress()
         self._read_inbox()
         return self._desk.is_worth_finishing
 

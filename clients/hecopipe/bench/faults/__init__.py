@@ -1,0 +1,1 @@
+"""Real services that are killed, frozen and cut off."""

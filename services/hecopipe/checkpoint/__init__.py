@@ -1,0 +1,1 @@
+"""Checkpoints on disk, without their tensors. docs/formats.md describes them."""

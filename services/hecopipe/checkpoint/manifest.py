@@ -1,0 +1,50 @@
+"""What makes a checkpoint: its name, its parts, and the job that it belongs to."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hecopipe.files import FileRef
+from hecopipe.request import JOB_ID_PATTERN, JobRequest
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(rf"({JOB_ID_PATTERN})-step-(\d{{8,10}})-[0-9a-f]{{6}}", re.ASCII)
+
+
+class Name(NamedTuple):
+    job: str
+    step: int
+
+    def unique(self) -> str:
+        """A step may be saved twice, and the earlier plan must not write over the later."""
+        return f"{self.job}-step-{self.step:08d}-{secrets.token_hex(3)}"
+
+    @classmethod
+    def parse(cls, text: str) -> Name | None:
+        match = _NAME.fullmatch(text)
+        return cls(match[1], int(match[2])) if match else None
+
+
+@dataclass(frozen=True)
+class Part:
+    file: FileRef
+    parameters: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The rows of each step and all randomness follow from the request and the step's number."""
+
+    name: str
+    number: int  # counts up within a job, which `step` does not after a failure
+    step: int
+    request: JobRequest
+    parts: tuple[Part, ...]
+
+    @property
+    def files(self) -> list[FileRef]:
+        return [part.file for part in self.parts]

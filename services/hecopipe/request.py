@@ -1,0 +1,66 @@
+"""What a job is asked to do, and how much of that may change when it is resumed."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+
+from hecopipe.errors import InputError
+from hecopipe.files import FileRef
+from hecopipe.model_files import ModelRef
+from hecopipe.spec import TrainSpec
+
+JOB_ID_PATTERN = r"[0-9a-f]{8}"
+# They decide which rows a step has, or which tensors there are.
+_FIXED_SETTINGS = ("seed", "batch_size", "seq_len", "full", "lora_rank", "image_size")
+
+
+def new_job_id() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    model: ModelRef
+    data: FileRef
+    eval_data: FileRef | None = None
+    spec: TrainSpec = TrainSpec()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def files(self) -> list[FileRef]:
+        return list(filter(None, (*self.model.files, self.data, self.eval_data)))
+
+    def check_resumes(self, earlier: JobRequest) -> None:
+        """Files count by their content, so they may have been moved or renamed."""
+        if change := self._change_from(earlier):
+            raise InputError(f"cannot resume: {change}. Put that back, or start a new run")
+
+    def _change_from(self, earlier: JobRequest) -> str:
+        if change := _model_change(self.model, earlier.model):
+            return change
+        for flag, now, then in (
+            ("--data", self.data, earlier.data),
+            ("--eval-data", self.eval_data, earlier.eval_data),
+        ):
+            if (now and now.sha256) != (then and then.sha256):
+                was = f"what {then.name} was" if then else "empty, as it was"
+                return f"the data has changed: {flag} {now.name + ' ' if now else ''}is not {was}"
+        if bool(self.spec.workers) != bool(earlier.spec.workers):
+            return f"the run was on {'--workers' if earlier.spec.workers else '--stages'}"
+        for name in _FIXED_SETTINGS:
+            old, new = (
+                spec.rank if name == "lora_rank" else getattr(spec, name)
+                for spec in (earlier.spec, self.spec)
+            )
+            if old != new:
+                words = {"None": "not given", "False": "not given", "True": "given"}
+                return f"--{name.replace('_', '-')} was {words.get(str(old), old)}"
+        return ""
+
+
+def _model_change(now: ModelRef, then: ModelRef) -> str:
+    if not (now.files and then.files):
+        is_same = (now.name, now.files) == (then.name, then.files)
+        return "" if is_same else f"the model has changed: it was {then.name}, not {now.name}"
+    changed = sorted({file.name for file in set(now.files) ^ set(then.files)})
+    return f"the model has changed: {changed[0]} in {now.name} differs" if changed else ""

@@ -1,0 +1,23 @@
+"""A bound on how many calls of some kind a service has open."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from hecopipe.errors import LimitError
+
+
+class Quota:
+    def __init__(self, most: int, what: str) -> None:
+        self._most, self._what, self._open = most, what, 0
+
+    @asynccontextmanager
+    async def taken(self) -> AsyncIterator[None]:
+        if self._open >= self._most:
+            raise LimitError(f"it has {self._most:,} {self._what} already")
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1

@@ -1,0 +1,63 @@
+"""A job's checkpoints. One counts once its manifest is written, which is after all its parts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+
+from hecopipe.checkpoint.manifest import Manifest, Name, Part
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.request import JobRequest
+
+# The newest may turn out to be damaged.
+_KEPT_OF_A_KIND = 2
+
+
+class Catalog:
+    def __init__(self, job_id: str, vault: Vault) -> None:
+        self._job_id, self.vault = job_id, vault
+        self._manifests = sorted(vault.manifests(job_id), key=lambda each: each.number)
+        self.copied = {each.name for each in self._manifests if vault.has(each.files)}
+        self.in_use: set[str] = set()  # being written, copied or loaded
+
+    def furthest_first(self) -> list[Manifest]:
+        return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)
+
+    def replica_step(self, at_most: int) -> int:
+        steps = (each.step for each in self._manifests if each.name in self.copied)
+        return max((step for step in steps if step <= at_most), default=0)
+
+    def keeps(self, name: str) -> bool:
+        return name in self.in_use or any(each.name == name for each in self._manifests)
+
+    def begin(self, step: int) -> str:
+        self.in_use.add(name := Name(self._job_id, step).unique())
+        return name
+
+    async def commit(
+        self, name: str, step: int, request: JobRequest, parts: Iterable[Part]
+    ) -> Manifest:
+        number = 1 + max((each.number for each in self._manifests), default=0)
+        ordered = tuple(sorted(parts, key=lambda part: part.file.name))
+        manifest = Manifest(name, number, step, request, ordered)
+        await asyncio.to_thread(self.vault.write_manifest, manifest)
+        self._manifests.append(manifest)
+        self.in_use.discard(name)
+        if self.vault.has(manifest.files):
+            self.copied.add(name)
+        await self.prune()
+        return manifest
+
+    async def prune(self) -> None:
+        """The furthest stays too: the job may have gone back only because a node is away."""
+        copied = [each for each in self._manifests if each.name in self.copied]
+        kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:]
+        names = {each.name for each in (*kept, *self.furthest_first()[:1])} | self.in_use
+        self._manifests = [each for each in self._manifests if each.name in names]
+        self.copied &= names
+        own = (name for name in self.vault.names() if name.startswith(self._job_id))
+        await asyncio.to_thread(self.vault.discard, [name for name in own if name not in names])
+
+    async def clear(self) -> None:
+        self._manifests, self.in_use = [], set()
+        await self.prune()

@@ -1,0 +1,92 @@
+"""Training and evaluating on a plan that is loaded."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from hecopipe.data.batches import evaluation_batches, training_batch
+from hecopipe.pipeline.learning_rate import learning_rate
+from hecopipe.scheduler.epoch import Epoch
+from hecopipe.scheduler.history import History, check_finite
+from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.meter import Meter
+from hecopipe.scheduler.planner.revision import Drift
+from hecopipe.scheduler.rounds import Batch
+from hecopipe.status import JobState
+
+if TYPE_CHECKING:
+    from hecopipe.scheduler.text_workload import TextWorkload
+
+
+class PipelineSteps:
+    def __init__(self, job: Job, workload: TextWorkload, meter: Meter, history: History) -> None:
+        self._job, self._workload, self._meter, self._history = job, workload, meter, history
+        self.drift = Drift()
+
+    def begin(self, epoch: Epoch) -> None:
+        self.drift = Drift()
+        self._meter.begin(time.monotonic(), epoch.exchange.wire_bytes)
+        self._history.begin()
+
+    async def run(self, epoch: Epoch, should_pause: Callable[[], bool]) -> bool:
+        """Whether it reached the end. Either way the pipeline is then empty."""
+        job, history = self._job, self._history
+        while True:
+            if history.is_evaluation_due and not await self._evaluate(epoch):
+                return False
+            if job.status.step == self._workload.steps:
+                return True
+            until = history.next_evaluation
+            await self._train(epoch, until, should_pause)
+            if job.status.step < until:
+                return False
+
+    async def _evaluate(self, epoch: Epoch) -> bool:
+        self._history.begin_evaluation()
+        rows, should_stop = self._workload.held_out_rows, self._job.should_stop
+        batches = map(Batch, evaluation_batches(rows, self._workload.spec.batch_size))
+        loss_sum, tokens = 0.0, 0
+        async for outcome in epoch.feeder.run(
+            takewhile(lambda _: not should_stop.is_set(), batches)
+        ):
+            loss_sum += outcome.loss_sum
+            tokens += outcome.round.target_tokens
+        if should_stop.is_set():
+            return False
+        self._history.add_evaluation(loss_sum, tokens)
+        self._meter.resume(time.monotonic(), epoch.exchange.wire_bytes, outcome)
+        return True
+
+    async def _train(self, epoch: Epoch, last_step: int, should_pause: Callable[[], bool]) -> None:
+        job = self._job
+        job.enter(JobState.TRAINING, "training")
+        previous_at = time.monotonic()  # a pause to plan is not drift
+        batches = self._batches(epoch, last_step, should_pause)
+        async for outcome in epoch.feeder.run(batches, lambda: job.cadence.step_s):
+            now, work = time.monotonic(), outcome.round
+            check_finite(work.step, outcome.loss, outcome.grad_norm)
+            job.cadence.on_step(now - previous_at)
+            job.record(
+                self._meter.add(outcome, now, epoch.exchange.wire_bytes, epoch.adviser.reason)
+            )
+            epoch.keeper.on_step()
+            epoch.adviser.on_step(outcome)
+            compute_s = {node: report.compute_s for node, report in outcome.reports.items()}
+            self.drift.add(work.target_tokens, now - previous_at, compute_s)
+            previous_at = now
+
+    def _batches(
+        self, epoch: Epoch, last_step: int, should_pause: Callable[[], bool]
+    ) -> Iterator[Batch]:
+        spec, workload = self._workload.spec, self._workload
+        for step in range(self._job.status.step + 1, last_step + 1):
+            if should_pause():
+                return
+            rows = training_batch(workload.train_rows, spec.batch_size, spec.seed, step)
+            lr = learning_rate(step, workload.steps, spec.peak_lr, spec.warmup_steps)
+            yield Batch(
+                rows, step, lr, epoch.keeper.name_if_due(step) if step < workload.steps else ""
+            )

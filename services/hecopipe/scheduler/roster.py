@@ -1,0 +1,128 @@
+"""Which nodes a job runs on: at its start, after a setback, and when others come and go."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from hecopipe.checkpoint.manifest import Name
+from hecopipe.errors import HecopipeError, SetbackError
+from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.registry import Member, NodeLostError, Registry
+from hecopipe.status import JobState
+
+_POLL_S = 0.1
+_MOST_DEATHS = 5
+_FIRST_REST_S = 120.0
+_MEASURE_AGAIN_S = 60.0
+
+
+async def gather_nodes(
+    job: Job, grace_s: float, idle: Callable[[], list[Member]], least: int
+) -> list[Member]:
+    """A job that has trained before makes do with fewer, once the grace period is over."""
+    give_up_at = math.inf
+    while len(found := idle()) < least and not (found and time.monotonic() > give_up_at):
+        text = f"waiting for nodes: {len(found)} of {least} are here"
+        if found and job.has_trained:
+            give_up_at = min(give_up_at, time.monotonic() + grace_s)
+            text += f", which will do after {grace_s:.0f} s"
+        job.enter(JobState.WAITING, text)
+        await asyncio.sleep(_POLL_S)
+    return found
+
+
+class Roster:
+    """A pipeline's."""
+
+    def __init__(self, job: Job, registry: Registry, blocks: int) -> None:
+        self._job, self._registry = job, registry
+        wanted, last_plan = job.request.spec.wanted_stages, job.status.plan
+        self._least = wanted or (len(last_plan.nodes) if last_plan else 1)
+        self._most, self._blocks = wanted or blocks, blocks
+        self.members: list[Member] = []
+        self.spares: list[Member] = []
+        self._steps_then = job.totals.steps
+        # Since the job last gained a step: by node, and those that no lost node explains.
+        self._deaths: Counter[str] = Counter()
+        self._mysteries = 0
+        self._rests: dict[Member, tuple[float, float]] = {}  # until when, and for how long
+
+    async def muster(self) -> None:
+        """Those that it has had come first, since they have their parts of the checkpoint."""
+        able = await gather_nodes(self._job, self._registry.grace_s, self._able, self._least)
+        plan = self._job.status.plan
+        chosen = sorted(able, key=lambda m: not (plan and m.name in plan.nodes))[: self._most]
+        self.members = [member for member in able if member in chosen]
+        self.spares = [member for member in able if member not in chosen]
+        self._least = 1
+
+    def change(self) -> str:
+        """Why the nodes should be chosen again, if they should."""
+        for member in self.members:
+            if member.info.is_leaving:
+                return f"node {member.name} is leaving"
+        for member in filter(self._has_rested, self._registry.idle("stage")):
+            if len(self.members) < self._most:
+                return f"node {member.name} joins"
+            if member not in self.spares and self._has_further_checkpoint(member):
+                return f"node {member.name} is back with a later checkpoint"
+        return ""
+
+    async def recover(self, error: SetbackError, involved: Sequence[Member]) -> None:
+        """Finds out who is gone. Raises if trying again is hopeless."""
+        job = self._job
+        job.enter(JobState.WAITING, "checking which nodes are still there")
+        lost = {each.node: each for each in await self._registry.call_roll(involved)}
+        if isinstance(error, NodeLostError):
+            lost = {error.node: error} | lost
+        if job.totals.steps > self._steps_then:
+            self._steps_then, self._deaths, self._mysteries = job.totals.steps, Counter(), 0
+        for name, each in lost.items():
+            job.note(str(each))
+            self._deaths[name] += 1
+            if self._deaths[name] >= _MOST_DEATHS:
+                raise HecopipeError(
+                    f"{each}: that is {_MOST_DEATHS} times since the job last gained a step. "
+                    "Is it out of memory?"
+                )
+        if not lost:
+            self._suspect(error)
+        job.totals.recoveries += 1
+
+    async def wait_for_room(self, need: str) -> None:
+        """Takes on a spare, or waits until a node comes or memory may have been freed."""
+        if self.spares and len(self.members) < self._blocks:
+            self._most = len(self.members) + 1
+            return
+        self._job.enter(JobState.WAITING, f"waiting for another node: {need}")
+        known, give_up_at = {*self.members, *self.spares}, time.monotonic() + _MEASURE_AGAIN_S
+        while known.issuperset(self._able()) and time.monotonic() < give_up_at:
+            await asyncio.sleep(_POLL_S)
+
+    def _suspect(self, error: SetbackError) -> None:
+        """All answer, and yet they do not reach each other. At the start that is a wrong set-up."""
+        if not self._job.has_trained:
+            raise HecopipeError(str(error))
+        self._mysteries += 1
+        suspect = next((member for member in self.members if member.name == error.node), None)
+        if self._mysteries == 1 or suspect is None or len(self.members + self.spares) == 1:
+            self._job.note(f"{error}; trying again")
+            return
+        rest_s = 2 * self._rests[suspect][1] if suspect in self._rests else _FIRST_REST_S
+        self._rests[suspect] = time.monotonic() + rest_s, rest_s
+        self._job.note(f"{error}; doing without node {suspect.name} for {rest_s:.0f} s")
+
+    def _able(self) -> list[Member]:
+        idle = self._registry.idle("stage")
+        return list(filter(self._has_rested, idle)) or idle
+
+    def _has_rested(self, member: Member) -> bool:
+        return member not in self._rests or time.monotonic() > self._rests[member][0]
+
+    def _has_further_checkpoint(self, member: Member) -> bool:
+        kept: Sequence[str] = list(filter(self._job.catalog.keeps, member.info.checkpoints))
+        return any(name and name.step > self._job.status.step for name in map(Name.parse, kept))

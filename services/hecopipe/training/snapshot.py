@@ -1,0 +1,76 @@
+"""Trained tensors and their optimizer state, to a checkpoint's files and back."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from hecopipe import machine
+from hecopipe.checkpoint.manifest import FORMAT_VERSION, Part
+from hecopipe.checkpoint.vault import Vault
+from hecopipe.errors import HecopipeError, SetbackError, describe
+from hecopipe.files import FileRef, replacing
+
+# Of the free memory, what a copy may take.
+_AFFORDABLE_SHARE = 0.25
+
+
+def parameter_of(key: str) -> str:
+    """Its optimizer state is under `name/what`."""
+    return key.partition("/")[0]
+
+
+class Snapshot:
+    """Taken between two steps, and written by another thread. Where a copy would not fit, it
+    borrows the tensors, and the optimizer must not step again until `is_free` is set."""
+
+    def __init__(
+        self, checkpoint: str, tensors: Mapping[str, torch.Tensor], layer_of: Callable[[str], str]
+    ) -> None:
+        self.checkpoint, self.is_free = checkpoint, threading.Event()
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        copies = size < _AFFORDABLE_SHARE * machine.free_memory_bytes()
+        self._layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            kept = tensor.detach().to("cpu", copy=True) if copies else tensor.detach()
+            self._layers[layer_of(parameter_of(key))][key] = kept
+        if copies:
+            self.is_free.set()
+
+    def write(self, vault: Vault) -> tuple[Part, ...]:
+        try:
+            return tuple(self._write_layer(vault, layer) for layer in sorted(self._layers))
+        except (OSError, SafetensorError) as error:
+            where = vault.folder(self.checkpoint).parent
+            raise HecopipeError(f"cannot save a checkpoint in {where}: {describe(error)}") from None
+        finally:
+            self._layers.clear()
+            self.is_free.set()
+
+    def _write_layer(self, vault: Vault, layer: str) -> Part:
+        tensors = {key: each.cpu().contiguous() for key, each in self._layers.pop(layer).items()}
+        for key, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise HecopipeError(f"training diverged ({key} is not finite): try a lower --lr")
+        path = vault.folder(self.checkpoint) / f"{layer}.safetensors"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            save_file(tensors, partial, metadata={"format_version": str(FORMAT_VERSION)})
+            file = FileRef.of(partial, f"{self.checkpoint}/{path.name}")
+        return Part(file, tuple(dict.fromkeys(map(parameter_of, tensors))))
+
+
+def read_parts(vault: Vault, files: Iterable[FileRef]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A tensor at a time. Their checksums were compared when the checkpoint was chosen."""
+    for file in files:
+        try:
+            with safe_open(vault.path(file), "pt") as part:
+                for key in part.keys():  # noqa: SIM118 (it is no dictionary)
+                    yield key, part.get_tensor(key)
+        except (FileNotFoundError, SafetensorError):
+            raise SetbackError(f"{file.name} is missing or damaged") from None
