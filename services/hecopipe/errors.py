@@ -12,6 +12,11 @@ class HecopipeError(Exception):
 
     exit_status = 1
 
+    def __init__(self, message: str, node: str = "") -> None:
+        """`node` is the one to suspect, if any."""
+        super().__init__(message)
+        self.node = node
+
 
 class InputError(HecopipeError):
     """What the user asked for or supplied cannot work."""
@@ -25,11 +30,6 @@ class LimitError(InputError):
 
 class SetbackError(HecopipeError):
     """A node or a link is gone, and the job may go on without it or when it is back."""
-
-    def __init__(self, message: str, node: str = "") -> None:
-        """`node` is the one to suspect."""
-        super().__init__(message)
-        self.node = node
 
 
 class PeerError(HecopipeError):

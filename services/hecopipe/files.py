@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.errors import HecopipeError, InputError, PeerError
+from hecopipe.scratch import hold
 
 PIECE_BYTES = 1 << 20
 
@@ -71,6 +72,8 @@ class PartialFile:
             )
         self._partial = _partial_path(path)
         self._handle = self._partial.open("wb")
+        with suppress(OSError):  # a file system without locks
+            hold(self._handle.fileno())
 
     def write(self, offset: int, data: bytes) -> None:
         if offset + len(data) > self.file.size:

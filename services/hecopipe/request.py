@@ -35,6 +35,13 @@ class JobRequest:
         if change := self._change_from(earlier):
             raise InputError(f"cannot resume: {change}. Put that back, or start a new run")
 
+    def check_asks_no_more(self, complete: JobRequest) -> None:
+        if (self.spec.steps, self.spec.epochs) != (complete.spec.steps, complete.spec.epochs):
+            raise InputError(
+                "that run is complete, and has no checkpoint left: to train on, give its model/ "
+                "as the --model of a new run"
+            )
+
     def _change_from(self, earlier: JobRequest) -> str:
         if change := _model_change(self.model, earlier.model):
             return change

@@ -63,6 +63,7 @@ class NodeInfo:
     failure_is_setback: bool = False
     busy_s: float = 0.0
     longest_s: float = 0.0
+    chore_s: float = 0.0
     is_leaving: bool = False
     checkpoints: tuple[str, ...] = ()
 

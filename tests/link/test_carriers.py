@@ -283,3 +283,16 @@ async def test_a_600_mb_file_and_tensor_arrive_in_chunks(tmp_path):
         assert len(received) == 1
         is_intact = received[0].payload == payload  # pytest would try to print a difference
         assert is_intact
+
+
+async def test_a_link_that_would_queue_too_much_is_dropped_and_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "_MAX_HELD_BYTES", 1 << 20)
+    host = await Host().start()
+    greedy, modest = (Link(name, "b", host.server.address, "grpc") for name in "xy")
+    with pytest.raises(LinkError):
+        await greedy.send(bytes(8 << 20), Priority.BULK)
+    for _ in range(8):
+        await modest.send(bytes(400_000), Priority.BULK)
+    assert [len(each) for each in host.received] == [400_000] * 8
+    modest.close()
+    await host.stop()

@@ -27,7 +27,8 @@ def test_ctrl_c_saves_and_four_stages_resume_on_three_devices(
     with trapped.running(model, data, out, *JOB) as run:
         with trapped.slowed():
             next_steps(out, 3)
-            run.send_signal(signal.SIGINT)
+            for _ in range(2):  # as when it is sent to a process and to its group
+                run.send_signal(signal.SIGINT)
             errors = run.communicate(timeout=60)[1]
         step = len(read_metrics(out))
         assert run.returncode == 130
@@ -145,3 +146,13 @@ def test_overwriting_an_unfinished_run_ends_its_job(trapped, tiny_gpt2, text_fil
 def test_two_schedulers_cannot_share_a_state(trapped):
     options = "--listen=127.0.0.1:0", f"--state={trapped.folder / 'scheduler'}"
     assert_refused(hecopipe("scheduler", *options), "another scheduler")
+
+
+def test_ctrl_c_saves_when_nobody_reads_the_output(trapped, tiny_gpt2, text_file, tmp_path):
+    with trapped.running(tiny_gpt2, text_file, tmp_path, "--steps=100000", "--workers=2") as run:
+        next_steps(tmp_path, 1)
+        run.stderr.close()
+        run.send_signal(signal.SIGHUP)
+        run.wait(60)
+        assert trapped.job().exposure.checkpoint_step == len(read_metrics(tmp_path))
+        run.stderr = None

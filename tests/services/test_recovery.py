@@ -157,6 +157,22 @@ def test_if_the_survivors_cannot_hold_the_model_the_job_waits(tiny_gpt2, text_fi
             assert sorted(cluster.job().plan.nodes) == ["a", "new"]
 
 
+def test_a_newcomer_that_is_too_small_or_fails_does_no_harm(tiny_gpt2, text_file, tmp_path):
+    out, tiny = tmp_path / "out", SMALL_DEVICE.format("tiny").replace("1_100_000", "1000")
+    with (
+        TrappedCluster(tmp_path).start_all("a") as cluster,
+        cluster.running(tiny_gpt2, text_file, out, "--steps=100000", *OFTEN),
+    ):
+        next_steps(out, 1)
+        cluster.arm("broken", "restoring", "run out of memory")
+        for name, patch in (("tiny", tiny), ("broken", cluster.patch("broken"))):
+            cluster.start_node(name, patch=patch)
+            text = f"doing without node {name}"
+            wait_until(lambda t=text: t in (tmp_path / "scheduler.log").read_text(), text)
+            next_steps(out, 3)
+        assert nodes_of(cluster) == "a"
+
+
 def test_two_nodes_that_cannot_reach_each_other_do_not_hold_the_job_for_ever(
     tiny_gpt2, text_file, tmp_path
 ):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +15,30 @@ import typer
 
 from hecopipe.cli.terminal import printable
 
+# A signal to a process and to its group arrives twice, and is still one.
+_ECHO_S = 0.5
+
 
 @contextmanager
 def interruptible(otherwise: str) -> Iterator[None]:
     """SIGTERM and SIGHUP are as Ctrl-C. `otherwise` is said if the interruption says nothing."""
+    interrupted_at = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted_at
+        if time.monotonic() - interrupted_at > _ECHO_S:
+            interrupted_at = time.monotonic()
+            raise KeyboardInterrupt
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, interrupt)
     try:
         yield
     except KeyboardInterrupt as interruption:
-        print(f"interrupted: {printable(str(interruption) or otherwise)}", file=sys.stderr)
+        with suppress(OSError):
+            print(f"interrupted: {printable(str(interruption) or otherwise)}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 

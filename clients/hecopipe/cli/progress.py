@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.console import Console
@@ -37,8 +38,9 @@ class ProgressDisplay:
             self._bar.start()
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        with suppress(OSError):
+            if self._bar:
+                self._bar.stop()
 
     def on_update(self, update: JobUpdate) -> None:
         job = update.job
@@ -84,7 +86,8 @@ class ProgressDisplay:
             self.say(text)
 
     def say(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.out(printable(text), highlight=False)
-        else:
-            print(printable(text), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a terminal or pipe that is gone must not cost the checkpoint
+            if self._bar:
+                self._bar.console.out(printable(text), highlight=False)
+            else:
+                print(printable(text), file=sys.stderr, flush=True)

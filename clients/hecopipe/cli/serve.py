@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 from hecopipe.model.library import configure_libraries, keep_downloads_in
 from hecopipe.rpc.address import Address
+from hecopipe.scratch import own_scratch
 
 _ORPHAN_GRACE_S = 4.0
 
@@ -33,6 +36,7 @@ class Service(Protocol):
 def serve(make_service: Callable[[], Service], state: Path, *, exit_with_parent: bool) -> NoReturn:
     configure_libraries()
     keep_downloads_in(state / "hub")
+    tempfile.tempdir = str(own_scratch(state))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("hecopipe").setLevel(logging.INFO)
     # The compute thread runs Python too. By default it would hold the loop up for 5 ms at a time.
@@ -63,6 +67,7 @@ def serve(make_service: Callable[[], Service], state: Path, *, exit_with_parent:
         except HecopipeError as error:
             status = report_error(error)
         # The compute thread may be deep in torch, where an orderly exit would wait or crash.
+        shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)
         os._exit(status)
 
     asyncio.run(run())

@@ -149,7 +149,8 @@ def train(
     options = with_earlier(merge_config(flags, config))
     given, spec = parse_options(options)
     where = given.where()
-    with interruptible("if the job had begun, --resume goes on with it"), ExitStack() as stack:
+    sequel = "`hecopipe jobs` lists it" if given.scheduler else "--resume goes on with it"
+    with interruptible(f"if the job had begun, {sequel}"), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         inputs = Inputs.find(given.model, given.data, given.eval_data, scratch)
         display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))

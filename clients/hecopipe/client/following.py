@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.errors import HecopipeError, InputError, describe
+from hecopipe.rpc.errors import NotFoundError
 from hecopipe.status import JobState, JobStatus, JobUpdate
 
 
@@ -34,6 +35,9 @@ class Follower:
         for update in self._client.watch(self._job_id, folder.last_step, self._known_notes):
             self._known_notes += len(update.notes)
             folder.add_steps(update.steps)
+            if folder.last_step and folder.record and folder.record.replaces:
+                self._client.discard(folder.record.replaces)
+                folder.write_record(replace(folder.record, replaces=""))
             self._observer.on_update(update)
             if is_enough(update.job):
                 break
@@ -41,20 +45,22 @@ class Follower:
 
     def finish(self, job: JobStatus) -> None:
         """Fetches the results of a job that has ended, or raises its error."""
+        own_jobs = self._folder.own_jobs
         if job.state is not JobState.DONE:
             kind = InputError if job.bad_input else HecopipeError
-            is_kept = self._folder.record and self._folder.record.job == job.id
-            raise kind(f"{job.detail}. {way_on(job)}" if is_kept else job.detail)
+            raise kind(f"{job.detail}. {way_on(job)}" if job.id in own_jobs else job.detail)
         try:
             self._fetch(job)
+        except NotFoundError:
+            raise HecopipeError("the results were fetched by the job's own client") from None
         except (OSError, HecopipeError) as error:
+            command = "train --resume" if own_jobs else "attach"
             raise HecopipeError(
                 f"could not fetch the results ({describe(error)}). They are kept: "
-                "`hecopipe train --resume` with this --out fetches them"
+                f"`hecopipe {command}` with this --out fetches them"
             ) from error
-        if self._folder.record and self._folder.record.request:  # or its own folder awaits them
-            with suppress(HecopipeError):
-                self._client.delete(job.id)
+        if own_jobs:  # otherwise its own folder awaits them
+            self._client.discard(job.id)
 
     def _fetch(self, job: JobStatus) -> None:
         total, done = sum(file.size for file in job.results), 0

@@ -35,6 +35,7 @@ class RunRecord:
     options: dict[str, Any] = field(default_factory=dict)  # of `hecopipe train`
     request: JobRequest | None = None  # None if the job was submitted from another folder
     is_complete: bool = False
+    replaces: str = ""  # the job of an overwritten run, which is kept until this one has a step
 
     @classmethod
     def read(cls, folder: Path) -> RunRecord | None:
@@ -65,6 +66,14 @@ class RunFolder:
             raise InputError(f"cannot write to --out {path}: {error.strerror}") from None
         with suppress(InputError):  # whoever needs it has said so by now
             self.record = RunRecord.read(path)
+
+    @property
+    def own_jobs(self) -> list[str]:
+        """Those that were submitted from here and not fetched, the newer first."""
+        record = self.record
+        if record is None or record.request is None or record.is_complete:
+            return []
+        return list(filter(None, (record.job, record.replaces)))
 
     def refuse_earlier_run(self) -> None:
         for name in (*_RESULTS, self._metrics.name, _RECORD):

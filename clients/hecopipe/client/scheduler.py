@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -124,6 +124,12 @@ class SchedulerClient:
 
     def delete(self, job_id: str) -> None:
         self._call(lambda: self._stub.DeleteJob(pb.DeleteJobRequest(job_id=job_id)), _BRIEFLY_S)
+
+    def discard(self, job_id: str) -> None:
+        """Stop and delete it, as far as that can be done."""
+        with suppress(HecopipeError):
+            self.stop(job_id)
+            self.delete(job_id)
 
     def _call(self, call: Callable[[], T], patience_s: float = _RECONNECT_FOR_S) -> T:
         return next(self._resuming(lambda: iter([call()]), patience_s))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hecopipe.client.following import Follower, Observer, way_on
@@ -26,7 +26,7 @@ class Submission:
         resumes: bool,
     ) -> None:
         self._client, self._folder, self._observer = client, folder, observer
-        self._on_status, self._earlier, self._is_replacing = on_status, folder.record, False
+        self._on_status, self._earlier = on_status, folder.record
         self._is_new = not resumes
         self._job_id = self._earlier.job if self._earlier and resumes else new_job_id()
         self._follower = Follower(client, self._job_id, folder, observer)
@@ -70,20 +70,29 @@ class Submission:
         if job.state in (JobState.FAILED, JobState.STOPPED):
             self._delete_if_void(job)
             self._follower.finish(job)
-        self._drop_replaced_job()
         return job.id
 
     def _submit(self, record: RunRecord, request: JobRequest) -> None:
-        if self._earlier and not self._earlier.is_complete:
-            self._is_replacing = True
-            with suppress(NotFoundError):  # or the new job would wait for it
-                self._client.stop(self._earlier.job)
-        self._folder.write_record(record)  # first, so that no job is left without its folder
+        replaced = self._folder.own_jobs
+        if replaced:
+            self._stop_replaced(replaced)
+        # First, so that no job is left without its folder.
+        self._folder.write_record(replace(record, replaces=replaced[-1] if replaced else ""))
         try:
             self._client.submit(self._job_id, request)
-        except InputError:
+        except HecopipeError:
             self.withdraw()
             raise
+
+    def _stop_replaced(self, jobs: Sequence[str]) -> None:
+        """Or the new job would wait for them."""
+        assert self._earlier is not None
+        for job in jobs:
+            try:
+                self._client.stop(job)
+            except NotFoundError:
+                if there := self._earlier.options.get("scheduler"):
+                    self._observer.say(f"the earlier run's job {job} is left as it is at {there}")
 
     def _resume(self, record: RunRecord, request: JobRequest) -> None:
         assert self._earlier is not None
@@ -91,27 +100,20 @@ class Submission:
             self._client.resume(self._job_id, request)
         except NotFoundError:
             there = self._earlier.options.get("scheduler")
-            raise InputError(
-                f"this scheduler does not have the run's job {self._job_id}. It was "
-                + (f"with the scheduler at {there}" if there else "a local run")
-                + ": resume it there, or start again with --overwrite"
-            ) from None
-        self._folder.write_record(record)
+            if there == record.options.get("scheduler"):
+                cause = "It was deleted, or never arrived: start again with --overwrite"
+            else:
+                cause = f"Resume it {f'with --scheduler {there}' if there else 'as a local run'}"
+            raise InputError(f"the scheduler has no job {self._job_id}. {cause}") from None
+        self._folder.write_record(replace(record, replaces=self._earlier.replaces))
 
     def _see(self, job: JobStatus) -> bool:
         self._on_status(job)
-        if job.step:
-            self._drop_replaced_job()
         return False
 
-    def _drop_replaced_job(self) -> None:
-        if self._is_replacing and self._earlier:
-            self._is_replacing = False
-            with suppress(HecopipeError):
-                self._client.delete(self._earlier.job)
-
     def _delete_if_void(self, job: JobStatus) -> bool:
+        if job.bad_input and not self._is_new:  # options that were refused are not remembered
+            self._folder.write_record(self._earlier)
         if is_void := job.state is not JobState.DONE and self.withdraw():
-            with suppress(HecopipeError):
-                self._client.delete(job.id)
+            self._client.discard(job.id)
         return is_void

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.submission import Submission
 from hecopipe.emulator.rate import Rate
-from hecopipe.errors import InputError
+from hecopipe.errors import InputError, describe
 from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address
 from hecopipe.spec import TrainSpec
@@ -39,14 +39,16 @@ class Run:
 def train(run: Run, observer: Observer) -> dict[str, Any]:
     """Run a job to its end, and return its summary. Ctrl-C saves a checkpoint first."""
     with _opened(run.out) as folder:
-        if run.start == "resume" and folder.record and folder.record.is_complete:
-            _check_asks_no_more(_request(run), folder.record)
-            observer.say("this run is complete already")
-            return folder.read_summary()
-        with _submitted(run, folder, observer) as submission:
-            submission.run_to_end()
         scenario = run.where.scenario if isinstance(run.where, Local) else None
-        return _report(folder, scenario.rate if scenario else None)
+        if run.start == "resume" and folder.record and folder.record.is_complete:
+            if earlier := folder.record.request:
+                _request(run).check_resumes(earlier)
+                _request(run).check_asks_no_more(earlier)
+            observer.say("this run is complete already")
+        else:
+            with _submitted(run, folder, observer) as submission:
+                submission.run_to_end()
+        return _report(folder, scenario.rate if scenario else None, observer)
 
 
 def detach(run: Run, observer: Observer) -> str:
@@ -65,15 +67,17 @@ def attach(
     with _opened(out) as folder, closing(SchedulerClient(address, say=observer.say)) as client:
         is_own = folder.record is not None and folder.record.job == record.job
         if is_own and folder.record and folder.record.is_complete:
-            return folder.read_summary()
+            return _report(folder, None, observer)
         if not (is_own or overwrite):
             folder.refuse_earlier_run()
         client.job(record.job)
         if not is_own:
+            for job in folder.own_jobs:
+                observer.say(f"the earlier run's job {job} is left as it is")
             folder.write_record(record)
         follower = Follower(client, record.job, folder, observer)
         follower.finish(follower.follow())
-        return _report(folder, None)
+        return _report(folder, None, observer)
 
 
 @contextmanager
@@ -110,7 +114,9 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
         on_status = cluster.follow if cluster else lambda _: None
         submission = Submission(client, folder, observer, on_status, resumes=resumes)
         try:
-            client.status()
+            for job in client.status().jobs:
+                if cluster and job.id not in folder.own_jobs:  # left by a run that never began
+                    client.discard(job.id)
             client.upload(run.inputs.paths, partial(observer.on_transfer, "uploading"))
             submission.send(request, run.options)
             yield submission
@@ -132,20 +138,12 @@ def _request(run: Run) -> JobRequest:
     return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec)
 
 
-def _check_asks_no_more(request: JobRequest, complete: RunRecord) -> None:
-    if earlier := complete.request:
-        request.check_resumes(earlier)
-        if (request.spec.steps, request.spec.epochs) != (earlier.spec.steps, earlier.spec.epochs):
-            raise InputError(
-                "that run is complete, and has no checkpoint left: to train on, give its model/ "
-                "as the --model of a new run"
-            )
-
-
-def _report(folder: RunFolder, rate: Rate | None) -> dict[str, Any]:
+def _report(folder: RunFolder, rate: Rate | None, observer: Observer) -> dict[str, Any]:
     summary = folder.read_summary()
-    with suppress(KeyboardInterrupt):  # the run is whole by now
+    try:
         from hecopipe.client.report import write_report  # matplotlib is slow to import
 
         write_report(folder.path, summary, rate)
+    except (KeyboardInterrupt, OSError) as error:
+        observer.say(f"the model is whole, but the report is not written ({describe(error)})")
     return summary

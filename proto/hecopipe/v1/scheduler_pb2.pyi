@@ -586,6 +586,7 @@ class NodeInfo(google.protobuf.message.Message):
     LONGEST_S_FIELD_NUMBER: builtins.int
     IS_LEAVING_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
+    CHORE_S_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -616,6 +617,8 @@ class NodeInfo(google.protobuf.message.Message):
     longest_s: builtins.float
     is_leaving: builtins.bool
     """It has been told to end, and waits for its job to save a checkpoint and let it go."""
+    chore_s: builtins.float
+    """How long it has been loading, measuring or saving."""
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
     @property
@@ -643,8 +646,9 @@ class NodeInfo(google.protobuf.message.Message):
         longest_s: builtins.float = ...,
         is_leaving: builtins.bool = ...,
         checkpoints: collections.abc.Iterable[builtins.str] | None = ...,
+        chore_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "chore_s", b"chore_s", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 

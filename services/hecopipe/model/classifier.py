@@ -14,8 +14,9 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from hecopipe.errors import InputError, describe
+from hecopipe.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.config import parse_any_config
+from hecopipe.model.vetting import vetted_folder
 from hecopipe.seeds import derive_seed
 
 _PROCESSOR_FILE = "preprocessor_config.json"
@@ -33,7 +34,8 @@ def channels_of(config: PreTrainedConfig) -> int:
 def _load_processor(folder: Path) -> Any:
     try:
         # Pillow's, so that a device with torchvision sees the same pixels as one without.
-        return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        with vetted_folder(folder) as safe:
+            return AutoImageProcessor.from_pretrained(safe, backend="pil", trust_remote_code=False)
     except Exception as error:
         raise InputError(
             f"the model's {_PROCESSOR_FILE} does not load: {describe(error)}"
@@ -97,9 +99,9 @@ def load_classifier(folder: Path, labels: Sequence[str], seed: int) -> Any:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-    except MemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"the model's weights do not load: {describe(error)}") from error
     drawn = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
     if lacking := [name for name in drawn if name.startswith(f"{model.base_model_prefix}.")]:

@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from hecopipe.errors import InputError, describe
+from hecopipe.model.vetting import vetted
 
 TINY_VOCABULARY = 97
 
@@ -27,7 +28,7 @@ _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
 def parse_any_config(text: str | bytes) -> PreTrainedConfig:
     """Only architectures that ship with transformers: a model's own code is never run."""
     try:
-        settings = json.loads(text)
+        settings = vetted(json.loads(text))
         architecture = str(settings["model_type"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"the model's config.json is not valid: {describe(error)}") from None

@@ -1,6 +1,7 @@
 """Settings for the Hugging Face libraries. They are read at import, so this runs before it."""
 
 import os
+import sys
 from pathlib import Path
 
 _CACHE_VARIABLES = {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}
@@ -9,6 +10,7 @@ _CACHE_VARIABLES = {"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}
 def configure_libraries() -> None:
     # transformers would fetch and run compiled kernels from the hub, and a peer names the model.
     os.environ["USE_HUB_KERNELS"] = "0"
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # attention ignores that
     # It reports every weight that a stage leaves out on purpose.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

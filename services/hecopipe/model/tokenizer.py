@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from hecopipe.errors import InputError, describe
+from hecopipe.model.vetting import vetted_folder
 
 
 class Tokenizer:
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self._vocabulary = vocabulary
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"the model's tokenizer does not load: {describe(error)}") from error
+        with ExitStack() as stack:
+            safe = stack.enter_context(vetted_folder(folder))
+            try:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(safe, trust_remote_code=False)
+            except Exception as error:
+                problem = f"the model's tokenizer does not load: {describe(error)}"
+                raise InputError(problem) from error
+            weakref.finalize(self, stack.pop_all().close)  # some copy their files when saved
         # Without its files transformers makes up a tokenizer that knows only the special tokens.
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids) + 1:
             raise InputError("the model has no tokenizer: save tokenizer.json beside config.json")

@@ -42,7 +42,7 @@ S = TypeVar("S", bound=Session)
 
 _HEARTBEAT_S = 1.0
 _HEARTBEAT_TIMEOUT_S = 4.0
-_WIND_DOWN_S = 60.0
+_WIND_DOWN_S = 300.0
 # A scheduler counts up from a random number, so one that is far lower is another scheduler's.
 _EPOCHS_OF_A_SCHEDULER = 1 << 20
 
@@ -71,7 +71,7 @@ class Node:
         )
         self.endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
-        self.vault, self._vigil = Vault(settings.state), Vigil()
+        self.vault, self.vigil = Vault(settings.state), Vigil()
         self._newest_epoch, self._is_leaving, self._is_stuck = 0, False, False
         self._is_registered: bool | None = None  # until the first try
         self._discarding: asyncio.Future[None] | None = None
@@ -100,6 +100,8 @@ class Node:
     async def wind_down(self) -> None:
         """A stage lets its job save a checkpoint first."""
         self._is_leaving = True
+        if isinstance(self._session, StageSession):
+            log.info("leaving once the job has saved; a second signal does not wait for that")
         give_up_at = time.monotonic() + _WIND_DOWN_S
         while isinstance(self._session, StageSession) and time.monotonic() < give_up_at:
             if not self._is_registered:
@@ -119,9 +121,9 @@ class Node:
         if self._session is None or self._session.epoch != epoch:
             self.leave()
             self._newest_epoch = epoch
-            self._vigil.take_on((assignment.model, assignment.spec))
-            parts = self.endpoint, self.compute, self.hardware, self._store, self.vault, self._vigil
-            self._session = begin(Facilities(*parts, self.settings.state))
+            self.vigil.take_on((assignment.model, assignment.spec))
+            parts = self.endpoint, self.compute, self.hardware, self._store, self.vault, self.vigil
+            self._session = begin(Facilities(*parts))
         return self._session
 
     def session(self, epoch: int, kind: type[S]) -> S:
@@ -143,7 +145,7 @@ class Node:
         session = self._session
         worked = session is not None and session.advance()
         self._progress += worked
-        self._vigil.has_trained |= session is not None and session.has_trained
+        self.vigil.has_trained |= session is not None and session.has_trained
         return worked
 
     async def _keep_registered(self) -> None:
@@ -207,8 +209,9 @@ class Node:
             role=self.settings.role,
             failure=session.failure.reason if session else "",
             failure_is_setback=session is not None and session.failure.is_setback,
-            busy_s=self._vigil.busy_s,
-            longest_s=self._vigil.longest_s,
+            busy_s=self.vigil.busy_s,
+            longest_s=self.vigil.longest_s,
+            chore_s=self.vigil.chore_s,
             is_leaving=self._is_leaving,
             checkpoints=tuple(self.vault.names()),
         )

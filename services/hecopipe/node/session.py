@@ -42,7 +42,6 @@ class Facilities:
     store: FileStore
     vault: Vault
     vigil: Vigil
-    state: Path
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Session(ABC):
         self._vigil = node.vigil
         self._compute, self._hardware = node.compute, node.hardware
         self._loop = asyncio.get_running_loop()
-        self._folder = Path(tempfile.mkdtemp(prefix="epoch-", dir=node.state))
+        self._folder = Path(tempfile.mkdtemp(prefix="epoch-"))
         self.exchange = Exchange(
             node.endpoint,
             assignment.epoch,
@@ -134,6 +133,9 @@ class Session(ABC):
             self._found[file.name] = await self.exchange.files.wait(file)
         check_index(folder := link_folder(self._folder / "model", self._found))
         return folder
+
+    async def _chore(self, work: Callable[[], T]) -> T:
+        return await self._compute.call(lambda: self._vigil.chore(work))
 
     def _wake_compute(self) -> None:
         self._compute.post(lambda: None)

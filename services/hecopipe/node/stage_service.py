@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hecopipe.files import FileRef
@@ -34,9 +35,8 @@ class StageService:
     async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.MeasureResponse:
         async with answering(context):
             hardware, spec = self._node.hardware, from_message(TrainSpec, request.spec)
-            costs = await self._node.compute.call(
-                lambda: hardware.measure(request.config_json, spec)
-            )
+            measure = partial(hardware.measure, request.config_json, spec)
+            costs = await self._node.compute.call(lambda: self._node.vigil.chore(measure))
             return pb.MeasureResponse(**to_fields(costs))
 
     async def MeasureLink(

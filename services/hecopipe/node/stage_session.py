@@ -92,7 +92,7 @@ class StageSession(Session):
 
         for peer in (SCHEDULER, *self._plan.neighbours_of(self._name)):
             self.exchange.connect(peer)
-        precision = await self._compute.call(load)
+        precision = await self._chore(load)
         if self._spec.adapts:
             self._tasks["pulse"] = asyncio.create_task(self._pulser.run())
         log.info("holding %s of %s", self._plan.layers_of(self._name), self._model.name)
@@ -105,14 +105,15 @@ class StageSession(Session):
             self._loaded().save_trained(path)
             return FileRef.of(path)
 
-        file = await self._compute.call(save)
+        file = await self._chore(save)
         await self.exchange.send_file(SCHEDULER, path, file)
         return file
 
     def _save(self, snapshot: Snapshot) -> None:
         def write() -> None:
             try:
-                self._send(SCHEDULER, Saved(snapshot.checkpoint, snapshot.write(self._vault)))
+                parts = self._vigil.chore(lambda: snapshot.write(self._vault))
+                self._send(SCHEDULER, Saved(snapshot.checkpoint, parts))
             except Exception as error:
                 self._loop.call_soon_threadsafe(self._fail, error)
             self._wake_compute()  # it may be waiting for its tensors

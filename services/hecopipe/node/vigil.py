@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Vigil:
     def __init__(self) -> None:
         self.has_trained = False
+        self._chores: list[float] = []
         self._job: object = None
         self._longest_s = 0.0
         self._since: float | None = None
@@ -41,4 +46,20 @@ class Vigil:
 
     def tick(self) -> None:
         """A long operation is getting on."""
-        self._longest_s, self._since = max(self._longest_s, self.busy_s), time.monotonic()
+        # One stall must not excuse the next.
+        most_s = 2 * self._longest_s if self.has_trained else math.inf
+        self._longest_s = max(self._longest_s, min(self.busy_s, most_s))
+        self._since = time.monotonic()
+
+    @property
+    def chore_s(self) -> float:
+        now = time.monotonic()
+        return now - min(self._chores.copy(), default=now)
+
+    def chore(self, work: Callable[[], T]) -> T:
+        """On any thread: loading, measuring or saving, whose time nothing foretells."""
+        self._chores.append(started := time.monotonic())
+        try:
+            return work()
+        finally:
+            self._chores.remove(started)

@@ -79,7 +79,7 @@ class WorkerSession(Session):
             return self._hardware.precision(self._spec), worker.checksum()
 
         self.exchange.connect(SCHEDULER)
-        loaded = await self._compute.call(load)
+        loaded = await self._chore(load)
         log.info("holding all of %s, as a worker", self._model.name)
         return loaded
 

@@ -162,7 +162,7 @@ class Failure:
 
     def error(self, node: str) -> HecopipeError:
         text = f"node {node} failed: {self.reason}"
-        return SetbackError(text, node) if self.is_setback else HecopipeError(text)
+        return (SetbackError if self.is_setback else HecopipeError)(text, node)
 
 
 StageInput = Round | Tensor | TiedGradient | Tally | Commit

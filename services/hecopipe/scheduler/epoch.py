@@ -46,9 +46,9 @@ class Epoch:
         self._job, self._workload, self._failure = job, workload, failure
         self._spec = workload.spec
         self._stages = {name: nodes[name] for name in plan.nodes}
-        self._needs = {name: workload.parts_for(plan, name, origin.parts) for name in plan.nodes}
+        self.needs = {name: workload.parts_for(plan, name, origin.parts) for name in plan.nodes}
         self._moves: dict[tuple[str, str], list[FileRef]] = defaultdict(list)  # by giver and heir
-        for heir, files in self._needs.items():
+        for heir, files in self.needs.items():
             for file in files:
                 if (giver := origin.giver(file, heir, plan.nodes)) != heir:
                     self._moves[giver, heir].append(file)
@@ -108,7 +108,7 @@ class Epoch:
         self.exchange.close()
 
     async def _open(self, node: StageClient, model: ModelRef) -> None:
-        parts = self._needs.get(node.name, ())
+        parts = self.needs.get(node.name, ())
         missing = await node.open(self.number, model, self._spec, self.plan, self._addresses, parts)
         await node.send_model(self.exchange, self._workload.model_folder, missing, self._job.note)
 

@@ -113,7 +113,7 @@ class Job:
         self.catalog.copied.add(name)
         self.cadence.replica_step = step
         self.update()
-        await self.catalog.prune()
+        await self.catalog.prune(self.cadence.checkpoint_step)
 
     async def flush(self) -> None:
         await self._store.save(self._stored, durably=True)

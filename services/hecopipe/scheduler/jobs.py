@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MOST_UNFINISHED, MOST_KEPT = 64, 1024
 _MOST_CRASHES = 5
+_STOPPED = "the job was stopped"
 # To finish the steps in flight, save, and copy; a stalled job is then stopped without that.
 _STOP_PATIENCE_S, _STOP_PATIENCE_STEPS = 45.0, 6
 _HAS_WORK_TO_SAVE = (JobState.TRAINING, JobState.EVALUATING, JobState.EXPORTING)
@@ -44,7 +45,7 @@ class Jobs:
         """With what the last process left unfinished."""
         for job in self._unfinished():
             if job.status.state is not JobState.QUEUED:
-                job.totals.crashes += 1
+                job.totals.crashes += job.status.state is not JobState.WAITING
                 job.totals.recoveries += 1
                 job.note("the scheduler has restarted")
             if job.totals.crashes < _MOST_CRASHES:
@@ -70,6 +71,8 @@ class Jobs:
     async def resume(self, job_id: str, request: JobRequest) -> None:
         job = self.get(job_id)
         request.check_resumes(job.request)
+        if job.status.state is JobState.DONE:
+            request.check_asks_no_more(job.request)
         if not job.status.state.is_final and job.request.spec == request.spec:
             return
         await self.stop(job_id)
@@ -98,24 +101,16 @@ class Jobs:
         return list(filter(is_needless, checkpoints))
 
     async def stop(self, job_id: str) -> None:
-        job, task = self.get(job_id), self._tasks.get(job_id)
-        if task is None:
-            return
-        job.should_stop.set()
-        if job.status.state in _HAS_WORK_TO_SAVE:
-            cadence = job.cadence
-            saving_s = _STOP_PATIENCE_STEPS * cadence.step_s + 2 * cadence.write_s
-            await asyncio.wait([task], timeout=_STOP_PATIENCE_S + saving_s)
-        task.cancel()
-        await asyncio.wait([task])
-        if self._tasks.get(job_id) is task:  # it never began
-            self._end_stopped(job)
+        job = self.get(job_id)
+        await self._halt(job)
+        if self._is_closing and not job.status.state.is_final:  # it would go on after the restart
+            self._end(job, JobState.STOPPED, _STOPPED)
 
     async def wind_down(self) -> None:
         """Saves the running job. All go on when the scheduler is back."""
         self._is_closing = True
         for job in reversed(self._unfinished()):
-            await self.stop(job.status.id)
+            await self._halt(job)
 
     async def close(self) -> None:
         self._is_closing = True
@@ -151,6 +146,19 @@ class Jobs:
         if not self._is_closing:
             self._start(job)
 
+    async def _halt(self, job: Job) -> None:
+        if (task := self._tasks.get(job.status.id)) is None:
+            return
+        job.should_stop.set()
+        if job.status.state in _HAS_WORK_TO_SAVE:
+            cadence = job.cadence
+            saving_s = _STOP_PATIENCE_STEPS * cadence.step_s + 2 * cadence.write_s
+            await asyncio.wait([task], timeout=_STOP_PATIENCE_S + saving_s)
+        task.cancel()
+        await asyncio.wait([task])
+        if self._tasks.get(job.status.id) is task:  # it never began
+            self._end_stopped(job)
+
     def _start(self, job: Job) -> None:
         job.enter(JobState.QUEUED, "waiting for another job to end" if self._tasks else "")
         self._tasks[job.status.id] = asyncio.create_task(self._run_in_turn(job))
@@ -178,7 +186,7 @@ class Jobs:
             del self._tasks[job.status.id]
             job.enter(JobState.QUEUED, "the scheduler is shutting down; the job goes on after that")
         else:
-            self._end(job, JobState.STOPPED, "the job was stopped")
+            self._end(job, JobState.STOPPED, _STOPPED)
 
     def _end(self, job: Job, state: JobState, detail: str = "") -> None:
         self._tasks.pop(job.status.id, None)

@@ -60,8 +60,7 @@ class NodeClient:
             except grpc.RpcError as error:
                 if not retry.is_broken(error):
                     problem = error_from_status(error, f"node {self.name}: ")
-                    if isinstance(problem, SetbackError):
-                        problem.node = self.name
+                    problem.node = self.name
                     raise problem from None
             if not patience.allows_another_try():
                 raise SetbackError(

@@ -73,10 +73,13 @@ class PipelineRun:
                     await roster.recover(error, self._watched)
                     self._planning.doubt(error.node)
             except NoRoomError as error:
-                if not job.has_trained:
+                if not roster.has_been_whole:
                     raise
                 await roster.wait_for_room(error.need)
                 self._planning.doubt_memory()
+            except HecopipeError as error:
+                if not roster.does_without(error):
+                    raise
         raise StopRequested
 
     async def _run_on_members(self) -> Trained | None:
@@ -102,13 +105,15 @@ class PipelineRun:
         job, steps = self._job, self._steps
         epoch = await self._deploy(number, failure)
         steps.begin(epoch)
-        while not await steps.run(epoch, self._should_pause):
+        while not await steps.run(epoch, self._should_pause, self._must_save):
             change = self._roster.change()
             if change:
                 job.note(f"{change}: planning again")
             if change or job.should_stop.is_set() or await self._finds_better_plan(epoch):
                 await self._save(epoch)
                 return None
+        if job.request.spec.checkpoint_seconds and job.cadence.air_s > _QUICK_COPY_S:
+            await epoch.save()  # collecting will take a while
         job.enter(JobState.EXPORTING, "collecting the trained weights")
         export = partial(self._workload.export, epoch.plan, await epoch.collect())
         return Trained(self._summary(epoch), export)
@@ -120,7 +125,9 @@ class PipelineRun:
         self._planning.use({member.name: nodes[member.name] for member in members}, members)
         plan, self._better_plan = self._better_plan, None
         if plan is None or set(plan.nodes) != {member.name for member in members}:
-            plan = await self._planning.plan()
+            is_free = self._roster.has_been_whole or not job.request.spec.wanted_stages
+            plan = await self._planning.plan(may_leave_out=is_free)
+        self._roster.keep_to(plan)
         holders = [m for m in self._watched if any(map(job.catalog.keeps, m.info.checkpoints))]
         origin = await find_origin(job, [nodes[m.name] for m in dict.fromkeys(members + holders)])
         job.enter(JobState.LOADING, "loading the stages", plan=plan)
@@ -130,7 +137,9 @@ class PipelineRun:
         self._keep_only(list(epoch.nodes))
         await epoch.load(self._model)
         self._keep_only(plan.nodes)
+        self._roster.on_loaded()
         await self._prepare_copies(epoch)
+        epoch.keeper.adopt(origin, epoch.needs)
         return epoch
 
     def _keep_only(self, names: Sequence[str]) -> None:
@@ -154,12 +163,15 @@ class PipelineRun:
         has_drifted = self._planning.can_revise and self._steps.drift.changed
         return bool(self._job.should_stop.is_set() or has_drifted or self._roster.change())
 
+    def _must_save(self) -> bool:
+        is_leaving = any(member.info.is_leaving for member in self._roster.members)
+        return is_leaving or self._job.should_stop.is_set()
+
     async def _save(self, epoch: Epoch) -> None:
         job = self._job
         job.enter(JobState.TRAINING, f"saving a checkpoint of step {job.status.step}")
         await epoch.save()
-        is_leaving = any(member.info.is_leaving for member in self._roster.members)
-        if (is_leaving or job.should_stop.is_set()) and job.cadence.air_s < _QUICK_COPY_S:
+        if self._must_save() and job.cadence.air_s < _QUICK_COPY_S:
             await epoch.keeper.copy_now()
 
     async def _finds_better_plan(self, epoch: Epoch) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from hecopipe.data.batches import evaluation_batches, training_batch
 from hecopipe.pipeline.learning_rate import learning_rate
+from hecopipe.pipeline.messages import ROUNDS_AHEAD
 from hecopipe.scheduler.epoch import Epoch
 from hecopipe.scheduler.history import History, check_finite
 from hecopipe.scheduler.job import Job
@@ -19,6 +20,8 @@ from hecopipe.status import JobState
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload
+
+_SLOW_STEP_S = 5.0
 
 
 class PipelineSteps:
@@ -31,11 +34,14 @@ class PipelineSteps:
         self._meter.begin(time.monotonic(), epoch.exchange.wire_bytes)
         self._history.begin()
 
-    async def run(self, epoch: Epoch, should_pause: Callable[[], bool]) -> bool:
-        """Whether it reached the end. Either way the pipeline is then empty."""
+    async def run(
+        self, epoch: Epoch, should_pause: Callable[[], bool], must_pause: Callable[[], bool]
+    ) -> bool:
+        """Whether it reached the end. Either way the pipeline is then empty. Only `must_pause`
+        breaks off an evaluation."""
         job, history = self._job, self._history
         while True:
-            if history.is_evaluation_due and not await self._evaluate(epoch):
+            if history.is_evaluation_due and not await self._evaluate(epoch, must_pause):
                 return False
             if job.status.step == self._workload.steps:
                 return True
@@ -44,17 +50,15 @@ class PipelineSteps:
             if job.status.step < until:
                 return False
 
-    async def _evaluate(self, epoch: Epoch) -> bool:
+    async def _evaluate(self, epoch: Epoch, must_pause: Callable[[], bool]) -> bool:
         self._history.begin_evaluation()
-        rows, should_stop = self._workload.held_out_rows, self._job.should_stop
+        rows = self._workload.held_out_rows
         batches = map(Batch, evaluation_batches(rows, self._workload.spec.batch_size))
         loss_sum, tokens = 0.0, 0
-        async for outcome in epoch.feeder.run(
-            takewhile(lambda _: not should_stop.is_set(), batches)
-        ):
+        async for outcome in epoch.feeder.run(takewhile(lambda _: not must_pause(), batches)):
             loss_sum += outcome.loss_sum
             tokens += outcome.round.target_tokens
-        if should_stop.is_set():
+        if must_pause():
             return False
         self._history.add_evaluation(loss_sum, tokens)
         self._meter.resume(time.monotonic(), epoch.exchange.wire_bytes, outcome)
@@ -65,7 +69,7 @@ class PipelineSteps:
         job.enter(JobState.TRAINING, "training")
         previous_at = time.monotonic()  # a pause to plan is not drift
         batches = self._batches(epoch, last_step, should_pause)
-        async for outcome in epoch.feeder.run(batches, lambda: job.cadence.step_s):
+        async for outcome in epoch.feeder.run(batches, self._steps_ahead):
             now, work = time.monotonic(), outcome.round
             check_finite(work.step, outcome.loss, outcome.grad_norm)
             job.cadence.on_step(now - previous_at)
@@ -77,6 +81,10 @@ class PipelineSteps:
             compute_s = {node: report.compute_s for node, report in outcome.reports.items()}
             self.drift.add(work.target_tokens, now - previous_at, compute_s)
             previous_at = now
+
+    def _steps_ahead(self) -> int:
+        """Saving and stopping have to wait for them, and one slow step covers any hiccup."""
+        return ROUNDS_AHEAD if 0 < self._job.cadence.step_s < _SLOW_STEP_S else 2
 
     def _batches(
         self, epoch: Epoch, last_step: int, should_pause: Callable[[], bool]

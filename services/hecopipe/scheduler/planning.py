@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, pairwise
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.scheduler.planner.cuts import make_plan, wants_ring
 from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Verdict, judge_move
-from hecopipe.scheduler.planner.search import best_plan
+from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.totals import Totals
@@ -59,10 +60,22 @@ class Planning:
     def can_revise(self) -> bool:
         return len(self._stages) > 1 and not (self._split and self._microbatches)
 
-    async def plan(self) -> Plan:
+    async def plan(self, *, may_leave_out: bool) -> Plan:
+        """Every node gets some layers, so a very small one may be in the way."""
         if self._split and self._microbatches:
             return make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
-        return await self._best(await self._measure())
+        problem = await self._measure()
+        try:
+            return await self._best(problem)
+        except NoRoomError:
+            by_room = sorted(problem.nodes, key=lambda name: problem.nodes[name].memory_bytes)
+            for count in range(1, len(by_room)) if may_leave_out else ():
+                rest = {k: node for k, node in problem.nodes.items() if k in by_room[count:]}
+                with suppress(NoRoomError):
+                    plan = await self._best(replace(problem, nodes=rest))
+                    self._stages = {name: self._stages[name] for name in rest}
+                    return plan
+            raise
 
     async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, Verdict]:
         self._capacities.clear()

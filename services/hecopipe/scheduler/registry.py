@@ -15,7 +15,7 @@ from typing import NoReturn
 from hecopipe.errors import InputError, LimitError, SetbackError
 from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.status import NodeInfo, NodeStatus, check_node_name
+from hecopipe.status import NodeInfo, NodeStatus, check_node_name, duration
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _POLL_S = 0.25
 # An operation is stuck after the grace period, if that is also this many times the longest so far.
 # Before the first step nothing says how long one takes, and it gets this many grace periods.
 _STUCK_TIMES = 10
+_LONGEST_CHORE_S = 1800.0
 
 
 class NodeLostError(SetbackError):
@@ -77,7 +78,7 @@ class Registry:
             member = await self._admit(info, address, member)
         member.info, member.address, member.heard_at = info, address, time.monotonic()
         allowed_s = max(self.grace_s, _STUCK_TIMES * (info.longest_s or self.grace_s))
-        member.is_stuck = info.busy_s > allowed_s
+        member.is_stuck = info.busy_s > allowed_s or info.chore_s > _LONGEST_CHORE_S
         member.has_refused = False
         return member
 
@@ -141,7 +142,8 @@ class Registry:
         elif member.silent_s > self.grace_s:
             cause = f"has been silent for {self.grace_s:.0f} s"
         elif member.is_stuck:
-            cause = f"has been stuck in one operation for {member.info.busy_s:.0f} s"
+            stuck_s = max(member.info.busy_s, member.info.chore_s)
+            cause = f"has been stuck in one operation for {duration(stuck_s)}"
         else:
             return None
         return NodeLostError(f"node {member.name} {cause}", member.name)

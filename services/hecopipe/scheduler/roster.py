@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 
 from hecopipe.checkpoint.manifest import Name
 from hecopipe.errors import HecopipeError, SetbackError
+from hecopipe.plan import Plan
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.registry import Member, NodeLostError, Registry
-from hecopipe.status import JobState
+from hecopipe.status import JobState, duration
 
 _POLL_S = 0.1
 _MOST_DEATHS = 5
@@ -46,19 +47,38 @@ class Roster:
         self.members: list[Member] = []
         self.spares: list[Member] = []
         self._steps_then = job.totals.steps
+        self._proven = set(last_plan.nodes if last_plan and job.has_trained else ())
+        self.has_been_whole = job.has_trained  # so a lack of room is no longer the user's mistake
         # Since the job last gained a step: by node, and those that no lost node explains.
         self._deaths: Counter[str] = Counter()
         self._mysteries = 0
-        self._rests: dict[Member, tuple[float, float]] = {}  # until when, and for how long
+        self._rests: dict[str, tuple[float, float]] = {}  # until when, and for how long
 
     async def muster(self) -> None:
         """Those that it has had come first, since they have their parts of the checkpoint."""
+        await self._registry.call_roll([m for m in self.members if m.state == "silent"])
         able = await gather_nodes(self._job, self._registry.grace_s, self._able, self._least)
         plan = self._job.status.plan
         chosen = sorted(able, key=lambda m: not (plan and m.name in plan.nodes))[: self._most]
         self.members = [member for member in able if member in chosen]
         self.spares = [member for member in able if member not in chosen]
         self._least = 1
+
+    def keep_to(self, plan: Plan) -> None:
+        for member in [member for member in self.members if member.name not in plan.nodes]:
+            self.members.remove(member)
+            self._rest(member.name, f"node {member.name} has too little memory")
+        self.has_been_whole = True
+
+    def on_loaded(self) -> None:
+        self._proven.update(member.name for member in self.members)
+
+    def does_without(self, error: HecopipeError) -> bool:
+        """A newcomer's failure does not end a job that has been doing well."""
+        is_new = error.node not in self._proven and self._has_others(error.node)
+        if is_excused := bool(error.node and is_new and self._job.has_trained):
+            self._rest(error.node, str(error))
+        return is_excused
 
     def change(self) -> str:
         """Why the nodes should be chosen again, if they should."""
@@ -82,8 +102,12 @@ class Roster:
         if job.totals.steps > self._steps_then:
             self._steps_then, self._deaths, self._mysteries = job.totals.steps, Counter(), 0
         for name, each in lost.items():
-            job.note(str(each))
             self._deaths[name] += 1
+            self.has_been_whole = True
+            if 1 < self._deaths[name] < _MOST_DEATHS and self._has_others(name):
+                self._rest(name, str(each))
+            else:
+                job.note(str(each))
             if self._deaths[name] >= _MOST_DEATHS:
                 raise HecopipeError(
                     f"{each}: that is {_MOST_DEATHS} times since the job last gained a step. "
@@ -95,6 +119,8 @@ class Roster:
 
     async def wait_for_room(self, need: str) -> None:
         """Takes on a spare, or waits until a node comes or memory may have been freed."""
+        for name in self._deaths:  # they are needed after all
+            self._rests.pop(name, None)
         if self.spares and len(self.members) < self._blocks:
             self._most = len(self.members) + 1
             return
@@ -108,20 +134,26 @@ class Roster:
         if not self._job.has_trained:
             raise HecopipeError(str(error))
         self._mysteries += 1
-        suspect = next((member for member in self.members if member.name == error.node), None)
-        if self._mysteries == 1 or suspect is None or len(self.members + self.spares) == 1:
+        is_member = error.node in (member.name for member in self.members)
+        if self._mysteries > 1 and is_member and self._has_others(error.node):
+            self._rest(error.node, str(error))
+        else:
             self._job.note(f"{error}; trying again")
-            return
-        rest_s = 2 * self._rests[suspect][1] if suspect in self._rests else _FIRST_REST_S
-        self._rests[suspect] = time.monotonic() + rest_s, rest_s
-        self._job.note(f"{error}; doing without node {suspect.name} for {rest_s:.0f} s")
+
+    def _rest(self, name: str, cause: str) -> None:
+        rest_s = 2 * self._rests[name][1] if name in self._rests else _FIRST_REST_S
+        self._rests[name] = time.monotonic() + rest_s, rest_s
+        self._job.note(f"{cause}; doing without node {name} for {duration(rest_s)}")
+
+    def _has_others(self, name: str) -> bool:
+        return any(m.name != name and self._has_rested(m) for m in self._registry.idle("stage"))
 
     def _able(self) -> list[Member]:
         idle = self._registry.idle("stage")
         return list(filter(self._has_rested, idle)) or idle
 
     def _has_rested(self, member: Member) -> bool:
-        return member not in self._rests or time.monotonic() > self._rests[member][0]
+        return member.name not in self._rests or time.monotonic() > self._rests[member.name][0]
 
     def _has_further_checkpoint(self, member: Member) -> bool:
         kept: Sequence[str] = list(filter(self._job.catalog.keeps, member.info.checkpoints))

@@ -12,9 +12,6 @@ from hecopipe.data.rows import Row
 from hecopipe.pipeline.messages import ROUNDS_AHEAD, Report, Round
 from hecopipe.plan import Plan
 
-# Stopping has to wait for the rounds that are out, and one slow round covers any hiccup.
-_SLOW_ROUND_S, _LEAST_AHEAD = 5.0, 2
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -57,12 +54,12 @@ class RoundFeeder:
             self._reported.set()
 
     async def run(
-        self, batches: Iterable[Batch], round_s: Callable[[], float] = lambda: 0.0
+        self, batches: Iterable[Batch], ahead: Callable[[], int] = lambda: ROUNDS_AHEAD
     ) -> AsyncIterator[Outcome]:
         running: deque[Round] = deque()
         for batch in batches:
             running.append(self._start(batch))
-            while len(running) >= (_LEAST_AHEAD if round_s() > _SLOW_ROUND_S else ROUNDS_AHEAD):
+            while len(running) >= ahead():
                 yield await self._finish(running.popleft())
         while running:
             yield await self._finish(running.popleft())

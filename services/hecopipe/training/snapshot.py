@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hecopipe import machine
-from hecopipe.checkpoint.manifest import FORMAT_VERSION, Part
+from hecopipe.checkpoint.manifest import FORMAT_VERSION, Name, Part
 from hecopipe.checkpoint.vault import Vault
 from hecopipe.errors import HecopipeError, SetbackError, describe
 from hecopipe.files import FileRef, replacing
@@ -56,7 +56,10 @@ class Snapshot:
         tensors = {key: each.cpu().contiguous() for key, each in self._layers.pop(layer).items()}
         for key, tensor in tensors.items():
             if not tensor.isfinite().all():
-                raise HecopipeError(f"training diverged ({key} is not finite): try a lower --lr")
+                when = f" at step {name.step}" if (name := Name.parse(self.checkpoint)) else ""
+                raise HecopipeError(
+                    f"training diverged{when} ({key} is not finite): try a lower --lr"
+                )
         path = vault.folder(self.checkpoint) / f"{layer}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:

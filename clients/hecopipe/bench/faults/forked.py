@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 from collections.abc import Sequence
@@ -75,8 +76,6 @@ class Forked:
 def _serve(
     arguments: Sequence[str], stdin: Connection, stdout: Connection, log: Path, patch: str
 ) -> None:
-    from hecopipe.cli.main import main
-
     os.setsid()
     with log.open("ab") as errors:
         for number, descriptor in enumerate((stdin.fileno(), stdout.fileno(), errors.fileno())):
@@ -85,4 +84,4 @@ def _serve(
     sys.stdin = os.fdopen(0)
     sys.argv = ["hecopipe", *arguments, "--exit-with-parent"]
     exec(patch, {})
-    main()
+    runpy.run_module("hecopipe.cli", run_name="__main__")

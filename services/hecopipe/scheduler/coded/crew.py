@@ -90,6 +90,7 @@ class Crew:
         self.seated: dict[int, Hand] = {}
         self._promised: dict[int, str] = {}  # a seat is taken once its shards have arrived
         self._failed_at: dict[int, float] = {}  # by incarnation
+        self._losses: Counter[str] = Counter()
         self._failures: Counter[int] = Counter()  # by step
 
     def take_on(self, members: Sequence[Member]) -> None:
@@ -142,7 +143,8 @@ class Crew:
             # One that was counted lost must first have left its old session.
             return has_rested and not member.info.epoch and member.name not in self.hands
 
-        return list(filter(is_ready, self._registry.idle("worker")))
+        ready = filter(is_ready, self._registry.idle("worker"))
+        return sorted(ready, key=lambda member: self._losses[member.name])
 
     def _hire(self, member: Member) -> Hand:
         hand = self.hands[member.name] = Hand(member, WorkerClient.of(member, self._endpoint))
@@ -211,6 +213,7 @@ class Crew:
         has_failed = not (is_cut_off or isinstance(error, NodeLostError))
         self._let_go(hand)
         self._job.totals.recoveries += 1
+        self._losses[hand.name] += 1
         if has_failed:
             self._failed_at[hand.member.info.incarnation] = time.monotonic()
             self._failures[self._job.status.step] += 1

@@ -7,7 +7,6 @@ import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -51,8 +50,10 @@ class Rounds:
             if time.monotonic() > notable_at:
                 self._tell_of_wait(order, awaited)
             self._news.clear()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._news.wait(), 1)
+            # Not wait_for, which before Python 3.12 can swallow a cancellation.
+            timer = asyncio.get_running_loop().call_later(1, self._news.set)
+            await self._news.wait()
+            timer.cancel()
         recent_s.append(time.monotonic() - started)
         self._job.enter(status.state, status.detail)
         notice = Notice(order.round + 1, order.step + (not order.evaluates))

@@ -36,9 +36,9 @@ class Cadence:
     def on_step(self, took_s: float) -> None:
         self._recent_s.append(took_s)
 
-    def is_save_due(self, step: int) -> bool:
+    def is_save_due(self, step: int, pending_step: int = 0) -> bool:
         """Whether one after the next step would be too late. It counts a step after it is taken."""
-        steps = step + 2 - self.checkpoint_step
+        steps = step + 2 - max(self.checkpoint_step, pending_step)
         at_risk_s = _MARGIN * (steps * self.step_s + self.write_s)
         return 0 < self._restart_goal_s <= at_risk_s
 

@@ -11,6 +11,7 @@ from hecopipe.request import JobRequest
 
 # The newest may turn out to be damaged.
 _KEPT_OF_A_KIND = 2
+_KEPT_AHEAD = 4
 
 
 class Catalog:
@@ -45,14 +46,15 @@ class Catalog:
         self.in_use.discard(name)
         if self.vault.has(manifest.files):
             self.copied.add(name)
-        await self.prune()
+        await self.prune(step)
         return manifest
 
-    async def prune(self) -> None:
-        """The furthest stays too: the job may have gone back only because a node is away."""
+    async def prune(self, step: int) -> None:
+        """Some beyond that step stay too: the job may have gone back because a node is away."""
         copied = [each for each in self._manifests if each.name in self.copied]
-        kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:]
-        names = {each.name for each in (*kept, *self.furthest_first()[:1])} | self.in_use
+        ahead = [each for each in self.furthest_first() if each.step > step][:_KEPT_AHEAD]
+        kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
+        names = {each.name for each in kept} | self.in_use
         self._manifests = [each for each in self._manifests if each.name in names]
         self.copied &= names
         own = (name for name in self.vault.names() if name.startswith(self._job_id))
@@ -60,4 +62,4 @@ class Catalog:
 
     async def clear(self) -> None:
         self._manifests, self.in_use = [], set()
-        await self.prune()
+        await self.prune(0)

@@ -38,7 +38,6 @@ class Origin:
 async def find_origin(job: Job, nodes: Sequence[StageClient]) -> Origin:
     """The furthest checkpoint whose every part is whole somewhere. The job goes back to it."""
     catalog, origin = job.catalog, Origin()
-    await catalog.prune()
     for manifest in catalog.furthest_first():
         own = asyncio.to_thread(catalog.vault.intact, manifest.files)
         found = await all_of([own, *(node.find_parts(manifest.files) for node in nodes)])

@@ -1,0 +1,42 @@
+"""What a service has in its state only while it runs, and clearing up after one that was killed.
+
+Several nodes may share a state folder, so each holds a lock on what it is using.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def own_scratch(state: Path) -> Path:
+    """A folder for this process alone."""
+    with (state / ".lock").open("a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # or one could remove another's before that holds it
+        for path in (*state.glob("scratch-*"), *state.glob("files/.*.partial")):
+            with suppress(OSError):
+                _remove_unless_held(path)
+        folder = Path(tempfile.mkdtemp(prefix="scratch-", dir=state)).resolve()
+        hold(os.open(folder, os.O_RDONLY))
+    return folder
+
+
+def hold(descriptor: int) -> None:
+    """Until it is closed."""
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _remove_unless_held(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        hold(descriptor)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    finally:
+        os.close(descriptor)
