@@ -59,7 +59,7 @@ def test_what_a_default_run_leaves(cluster, tiny_gpt2, text_file, tmp_path):
     options = "--workers=4", "--steps=30", "--lr=1e-2", "--eval-every=20", "--gradient-bits=3"
     result = cluster.train(tiny_gpt2, text_file, tmp_path, *options, "--lora-dropout=0.1")
     assert result.returncode == 0, result.stderr
-    left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html"}
+    left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html", "run.json"}
     assert {path.name for path in tmp_path.iterdir()} == left
     summary, metrics, model = read_summary(tmp_path), read_metrics(tmp_path), tmp_path / "model"
     assert (summary["spec"]["scheme"], summary["spec"]["stragglers"]) == ("pgc-fresh", 1)

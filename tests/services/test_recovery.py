@@ -1,6 +1,7 @@
 """Pipelines whose nodes go, stay away, come back, and are new."""
 
 import os
+import re
 import signal
 
 from hecopipe.bench.runs import read_summary
@@ -200,3 +201,15 @@ def test_one_name_has_one_entry(trapped, tmp_path):
         trapped.start("a")
         wait_until(lambda b=before: trapped.status().nodes[0].info.incarnation != b, "the node")
     assert [node.info.name for node in trapped.status().nodes] == list("abcd")
+
+
+def test_a_link_too_slow_for_the_copies_is_named_at_the_start(tiny_gpt2, text_file, tmp_path):
+    with Cluster(tmp_path, Scenario(Rate.constant(2)), "a") as cluster:
+        cluster.start_scheduler()
+        cluster.start_node("a", f"--model-dir={tiny_gpt2}")
+        options = "--full", "--steps=1", "--checkpoint-seconds=5", "--replica-seconds=10"
+        result = cluster.train(tiny_gpt2, text_file, tmp_path / "out", *options)
+    # 0.73 MB take 3 s at 2 Mbit/s, and with a tenth of the link, 30 s and the time to send them.
+    found = re.search(r"may cost up to (\d+) s of work: a checkpoint is 0.7 MB", result.stderr)
+    assert found, result.stderr
+    assert int(found[1]) >= 35

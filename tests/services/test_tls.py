@@ -3,7 +3,7 @@
 import json
 import shutil
 import stat
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import grpc
 import psutil
@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.client.service import Service
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Trust
 from hecopipe.rpc.certs import read_certs, write_certs
@@ -143,3 +144,18 @@ def test_a_bad_folder_is_named(folders, tmp_path, name, content, message):
 
 def test_any_address_is_allowed_with_certificates(folders):
     assert Trust.of(folders[0], insecure=False).parse("0.0.0.0:7470").certs
+
+
+@pytest.mark.skipif(not shutil.which("faketime"), reason="needs faketime")
+def test_nodes_whose_clocks_are_wrong_train(folders, tiny_gpt2, text_file, tmp_path):
+    certs = f"--certs={folders[0]}"
+    with Cluster(tmp_path) as cluster, ExitStack() as stack:
+        cluster.start_scheduler(certs)
+        for name, clock in (("a", "1970-01-02"), ("b", "1 hour ago")):
+            node = "node", certs, f"--scheduler={cluster.scheduler}", f"--state={tmp_path / name}"
+            launcher = "faketime", "--exclude-monotonic", clock
+            stack.callback(Service(name, node, tmp_path / f"{name}.log", launcher=launcher).stop)
+        options = certs, "--stages=2", "--steps=5", "--checkpoint-seconds=0.01"
+        result = cluster.train(tiny_gpt2, text_file, tmp_path / "out", *options)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "a.log").read_text().startswith("00:00:")

@@ -31,7 +31,7 @@ _USABLE_MEMORY = 0.85
 # On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
 _ADAPTED_SIZE = 0.6
 # A smaller part of a checkpoint crosses any link in seconds.
-_WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 1 << 20, 10.0
+_WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
 
 
 class Planning:

@@ -118,6 +118,9 @@ class Crew:
             for member in self._volunteers()[: scheme.n - len(self.hands)]:
                 self._job.note(f"node {member.name} joins the workers")
                 self._hire(member)
+            for hand in self.hands.values():
+                if hand.courier and not hand.is_present:  # another can be there sooner
+                    self._withdraw_promises(hand)
             able = [name for name, hand in self.hands.items() if hand.is_present]
             while move := next_move(scheme, self._promised, able):
                 self._promised[move[0]] = move[1]
@@ -234,6 +237,10 @@ class Crew:
         del self.hands[hand.name], self._addresses[hand.name]
         self.exchange.disconnect(hand.name)
         self.seated = {seat: each for seat, each in self.seated.items() if each is not hand}
+        self._withdraw_promises(hand)
+
+    def _withdraw_promises(self, hand: Hand) -> None:
+        """Of seats that it has not yet taken."""
         kept = {seat: name for seat, name in self._promised.items() if name != hand.name}
         self._promised = {seat: each.name for seat, each in self.seated.items()} | kept
 
