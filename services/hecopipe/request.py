@@ -11,8 +11,6 @@ from hecopipe.model_files import ModelRef
 from hecopipe.spec import TrainSpec
 
 JOB_ID_PATTERN = r"[0-9a-f]{8}"
-# They decide which rows a step has, or which tensors there are.
-_FIXED_SETTINGS = ("seed", "batch_size", "seq_len", "full", "lora_rank", "image_size")
 
 
 def new_job_id() -> str:
@@ -54,15 +52,20 @@ class JobRequest:
                 return f"the data has changed: {flag} {now.name + ' ' if now else ''}is not {was}"
         if bool(self.spec.workers) != bool(earlier.spec.workers):
             return f"the run was on {'--workers' if earlier.spec.workers else '--stages'}"
-        for name in _FIXED_SETTINGS:
-            old, new = (
-                spec.rank if name == "lora_rank" else getattr(spec, name)
-                for spec in (earlier.spec, self.spec)
-            )
-            if old != new:
-                words = {"None": "not given", "False": "not given", "True": "given"}
-                return f"--{name.replace('_', '-')} was {words.get(str(old), old)}"
-        return ""
+        old, new = _fixed_settings(earlier.spec), _fixed_settings(self.spec)
+        return " and ".join(f"{flag} was {old[flag]}" for flag in old if old[flag] != new[flag])
+
+
+def _fixed_settings(spec: TrainSpec) -> dict[str, object]:
+    """They decide which rows a step has, or which tensors there are."""
+    return {
+        "--seed": spec.seed,
+        "--batch-size": spec.batch_size,
+        "--seq-len": spec.seq_len or "not given",
+        "--full": "given" if spec.full else "not given",
+        "--lora-rank": spec.rank,
+        "--image-size": spec.image_size or "not given",
+    }
 
 
 def _model_change(now: ModelRef, then: ModelRef) -> str:

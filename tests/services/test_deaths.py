@@ -73,3 +73,15 @@ def test_a_scheme_that_depends_on_the_order_of_arrival(
     assert theirs["eval_loss"] < theirs["eval_loss_before"] - 1
     assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], abs=0.05)
     assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 81))
+
+
+def test_a_stuck_worker_is_replaced(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path):
+    options = *LOSSLESS, "--steps=100", "--workers=4", "--scheme=dgd"
+    with trapped.running(tiny_gpt2, text_file, tmp_path, *options) as run:
+        with trapped.slowed():
+            next_steps(tmp_path, 3)
+            trapped.spring("b", "gradient", "hang")
+        errors = finish(run)
+    trapped.start("b")
+    assert "node b has been stuck" in errors
+    assert_same_run(tmp_path, undisturbed_run(*options))

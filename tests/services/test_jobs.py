@@ -32,7 +32,7 @@ def test_ctrl_c_saves_and_four_stages_resume_on_three_devices(
             errors = run.communicate(timeout=60)[1]
         step = len(read_metrics(out))
         assert run.returncode == 130
-        assert f"The checkpoint of step {step} is kept: add --resume" in errors.splitlines()[-1]
+        assert f"The checkpoint of step {step} is kept: `train --resume`" in errors.splitlines()[-1]
         trapped.services["a"].kill()
 
         assert_refused(trapped.train(model, data, out), "--resume or --overwrite")
@@ -76,6 +76,7 @@ def test_detach_queue_stop_and_attach(trapped, undisturbed_run, tiny_gpt2, text_
         trapped.start("scheduler")
         wait_until(lambda: states() == [(first, "training"), (second, "queued")], "both jobs")
         assert_refused(hecopipe("stop", scheduler), first, second)
+        assert_refused(resume(outs[0], "--lr=1"), "running with other options")
         assert_refused(hecopipe("jobs", scheduler, f"--delete={first}"), "stop it", status=1)
         assert "stopped" in hecopipe("stop", first, scheduler).stdout
 

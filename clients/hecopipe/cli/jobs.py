@@ -33,6 +33,7 @@ def jobs(
     with closing(connect(scheduler, certs, insecure)) as client:
         for job_id in delete or ():
             client.delete(client.job(job_id).id)
+            print(f"deleted job {job_id}", file=sys.stderr)
         found = client.status().jobs
     print(json.dumps(list(map(job_as_json, found)), indent=2) if as_json else jobs_table(found))
 
@@ -50,7 +51,7 @@ def stop(
         running = [each.id for each in client.status().jobs if not each.state.is_final]
         if job is None and len(running) != 1:
             raise InputError(f"name the job: {', '.join(running)}" if running else "no job runs")
-        if (job := job or running[0]) in running:
+        if client.job(job := job or running[0]).state in (JobState.TRAINING, JobState.EVALUATING):
             print("stopping, after a checkpoint", file=sys.stderr, flush=True)
         client.stop(job)
         print(jobs_table([each for each in client.status().jobs if each.id == job]))

@@ -8,6 +8,8 @@ import time
 from collections import deque
 from contextlib import suppress
 from datetime import timedelta
+from itertools import pairwise
+from statistics import fmean, median_low
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -17,6 +19,7 @@ from hecopipe.status import JobUpdate, StepMetrics
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
+_STALL_TIMES = 10
 
 
 class ProgressDisplay:
@@ -64,16 +67,16 @@ class ProgressDisplay:
         self._show(what, text, done_bytes, total_bytes)
 
     def _describe_steps(self, steps: int) -> str:
-        first, last = self._recent[0], self._recent[-1]
-        if last.seconds > first.seconds:
-            seconds, count = last.seconds - first.seconds, last.step - first.step
-            tokens = sum(step.tokens for step in self._recent) - first.tokens
-        else:
-            seconds, count, tokens = last.seconds, last.step, last.tokens
-        left = timedelta(seconds=round((steps - last.step) * seconds / count))
+        recent, last = self._recent, self._recent[-1]
+        took_s = [b.seconds - a.seconds for a, b in pairwise(recent)] or [last.seconds / last.step]
+        # One recovery says nothing about the steps to come.
+        most_s = _STALL_TIMES * median_low(took_s)
+        step_s = max(1e-6, fmean(min(each, most_s) for each in took_s))
+        left = timedelta(seconds=round(max(0, steps - last.step) * step_s))
+        speed = fmean(step.tokens for step in recent) / step_s
         return (
             f"step {last.step}/{steps}  loss {last.loss:.3f}  "
-            f"{tokens / seconds:,.0f} {self._unit}/s  {left} left"
+            f"{speed:,.0f} {self._unit}/s  {left} left"
         )
 
     def _show(self, phase: str, text: str, done: int, total: int | None) -> None:

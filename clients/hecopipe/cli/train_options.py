@@ -60,13 +60,20 @@ class RunOptions(BaseModel):
 
 def with_earlier(options: Mapping[str, Any]) -> dict[str, Any]:
     """A run that is resumed keeps the options that are not given again."""
-    if options.get("resume") is not True or "out" not in options:
+    if options.get("resume") is not True:
         return dict(options)
+    if "out" not in options:
+        raise InputError("--resume needs the run's --out")
     if options.get("overwrite"):
         raise InputError("give --resume or --overwrite, not both")
     out = Path(str(options["out"])).expanduser()
     if (record := RunRecord.read(out)) is None:
         raise InputError(f"{out} holds no run to resume: correct --out, or leave out --resume")
+    if record.request is None and "model" not in options:
+        raise InputError(
+            f"{out} only followed job {record.job}: resume it in the folder that it was started "
+            "from, or give its --model, --data and other options"
+        )
     return overlay(record.options, options)
 
 

@@ -47,8 +47,11 @@ class Follower:
         """Fetches the results of a job that has ended, or raises its error."""
         own_jobs = self._folder.own_jobs
         if job.state is not JobState.DONE:
-            kind = InputError if job.bad_input else HecopipeError
-            raise kind(f"{job.detail}. {way_on(job)}" if job.id in own_jobs else job.detail)
+            if job.bad_input:
+                raise InputError(job.detail)
+            raise HecopipeError(
+                f"{job.detail}. {way_on(job)}" if job.id in own_jobs else job.detail
+            )
         try:
             self._fetch(job)
         except NotFoundError:
@@ -76,5 +79,5 @@ class Follower:
 
 def way_on(job: JobStatus) -> str:
     if step := job.exposure.checkpoint_step:
-        return f"The checkpoint of step {step} is kept: add --resume to go on from it"
-    return "There is no checkpoint yet: with --resume it starts again"
+        return f"The checkpoint of step {step} is kept: `train --resume` goes on from it"
+    return "There is no checkpoint yet: `train --resume` starts it again"

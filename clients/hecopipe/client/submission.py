@@ -49,9 +49,8 @@ class Submission:
             self._client.stop(self._job_id)
             job = self._follower.follow(self._see)
             if job.state is JobState.STOPPED:
-                sequel = (
-                    " before its first step" if self._delete_if_void(job) else f". {way_on(job)}"
-                )
+                is_void = self._delete_if_void(job)
+                sequel = " before its first step" if is_void else f". {way_on(job)}"
                 raise KeyboardInterrupt(f"the job is stopped{sequel}") from None
         except OSError as error:
             self._client.stop(self._job_id)
@@ -62,9 +61,8 @@ class Submission:
 
     def run_until_checked(self) -> str:
         def is_checked(job: JobStatus) -> bool:
-            return job.state > JobState.CHECKING or bool(
-                job.state is JobState.QUEUED and job.detail
-            )
+            waits_for_another = job.state is JobState.QUEUED and job.detail != ""
+            return waits_for_another or job.state > JobState.CHECKING
 
         job = self._follower.follow(is_checked)
         if job.state in (JobState.FAILED, JobState.STOPPED):

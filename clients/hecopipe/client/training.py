@@ -117,6 +117,8 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
             for job in client.status().jobs:
                 if cluster and job.id not in folder.own_jobs:  # left by a run that never began
                     client.discard(job.id)
+                elif cluster:  # the scheduler would go on with it, and with its old options
+                    client.stop(job.id)
             client.upload(run.inputs.paths, partial(observer.on_transfer, "uploading"))
             submission.send(request, run.options)
             yield submission

@@ -660,7 +660,7 @@ class NodeStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     SILENT_S_FIELD_NUMBER: builtins.int
     state: builtins.str
-    """"idle", "busy", "stuck" or "silent"."""
+    """"idle", "busy", "stuck", "silent" or "lost"."""
     silent_s: builtins.float
     """Since its last heartbeat."""
     @property

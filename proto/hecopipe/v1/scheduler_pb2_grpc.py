@@ -108,9 +108,9 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ResumeJob(self, request, context):
-        """Queue a job again, to go on from its newest complete checkpoint. Its steps after that one are
-        forgotten. Does nothing to a job that is done, or that runs with these settings already.
-        INVALID_ARGUMENT if the model, the data or a setting that the checkpoint rests on has changed.
+        """Queue a stopped or failed job again, to go on from its newest complete checkpoint. Its steps
+        after that one are forgotten. Does nothing to any other job. INVALID_ARGUMENT if the model, the
+        data or a setting that the checkpoint rests on has changed, or any setting of a job that runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -179,7 +179,7 @@ class Node:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise error_from_status(error, "the scheduler refuses this node: ") from None
-            if hints_at_certs(error):
+            if hints_at_certs(error) and not self._is_registered:
                 return "the connection is not accepted: have both the same --certs?"
             return error.code().name.lower().replace("_", " ")
         if response.epoch != info.epoch:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import HecopipeError, SetbackError, describe
+from hecopipe.errors import HecopipeError, SetbackError, describe, is_out_of_memory
 from hecopipe.files import FileRef, FileStore, link_folder
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
@@ -158,7 +158,7 @@ class Session(ABC):
         if not self._ended:
             self._ended = True
             self.failure = Failure(describe(error), isinstance(error, SetbackError))
-            log.error(
-                "%s", describe(error), exc_info=not isinstance(error, HecopipeError) and error
-            )
+            level = logging.WARNING if self.failure.is_setback else logging.ERROR
+            is_bug = not (isinstance(error, HecopipeError) or is_out_of_memory(error))
+            log.log(level, "%s", self.failure.reason, exc_info=is_bug and error)
             self.exchange.send(SCHEDULER, self.failure)

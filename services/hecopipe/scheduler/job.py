@@ -53,12 +53,13 @@ class Job:
     async def enqueue(self, request: JobRequest) -> None:
         """Anew, or again after it has ended: then as of its furthest checkpoint."""
         stored, totals = self._stored, self.totals
-        step = max((each.step for each in self.catalog.furthest_first()), default=0)
+        step = self.catalog.furthest_step
         totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
         totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
         totals.crashes = 0
         exposure = Exposure(step, self.catalog.replica_step(step))
         status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
+        status = replace(status, steps=request.spec.steps or self.status.steps)
         await self._store.enqueue(StoredJob(request, status, totals, []))
         stored.request, stored.status, stored.notes = request, status, []
         self.cadence, self.store_failure = Cadence(request.spec, exposure), Alarm()

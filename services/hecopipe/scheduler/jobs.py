@@ -16,7 +16,7 @@ from hecopipe.errors import HecopipeError, InputError, LimitError, describe, is_
 from hecopipe.request import JOB_ID_PATTERN, JobRequest, new_job_id
 from hecopipe.rpc.errors import NotFoundError
 from hecopipe.scheduler.job import Job, StopRequested
-from hecopipe.scheduler.runner import Runner
+from hecopipe.scheduler.runner import Runner, check_length
 from hecopipe.scheduler.store import JobStore, StoredJob
 from hecopipe.scheduler.tasks import unless
 from hecopipe.scheduler.totals import Totals
@@ -71,15 +71,16 @@ class Jobs:
     async def resume(self, job_id: str, request: JobRequest) -> None:
         job = self.get(job_id)
         request.check_resumes(job.request)
-        if job.status.state is JobState.DONE:
-            request.check_asks_no_more(job.request)
-        if not job.status.state.is_final and job.request.spec == request.spec:
-            return
-        await self.stop(job_id)
         async with self._changing:
-            if self.get(job_id).status.state in (JobState.STOPPED, JobState.FAILED):
+            state = self.get(job_id).status.state
+            if state is JobState.DONE:
+                request.check_asks_no_more(job.request)
+            elif state.is_final:
+                check_length(request.spec.steps, job.catalog.furthest_step)
                 model = replace(request.model, revision=job.request.model.revision)
                 await self._enqueue(job, replace(request, model=model))
+            elif job.request.spec != request.spec:
+                raise InputError(f"job {job_id} is running with other options: stop it first")
 
     def get(self, job_id: str) -> Job:
         if job_id not in self._jobs:
@@ -195,8 +196,6 @@ class Jobs:
 
 
 def _is_same(known: JobRequest, request: JobRequest) -> bool:
-    return (known.model.name, known.files, known.spec) == (
-        request.model.name,
-        request.files,
-        request.spec,
-    )
+    """The scheduler may have pinned the model's commit since."""
+    unpinned = replace(known.model, revision=request.model.revision)
+    return replace(known, model=unpinned) == request

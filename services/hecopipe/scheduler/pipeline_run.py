@@ -1,9 +1,4 @@
-"""A pipeline job: one plan after another, each from the furthest checkpoint that is whole.
-
-muster the nodes -> plan -> find the checkpoint -> load -> train -> collect the weights
-     ^                                                       |
-     +---- a node is lost; or one joins, leaves or slows ----+
-"""
+"""A pipeline job: one plan after another, each from the furthest checkpoint that is whole."""
 
 from __future__ import annotations
 
@@ -73,7 +68,7 @@ class PipelineRun:
                     await roster.recover(error, self._watched)
                     self._planning.doubt(error.node)
             except NoRoomError as error:
-                if not roster.has_been_whole:
+                if not roster.has_had_room:
                     raise
                 await roster.wait_for_room(error.need)
                 self._planning.doubt_memory()
@@ -125,7 +120,7 @@ class PipelineRun:
         self._planning.use({member.name: nodes[member.name] for member in members}, members)
         plan, self._better_plan = self._better_plan, None
         if plan is None or set(plan.nodes) != {member.name for member in members}:
-            is_free = self._roster.has_been_whole or not job.request.spec.wanted_stages
+            is_free = self._roster.has_had_room or not job.request.spec.wanted_stages
             plan = await self._planning.plan(may_leave_out=is_free)
         self._roster.keep_to(plan)
         holders = [m for m in self._watched if any(map(job.catalog.keeps, m.info.checkpoints))]

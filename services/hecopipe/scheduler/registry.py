@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NoReturn
 
@@ -83,7 +83,7 @@ class Registry:
         return member
 
     def status(self) -> tuple[NodeStatus, ...]:
-        return tuple(NodeStatus(m.info, m.state, m.silent_s) for m in self._by_name())
+        return tuple(map(self._status_of, self._by_name()))
 
     def idle(self, role: str) -> list[Member]:
         """In the order of their names."""
@@ -116,6 +116,11 @@ class Registry:
             return error
 
         return list(filter(None, await asyncio.gather(*map(call, members))))
+
+    def _status_of(self, member: Member) -> NodeStatus:
+        if member.has_refused or member.silent_s > self.grace_s:
+            return NodeStatus(replace(member.info, links=()), "lost", member.silent_s)
+        return NodeStatus(member.info, member.state, member.silent_s)
 
     async def _admit(self, info: NodeInfo, address: Address, known: Member | None) -> Member:
         elsewhere = known and known.address != address and known.state != "silent"

@@ -48,7 +48,7 @@ class Roster:
         self.spares: list[Member] = []
         self._steps_then = job.totals.steps
         self._proven = set(last_plan.nodes if last_plan and job.has_trained else ())
-        self.has_been_whole = job.has_trained  # so a lack of room is no longer the user's mistake
+        self.has_had_room = job.has_trained  # or has lost a node; then it waits for room
         # Since the job last gained a step: by node, and those that no lost node explains.
         self._deaths: Counter[str] = Counter()
         self._mysteries = 0
@@ -68,7 +68,7 @@ class Roster:
         for member in [member for member in self.members if member.name not in plan.nodes]:
             self.members.remove(member)
             self._rest(member.name, f"node {member.name} has too little memory")
-        self.has_been_whole = True
+        self.has_had_room = True
 
     def on_loaded(self) -> None:
         self._proven.update(member.name for member in self.members)
@@ -103,7 +103,7 @@ class Roster:
             self._steps_then, self._deaths, self._mysteries = job.totals.steps, Counter(), 0
         for name, each in lost.items():
             self._deaths[name] += 1
-            self.has_been_whole = True
+            self.has_had_room = True
             if 1 < self._deaths[name] < _MOST_DEATHS and self._has_others(name):
                 self._rest(name, str(each))
             else:

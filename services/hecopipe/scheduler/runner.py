@@ -42,11 +42,7 @@ class Runner:
         await call(lambda: _make_empty(job.folder))
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
         workload = await call(lambda: read_workload(job, folder, self._store))
-        if workload.steps < job.totals.steps:
-            raise InputError(
-                f"cannot resume: {job.totals.steps:,} steps are done, more than the "
-                f"{workload.steps:,} asked for"
-            )
+        check_length(workload.steps, job.totals.steps)
 
         job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)
         await call(workload.check_architecture)
@@ -66,6 +62,13 @@ class Runner:
         job.enter(JobState.PREPARING, "loading the weights and partitioning the data")
         course = await compute.call(lambda: prepare_course(job, workload, model))
         return await CodedRun(job, course, registry, endpoint, compute).run()
+
+
+def check_length(steps: int | None, done: int) -> None:
+    if steps and steps < done:
+        raise InputError(
+            f"cannot resume: {done:,} steps are done, more than the {steps:,} asked for"
+        )
 
 
 def _make_empty(folder: Path) -> None:

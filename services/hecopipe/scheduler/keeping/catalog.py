@@ -24,6 +24,10 @@ class Catalog:
     def furthest_first(self) -> list[Manifest]:
         return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)
 
+    @property
+    def furthest_step(self) -> int:
+        return max((each.step for each in self._manifests), default=0)
+
     def replica_step(self, at_most: int) -> int:
         steps = (each.step for each in self._manifests if each.name in self.copied)
         return max((step for step in steps if step <= at_most), default=0)
