@@ -152,7 +152,7 @@ def _largest_difference(a: Path, b: Path) -> float:
 
 
 def main(
-    data: Path, faults: int = 100, seed: int = 0, steps: int = 250, keep: Path | None = None
+    data: Path, faults: int = 100, seed: int = 0, steps: int = 150, keep: Path | None = None
 ) -> None:
     """`keep` is a new folder for the logs and runs."""
     chance, totals, worst = random.Random(seed), Counter[str](), 0.0
@@ -193,7 +193,7 @@ def main(
             figures = summary["recoveries"], summary["steps_redone"], f"{difference:.1g}"
             print_row(kind, counts.total(), *figures)
             totals, worst = totals + counts, max(worst, difference)
-            if totals.total() >= faults:
+            if totals.total() >= faults and number + 1 >= len(JOBS):
                 break
     print(f"\n{totals.total()} faults: {', '.join(f'{n} {k}' for k, n in totals.most_common())}")
     if worst > _SAME_WITHIN:
