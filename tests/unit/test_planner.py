@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hecopipe.errors import HecopipeError
 from hecopipe.plan import Capacity, PathSpeed, Weights
-from hecopipe.scheduler.planner.cuts import balanced_split, make_plan, wants_ring
+from hecopipe.scheduler.planner.cuts import balanced_split, inherited_split, make_plan, wants_ring
 from hecopipe.scheduler.planner.problem import Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Drift, judge_move
 from hecopipe.scheduler.planner.search import best_plan
@@ -175,3 +175,20 @@ def test_weights_move_only_when_the_gain_repays_it():
     assert not judge_move(slowed, old, new, 50, 5, trained_share=1).moves
     assert judge_move(replace(slowed, full=False), old, new, 50, 5, trained_share=0.02).moves
     assert not judge_move(slowed, new, new, 10**9, 0, trained_share=0).moves
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("abcd", {"b": 4, "a": 2, "c": 4, "d": 2}),
+        ("acd", {"a": 6, "c": 4, "d": 2}),
+        ("abd", {"b": 4, "a": 4, "d": 4}),
+        ("bd", {"b": 6, "d": 6}),
+        ("ab", {"b": 4, "a": 8}),
+        ("abdx", {"b": 4, "a": 2, "x": 4, "d": 2}),
+        ("abcdx", None),
+    ],
+)
+def test_survivors_keep_their_blocks_and_their_order(nodes, expected):
+    split = inherited_split(make_plan({"b": 4, "a": 2, "c": 4, "d": 2}, ring=True), nodes)
+    assert (split and list(split.items())) == (expected and list(expected.items()))

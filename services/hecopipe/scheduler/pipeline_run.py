@@ -121,7 +121,8 @@ class PipelineRun:
         plan, self._better_plan = self._better_plan, None
         if plan is None or set(plan.nodes) != {member.name for member in members}:
             is_free = self._roster.has_had_room or not job.request.spec.wanted_stages
-            plan = await self._planning.plan(may_leave_out=is_free)
+            steps_left = self._workload.steps - job.status.step
+            plan = await self._planning.plan(job.status.plan, steps_left, may_leave_out=is_free)
         self._roster.keep_to(plan)
         holders = [m for m in self._watched if any(map(job.catalog.keeps, m.info.checkpoints))]
         origin = await find_origin(job, [nodes[m.name] for m in dict.fromkeys(members + holders)])

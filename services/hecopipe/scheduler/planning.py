@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from hecopipe.link.probe import USELESS
 from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Capacity, PathSpeed, Plan
-from hecopipe.scheduler.planner.cuts import make_plan, wants_ring
+from hecopipe.scheduler.planner.cuts import inherited_split, make_plan, wants_ring
 from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Verdict, judge_move
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
@@ -60,31 +60,29 @@ class Planning:
     def can_revise(self) -> bool:
         return len(self._stages) > 1 and not (self._split and self._microbatches)
 
-    async def plan(self, *, may_leave_out: bool) -> Plan:
-        """Every node gets some layers, so a very small one may be in the way."""
+    async def plan(self, last: Plan | None, steps_left: int, *, may_leave_out: bool) -> Plan:
+        """It stays near the `last` one, unless moving more of the checkpoint pays."""
         if self._split and self._microbatches:
             return make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
         problem = await self._measure()
         try:
-            return await self._best(problem)
+            best = await self._best(problem)
         except NoRoomError:
-            by_room = sorted(problem.nodes, key=lambda name: problem.nodes[name].memory_bytes)
-            for count in range(1, len(by_room)) if may_leave_out else ():
-                rest = {k: node for k, node in problem.nodes.items() if k in by_room[count:]}
-                with suppress(NoRoomError):
-                    plan = await self._best(replace(problem, nodes=rest))
-                    self._stages = {name: self._stages[name] for name in rest}
-                    return plan
+            if may_leave_out and (plan := await self._without_the_smallest(problem)):
+                return plan
             raise
+        if self._split or not (split := last and inherited_split(last, list(self._stages))):
+            return best
+        near = await asyncio.to_thread(best_plan, problem, split, self._microbatches)
+        moves = problem.memory_short(near) or self._judge(problem, near, best, steps_left, 0).moves
+        return best if moves else near
 
     async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, Verdict]:
         self._capacities.clear()
         self._paths.clear()
-        problem, spec = await self._measure(), self._spec
+        problem = await self._measure()
         best = await self._best(problem)
-        # LoRA's two thin matrices, on layers that are about square.
-        trained_share = 1.0 if spec.full else 2 * spec.rank / problem.weights.width
-        return best, judge_move(problem, plan, best, steps_left, load_s, trained_share)
+        return best, self._judge(problem, plan, best, steps_left, load_s)
 
     def doubt(self, node: str) -> None:
         """Its links, if it is used again."""
@@ -101,6 +99,22 @@ class Planning:
             if size > _WORTH_MEASURING_BYTES and (path := await self._path(node, None)) != USELESS:
                 rates[node] = path.rate_mbit
         return rates
+
+    async def _without_the_smallest(self, problem: Problem) -> Plan | None:
+        """Every node gets some layers, so a very small one may be in the way."""
+        by_room = sorted(problem.nodes, key=lambda name: problem.nodes[name].memory_bytes)
+        for count in range(1, len(by_room)):
+            rest = {name: node for name, node in problem.nodes.items() if name in by_room[count:]}
+            with suppress(NoRoomError):
+                plan = await self._best(replace(problem, nodes=rest))
+                self._stages = {name: self._stages[name] for name in rest}
+                return plan
+        return None
+
+    def _judge(self, problem: Problem, now: Plan, then: Plan, steps: int, load_s: float) -> Verdict:
+        # LoRA's two thin matrices, on layers that are about square.
+        trained_share = 1.0 if self._spec.full else 2 * self._spec.rank / problem.weights.width
+        return judge_move(problem, now, then, steps, load_s, trained_share)
 
     async def _best(self, problem: Problem) -> Plan:
         return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)

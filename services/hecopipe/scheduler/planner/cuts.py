@@ -61,3 +61,24 @@ def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
         by_load = sorted(order, key=load_with_one_more_s)
         split[next(filter(fits_one_more, by_load), by_load[0])] += 1
     return split
+
+
+def inherited_split(last: Plan, nodes: Sequence[str]) -> dict[str, int] | None:
+    """The one that moves least when nodes are lost: a newcomer takes a lost one's place, or else
+    its neighbours share its blocks. None if there are more newcomers than places."""
+    newcomers = [name for name in nodes if name not in last.nodes]
+    split: dict[str, int] = {}
+    orphans = 0
+    for old in last.nodes:
+        blocks = sum(each.end - each.start for each in last.segments_of(old))
+        if old not in nodes and not newcomers:
+            orphans += blocks
+            continue
+        if before := next(reversed(split), None):
+            share = min(max((orphans + blocks - split[before]) // 2, 0), orphans)
+            split[before], orphans = split[before] + share, orphans - share
+        split[old if old in nodes else newcomers.pop(0)], orphans = blocks + orphans, 0
+    if newcomers or not split:
+        return None
+    split[next(reversed(split))] += orphans
+    return split
