@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from hecopipe.cli import bench, certs, jobs, services, status, train
+from hecopipe.cli import bench, certs, health, jobs, services, status, train
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 
@@ -24,6 +24,7 @@ app.command()(train.train)
 app.command()(services.scheduler)
 app.command()(services.node)
 app.command()(status.status)
+app.command()(health.health)
 app.command()(jobs.jobs)
 app.command()(jobs.attach)
 app.command()(jobs.stop)

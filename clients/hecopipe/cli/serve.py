@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import shutil
 import signal
@@ -17,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+from hecopipe.cli.logs import LogFormat, start_logging
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 from hecopipe.model.library import configure_libraries, keep_downloads_in
@@ -33,12 +33,17 @@ class Service(Protocol):
         """Save what would be lost, while still serving."""
 
 
-def serve(make_service: Callable[[], Service], state: Path, *, exit_with_parent: bool) -> NoReturn:
+def serve(
+    make_service: Callable[[], Service],
+    state: Path,
+    log_format: LogFormat,
+    *,
+    exit_with_parent: bool,
+) -> NoReturn:
     configure_libraries()
     keep_downloads_in(state / "hub")
     tempfile.tempdir = str(own_scratch(state))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("hecopipe").setLevel(logging.INFO)
+    start_logging(log_format)
     # The compute thread runs Python too. By default it would hold the loop up for 5 ms at a time.
     sys.setswitchinterval(0.0005)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from hecopipe.cli.logs import LogFormat
 from hecopipe.cli.options import (
     CertsFolder,
     Device,
@@ -39,6 +40,15 @@ ModelDirs = Annotated[
         file_okay=False,
     ),
 ]
+HealthListen = Annotated[
+    str | None,
+    service_option(
+        "health-listen",
+        "A further port for health checks alone, in plaintext.",
+        metavar="HOST:PORT",
+    ),
+]
+Logs = Annotated[LogFormat, service_option("log-format", "Of what goes to standard error.")]
 ExitWithParent = Annotated[bool, typer.Option("--exit-with-parent", hidden=True)]
 # NAME=HOST:PORT, to reach a peer through the emulator of a local run.
 Routes = Annotated[list[str] | None, typer.Option("--route", hidden=True)]
@@ -57,9 +67,15 @@ def scheduler(
             max=86_400,
         ),
     ] = DEFAULT_GRACE_S,
+    metrics_listen: Annotated[
+        str | None,
+        service_option("metrics-listen", "Serve Prometheus metrics, by HTTP.", metavar="HOST:PORT"),
+    ] = None,
     model_dir: ModelDirs = None,
     certs: CertsFolder = None,
     insecure: Insecure = False,
+    health_listen: HealthListen = None,
+    log_format: Logs = LogFormat.text,
     route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
@@ -74,9 +90,13 @@ def scheduler(
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
+        health_listen=trust.parse(health_listen) if health_listen else None,
+        metrics_listen=trust.parse(metrics_listen) if metrics_listen else None,
         grace_s=grace_seconds,
     )
-    serve(lambda: Scheduler(settings), settings.state, exit_with_parent=exit_with_parent)
+    serve(
+        lambda: Scheduler(settings), settings.state, log_format, exit_with_parent=exit_with_parent
+    )
 
 
 def node(
@@ -109,6 +129,8 @@ def node(
     model_dir: ModelDirs = None,
     certs: CertsFolder = None,
     insecure: Insecure = False,
+    health_listen: HealthListen = None,
+    log_format: Logs = LogFormat.text,
     route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
@@ -129,8 +151,9 @@ def node(
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
+        health_listen=trust.parse(health_listen) if health_listen else None,
     )
-    serve(lambda: Node(settings), settings.state, exit_with_parent=exit_with_parent)
+    serve(lambda: Node(settings), settings.state, log_format, exit_with_parent=exit_with_parent)
 
 
 def _routes(given: list[str] | None, trust: Trust) -> dict[str, Address]:

@@ -3,28 +3,57 @@
 from __future__ import annotations
 
 import json
-from contextlib import closing
-from typing import Annotated, Any
+import sys
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from hecopipe.cli.jobs import job_as_json, jobs_table
 from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, connect
 from hecopipe.cli.terminal import table
+from hecopipe.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER
 from hecopipe.status import ClusterStatus, JobStatus, duration
+
+if TYPE_CHECKING:
+    from hecopipe.client.scheduler import SchedulerClient
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_AWAY = "the scheduler does not answer"
 
 
 def status(
     scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Again each second, until Ctrl-C; JSON in lines.")
+    ] = False,
     certs: CertsFolder = None,
     insecure: Insecure = False,
 ) -> None:
     """Show a cluster's nodes, links and jobs."""
     with closing(connect(scheduler, certs, insecure)) as client:
         cluster = client.status()
-    print(json.dumps(_as_json(cluster), indent=2) if as_json else _as_tables(cluster))
+        if not watch:
+            print(json.dumps(_as_json(cluster), indent=2) if as_json else _as_tables(cluster))
+            return
+        with suppress(KeyboardInterrupt):
+            _watch(client, as_json)
+
+
+def _watch(client: SchedulerClient, as_json: bool) -> NoReturn:
+    while True:
+        try:
+            cluster = client.status()
+            text = json.dumps(_as_json(cluster)) if as_json else _as_tables(cluster)
+        except InputError:
+            text = json.dumps({"error": _AWAY}) if as_json else _AWAY
+        if not as_json:
+            text = (_CLEAR_SCREEN if sys.stdout.isatty() else "\n") + text
+        print(text, flush=True)
+        time.sleep(1)
 
 
 def _layers(cluster: ClusterStatus, node: str) -> str:

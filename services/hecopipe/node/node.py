@@ -60,12 +60,13 @@ class NodeSettings:
     model_dirs: tuple[Path, ...] = ()
     trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
     routes: Mapping[str, Address] | None = None
+    health_listen: Address | None = None
 
 
 class Node:
     def __init__(self, settings: NodeSettings) -> None:
         self.settings = settings
-        self._server = Server(settings.listen)
+        self._server = Server(settings.listen, settings.health_listen)
         self.name = check_node_name(
             settings.name or f"{socket.gethostname()}-{self._server.address.port}"
         )
@@ -163,7 +164,7 @@ class Node:
             if self._is_registered is not False:
                 log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
             self._is_registered = False
-            await self._server.set_health(ready=False)
+            await self._server.set_health(ready=False, live=not self._is_stuck)
             await asyncio.sleep(_HEARTBEAT_S / 4)
 
     async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:

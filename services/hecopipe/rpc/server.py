@@ -31,9 +31,10 @@ _OPTIONS = (
 
 
 class Server:
-    """Add servicers to `grpc`, then start. `udp` is a socket bound to the same port number."""
+    """Add servicers to `grpc`, then start. `udp` is a socket bound to the same port number.
+    At `health_listen` it answers health checks alone, in plaintext, as Kubernetes asks them."""
 
-    def __init__(self, listen: Address) -> None:
+    def __init__(self, listen: Address, health_listen: Address | None = None) -> None:
         self.grpc = grpc.aio.server(options=_OPTIONS)
         try:
             self.udp, self.address = self._bind(listen)
@@ -45,14 +46,23 @@ class Server:
             raise InputError(f"{problem}: choose another --listen") from None
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
+        self._servers = [self.grpc]
+        if health_listen:
+            self._servers.append(grpc.aio.server(options=_OPTIONS))
+            try:
+                self._servers[-1].add_insecure_port(str(health_listen))
+            except RuntimeError:
+                problem = f"cannot listen on {health_listen}"
+                raise InputError(f"{problem}: choose another --health-listen") from None
 
     async def start(self, services: Iterable[str]) -> None:
         self._services = list(services)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
         await self.set_health(ready=False)
-        await self.grpc.start()
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            await server.start()
 
     async def set_health(self, *, ready: bool, live: bool = True) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -62,7 +72,8 @@ class Server:
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
-        await self.grpc.stop(grace=0.2)
+        for server in self._servers:
+            await server.stop(grace=0.2)
 
     def _bind(self, listen: Address) -> tuple[socket.socket, Address]:
         """UDP first: its errors say what is wrong with an address, and gRPC's do not."""

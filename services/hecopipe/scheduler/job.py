@@ -34,6 +34,7 @@ class Job:
         self.folder, self.results_folder = folder, folder / "results"
         self.catalog = Catalog(stored.status.id, vault)
         self.cadence = Cadence(stored.request.spec, stored.status.exposure)
+        self.last_step: StepMetrics | None = None
         self.should_stop = asyncio.Event()
         self.store_failure = Alarm()
         self._changed = asyncio.Event()
@@ -73,11 +74,11 @@ class Job:
 
     def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
         if changes or (state, detail) != (self.status.state, self.status.detail):
-            log.info("job %s: %s", self.status.id, detail or state.name.lower())
+            self._log(detail or state.name.lower())
             self.update(state=state, detail=detail, **changes)
 
     def note(self, text: str) -> None:
-        log.info("job %s: %s", self.status.id, text)
+        self._log(text)
         notes = self._stored.notes
         self._check(self._store.add_note(self.status.id, len(notes), text))
         notes.append(text)
@@ -86,6 +87,7 @@ class Job:
     def record(self, step: StepMetrics) -> None:
         """A step that is done again keeps the line that its watchers already have."""
         totals, is_new = self.totals, step.step > self.totals.steps
+        self.last_step = step
         totals.steps_run, totals.last_step_at = totals.steps_run + 1, time.time()
         if is_new:
             totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0
@@ -141,6 +143,9 @@ class Job:
         self._stored.status = replace(self.status, exposure=exposure, **changes)
         self._check(self._store.save(self._stored, step))
         self._tell_watchers()
+
+    def _log(self, text: str) -> None:
+        log.info("job %s: %s", self.status.id, text, extra={"job": self.status.id})
 
     def _check(self, written: asyncio.Future[None]) -> None:
         written.add_done_callback(self.store_failure.ring_if_failed)

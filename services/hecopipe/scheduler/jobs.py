@@ -87,8 +87,8 @@ class Jobs:
             raise NotFoundError(f"the scheduler knows no job {job_id[:20]!r}: see `hecopipe jobs`")
         return self._jobs[job_id]
 
-    def status(self) -> tuple[JobStatus, ...]:
-        return tuple(job.status for job in self._jobs.values())
+    def all(self) -> list[Job]:
+        return list(self._jobs.values())
 
     def needless(self, checkpoints: Iterable[str]) -> list[str]:
         """Of a node's. Those of unknown jobs stay: they may be another scheduler's."""

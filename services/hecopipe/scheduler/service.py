@@ -19,6 +19,7 @@ from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, NotFoundError, answering
 from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
+from hecopipe.scheduler import metrics
 from hecopipe.scheduler.jobs import Jobs
 from hecopipe.scheduler.registry import Registry
 from hecopipe.scheduler.runner import Runner
@@ -39,17 +40,24 @@ class SchedulerSettings:
     trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
     routes: Mapping[str, Address] | None = None
     grace_s: float = DEFAULT_GRACE_S
+    health_listen: Address | None = None
+    metrics_listen: Address | None = None
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings) -> None:
-        self._server = Server(settings.listen)
+        self._server = Server(settings.listen, settings.health_listen)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(settings.trust, settings.grace_s)
         links = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
         runner = Runner(self._store, Vault(settings.state), self._registry, links)
         self._jobs = Jobs(settings.state, runner)
         self._streams = Quota(MOST_STREAMS, "uploads, downloads and watchers")
+        if settings.metrics_listen:
+            metrics.serve_metrics(
+                settings.metrics_listen,
+                lambda: metrics.samples(self._registry.status(), self._jobs.all()),
+            )
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
 
     async def run(self, on_listening: Callable[[Address], None]) -> None:
@@ -137,7 +145,9 @@ class Scheduler:
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
-        status = ClusterStatus(self._registry.status(), self._jobs.status())
+        status = ClusterStatus(
+            self._registry.status(), tuple(job.status for job in self._jobs.all())
+        )
         return pb.GetStatusResponse(**to_fields(status))
 
     async def Heartbeat(
