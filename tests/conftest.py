@@ -1,4 +1,6 @@
+import fcntl
 import os
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and many processes
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -12,6 +14,19 @@ from hecopipe.model.library import configure_libraries
 configure_libraries()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A test marked `alone` waits until no other runs, outside its time limit."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    shared = Path(item.config.option.basetemp).parent
+    with (shared / "queue").open("w") as queue, (shared / "processor").open("w") as processor:
+        fcntl.flock(queue, fcntl.LOCK_EX)  # or the others would never leave a gap
+        fcntl.flock(processor, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        return (yield)
 
 
 @pytest.fixture(scope="session")

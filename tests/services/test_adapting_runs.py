@@ -68,6 +68,7 @@ def test_bits_fall_to_the_floor_on_a_slow_link_and_the_report_says_so(
     assert not {"b", "script"} & set(page.tags)
 
 
+@pytest.mark.alone
 def test_bits_rise_where_the_link_has_room(pair, deep_model, text_file, tmp_path):
     options = (
         "--steps=40",
@@ -86,6 +87,7 @@ def test_bits_rise_where_the_link_has_room(pair, deep_model, text_file, tmp_path
     assert summary["evaluations"][-1]["loss"] == summary["eval_loss"]
 
 
+@pytest.mark.alone
 def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_file, tmp_path):
     with slowed(pair.services["a"].pid, 3):
         result = pair.train(deep_model, text_file, tmp_path, *WORK, "--steps=1")
@@ -93,6 +95,7 @@ def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_fi
     assert blocks(tmp_path)["a"] < blocks(tmp_path)["b"]
 
 
+@pytest.mark.alone
 def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
     pair, deep_model, text_file, tmp_path
 ):
