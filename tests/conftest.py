@@ -1,5 +1,6 @@
 import fcntl
 import os
+import signal
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and many processes
@@ -11,6 +12,8 @@ from hypothesis import settings
 
 from hecopipe.model.library import configure_libraries
 
+# In a background job it is ignored, and would be by the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 configure_libraries()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

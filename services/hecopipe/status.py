@@ -11,6 +11,8 @@ from hecopipe.files import FileRef
 from hecopipe.plan import Plan
 
 DEFAULT_GRACE_S = 45.0
+# Not a valid node name, so it can stand beside them.
+SCHEDULER = "(scheduler)"
 
 
 def duration(seconds: float) -> str:
@@ -154,6 +156,46 @@ class JobUpdate:
 
 
 @dataclass(frozen=True)
+class NodePace:
+    node: str
+    busy_share: float
+    straggled_steps: int
+
+
+@dataclass(frozen=True)
+class FlowPace:
+    sender: str
+    peer: str
+    tensors: str
+    bits: float
+
+
+@dataclass(frozen=True)
+class Pace:
+    job_id: str
+    tokens_per_s: float = 0.0
+    cause: str = ""
+    nodes: tuple[NodePace, ...] = ()
+    flows: tuple[FlowPace, ...] = ()
+
+
+@dataclass(frozen=True)
 class ClusterStatus:
     nodes: tuple[NodeStatus, ...]
     jobs: tuple[JobStatus, ...]
+    scheduler_links: tuple[LinkStats, ...] = ()
+    pace: Pace | None = None
+
+    @property
+    def links(self) -> list[tuple[str, LinkStats]]:
+        """Each with its sender."""
+        of_nodes = [(node.info.name, link) for node in self.nodes for link in node.info.links]
+        return of_nodes + [(SCHEDULER, link) for link in self.scheduler_links]
+
+    def layers_of(self, node: str) -> str:
+        for job in (job for job in self.jobs if not job.state.is_final):
+            if job.plan:
+                return job.plan.layers_of(node)
+            for holding in (each for each in job.holdings if each.node == node):
+                return f"all, with {holding}"
+        return ""

@@ -66,6 +66,7 @@ def test_a_scheme_that_depends_on_the_order_of_arrival(
     trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path, scheme
 ):
     options = "--steps=80", "--workers=4", "--full", "--lr=1e-3", f"--scheme={scheme}"
+    options += ("--codec=fp32",)  # or a slowed scheduler would also change the bits
     with trapped.running(tiny_gpt2, text_file, tmp_path, *options, *OFTEN) as run:
         suffer(trapped, tmp_path, [("b", "gradient"), ("scheduler", "stepped")])
         finish(run)

@@ -2,11 +2,9 @@
 
 import json
 import re
-import shutil
 import signal
 import subprocess
 import urllib.request
-from pathlib import Path
 
 import grpc
 import pytest
@@ -24,12 +22,7 @@ from support.cluster import (
     start_hecopipe,
     wait_until,
 )
-
-ROOT = Path(__file__).parents[2]
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
+from support.daemons import ROOT, needs
 
 
 @pytest.fixture(scope="module")

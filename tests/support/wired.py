@@ -9,9 +9,10 @@ from hecopipe.model.anatomy import study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.export import export_adapter, export_model
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.pipeline.messages import SCHEDULER, Round
+from hecopipe.pipeline.messages import Round
 from hecopipe.rpc.envelope import seal, unseal
 from hecopipe.scheduler.planner.cuts import make_plan
+from hecopipe.status import SCHEDULER
 from hecopipe.training.snapshot import read_parts
 from hecopipe.training.stage import Stage
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from hecopipe.cli import bench, certs, health, jobs, services, status, train
+from hecopipe.cli import bench, certs, dashboard, health, jobs, services, status, train
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 
@@ -24,6 +25,7 @@ app.command()(train.train)
 app.command()(services.scheduler)
 app.command()(services.node)
 app.command()(status.status)
+app.command()(dashboard.dashboard)
 app.command()(health.health)
 app.command()(jobs.jobs)
 app.command()(jobs.attach)
@@ -52,6 +54,9 @@ def _options(
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats what our errors say
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children exec at once
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own knows no NAME.local
+    if os.getpid() == 1:  # a container's first process gets only the signals that it handles
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         app(prog_name="hecopipe")
     except (HecopipeError, OSError) as error:

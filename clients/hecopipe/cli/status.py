@@ -12,10 +12,10 @@ import typer
 
 from hecopipe.cli.jobs import job_as_json, jobs_table
 from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, connect
-from hecopipe.cli.terminal import table
+from hecopipe.cli.terminal import printable, table
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER
-from hecopipe.status import ClusterStatus, JobStatus, duration
+from hecopipe.status import ClusterStatus, JobStatus, Pace, duration
 
 if TYPE_CHECKING:
     from hecopipe.client.scheduler import SchedulerClient
@@ -56,15 +56,6 @@ def _watch(client: SchedulerClient, as_json: bool) -> NoReturn:
         time.sleep(1)
 
 
-def _layers(cluster: ClusterStatus, node: str) -> str:
-    for job in (job for job in cluster.jobs if not job.state.is_final):
-        if job.plan:
-            return job.plan.layers_of(node)
-        for holding in (each for each in job.holdings if each.node == node):
-            return f"all, with {holding}"
-    return ""
-
-
 def _as_json(cluster: ClusterStatus) -> dict[str, Any]:
     from hecopipe.rpc.convert import to_fields
 
@@ -73,35 +64,38 @@ def _as_json(cluster: ClusterStatus) -> dict[str, Any]:
         | {
             "state": node.state,
             "silent_s": node.silent_s,
-            "layers": _layers(cluster, node.info.name),
+            "layers": cluster.layers_of(node.info.name),
         }
         for node in cluster.nodes
     ]
-    return {"nodes": nodes, "jobs": list(map(job_as_json, cluster.jobs))}
+    return {**to_fields(cluster), "nodes": nodes, "jobs": list(map(job_as_json, cluster.jobs))}
 
 
 def _as_tables(cluster: ClusterStatus) -> str:
     infos = [node.info for node in cluster.nodes]
     nodes = [
-        (info.name, info.address, info.device, node.state, _layers(cluster, info.name))
+        (info.name, info.address, info.device, node.state, cluster.layers_of(info.name))
         for node, info in zip(cluster.nodes, infos, strict=True)
     ]
+    pace = cluster.pace or Pace("")
+    bits = {(flow.sender, flow.peer): f"{flow.bits:.1f}" for flow in pace.flows}
     links = [
         (
-            f"{info.name} > {link.peer}",
+            f"{sender} > {link.peer}",
             link.carrier,
             f"{link.rate_mbit:.1f}",
             f"{link.rtt_s * 1e3:.0f} ms",
             f"{link.loss:.1%}",
             f"{link.queue_bytes / 1e3:,.0f} kB",
+            bits.get((sender, link.peer), ""),
         )
-        for info in infos
-        for link in info.links
+        for sender, link in cluster.links
     ]
     tables = [
         table(("NODE", "ADDRESS", "DEVICE", "STATE", "LAYERS"), nodes) or "No nodes.",
-        table(("LINK", "CARRIER", "MBIT/S", "ROUND TRIP", "LOSS", "QUEUE"), links),
+        table(("LINK", "CARRIER", "MBIT/S", "ROUND TRIP", "LOSS", "QUEUE", "BITS"), links),
         jobs_table(cluster.jobs),
+        printable(f"What holds job {pace.job_id} back: {pace.cause}") if pace.nodes else "",
         *(_exposure(job) for job in cluster.jobs if job.step and not job.state.is_final),
     ]
     return "\n\n".join(filter(None, tables))

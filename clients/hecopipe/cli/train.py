@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
 import tempfile
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +15,7 @@ import typer
 
 from hecopipe.cli.options import CertsFolder, merge_config, service_option
 from hecopipe.cli.outcome import interruptible, print_summary
+from hecopipe.rpc.address import Address
 
 
 def _option(explanation: str, metavar: str, default: str | None = None) -> Any:
@@ -128,6 +133,12 @@ def train(
     threads: Annotated[
         int | None, _option("Threads per node in a local run.", "N", "an equal share")
     ] = None,
+    containers: Annotated[
+        str | None, _option("Put each service of a local run in a Docker container.", "IMAGE")
+    ] = None,
+    dashboard: Annotated[
+        bool | None, _flag("dashboard", "Serve a live page about the run, and print its address.")
+    ] = None,
     overwrite: Annotated[bool | None, _flag("overwrite", "Replace a run in --out.")] = None,
     resume: Annotated[
         bool | None, _flag("resume", "Go on with the run in --out, and with its options.")
@@ -155,8 +166,21 @@ def train(
         inputs = Inputs.find(given.model, given.data, given.eval_data, scratch)
         display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))
         run = training.Run(inputs, spec, where, given.out, worth_keeping(options), given.start)
+        if given.dashboard:
+            run = replace(run, beside=partial(_dashboard, display.say))
         outcome = (training.detach if given.detach else training.train)(run, display)
     if isinstance(outcome, str):
         print(outcome)
     else:
         print_summary(outcome, given.out)
+
+
+@contextmanager
+def _dashboard(say: Callable[[str], None], scheduler: Address) -> Iterator[None]:
+    from hecopipe.dashboard.server import Dashboard
+
+    # Under a secret path, since loopback is open to the machine's other users.
+    page = Dashboard(scheduler, Address("127.0.0.1", 0), secret=secrets.token_urlsafe(12))
+    with closing(page):
+        say(f"dashboard at {page.url}")
+        yield

@@ -18,8 +18,8 @@ from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.spec import Count, TrainSpec, explain, parse_spec
 
-_LOCAL_ONLY = ("device", "threads", "scenario")
-_THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach")
+_LOCAL_ONLY = ("device", "threads", "scenario", "containers")
+_THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")
 
 
@@ -34,6 +34,8 @@ class RunOptions(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Count | None = None
     scenario: str | None = None
+    containers: str | None = None
+    dashboard: bool = False
     overwrite: bool = False
     resume: bool = False
     detach: bool = False
@@ -48,11 +50,15 @@ class RunOptions(BaseModel):
         return "resume" if self.resume else "overwrite" if self.overwrite else "new"
 
     def where(self) -> Address | Local:
+        if self.dashboard and self.detach:
+            raise InputError("--dashboard ends with this command: run `hecopipe dashboard`")
         if not self.scheduler:
             if self.detach:
                 raise InputError("a local run ends with this command: --detach needs --scheduler")
+            if self.scenario and self.containers:
+                raise InputError("--scenario emulates links on loopback, which --containers lack")
             scenario = None if self.scenario is None else load_scenario(self.scenario)
-            return Local(self.device, self.threads, scenario)
+            return Local(self.device, self.threads, scenario, self.containers)
         for name in self.model_fields_set.intersection(_LOCAL_ONLY):
             raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
         return Trust.of(self.certs, insecure=self.insecure).parse(self.scheduler)

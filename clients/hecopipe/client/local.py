@@ -9,20 +9,22 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hecopipe import machine
 from hecopipe.checkpoint import vault
 from hecopipe.client.relay import Relay
 from hecopipe.client.run_folder import RunFolder
-from hecopipe.client.service import Service
+from hecopipe.client.service import Launch, Running, start_process
 from hecopipe.emulator.scenario import Scenario
 from hecopipe.errors import HecopipeError, InputError
-from hecopipe.model.library import users_hub_cache
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.certs import read_certs, write_certs
 from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState, JobStatus
+from hecopipe.status import SCHEDULER, JobState, JobStatus
+
+if TYPE_CHECKING:
+    from hecopipe.client.containers import Containers
 
 # The relay opens two sockets for each pair of hosts, and a process may usually open 1,024.
 _MOST_EMULATED_NODES = 16
@@ -36,6 +38,7 @@ class Local:
     device: str = "auto"
     threads: int | None = None
     scenario: Scenario | None = None
+    image: str | None = None  # for a container each, in place of processes
 
 
 class LocalCluster:
@@ -50,9 +53,10 @@ class LocalCluster:
         self._local, self._seed, self._folder, self._say = local, spec.seed, folder, say
         self._role, count = ("worker", spec.workers) if spec.workers else ("stage", spec.stages)
         self._nodes = [f"{self._role}-{index}" for index in range(count or 1)]
-        self._lend = [f"--model-dir={model_dir}"] if model_dir else []
-        self._certs = folder.work / "certs"
-        self._services: dict[str, Service] = {}
+        self._model_dirs = [model_dir] if model_dir else []
+        self._certs = (folder.work / "certs").resolve()
+        self._services: dict[str, Running] = {}
+        self._containers: Containers | None = None
         self._addresses: dict[str, Address] = {}
         self._starting = threading.Lock()
         self._deaths, self._furthest_step = Counter[str](), 0
@@ -71,6 +75,8 @@ class LocalCluster:
         write_certs(self._certs)  # loopback is open to the machine's other users
         self._folder.state.mkdir(mode=0o700, exist_ok=True)
         _pool_checkpoints(self._folder.state)
+        if self._local.image:
+            self._containers = self._open_docker(self._local.image)
         self._start_all([SCHEDULER])
         return replace(self._addresses[SCHEDULER], certs=read_certs(self._certs))
 
@@ -98,6 +104,16 @@ class LocalCluster:
             service.stop()
         if self._relay:
             self._relay.close()
+        if self._containers:
+            self._containers.close()
+
+    def _open_docker(self, image: str) -> Containers:
+        try:
+            from hecopipe.client.containers import Containers
+        except ImportError:
+            raise InputError("--containers needs an extra: pip install '.[docker]'") from None
+        lent = [self._certs, *self._model_dirs]
+        return Containers(image, self._local.device, self._folder.path, lent)
 
     def _start_all(self, hosts: list[str]) -> None:
         for host, service in [(host, self._start(host)) for host in hosts]:
@@ -106,38 +122,40 @@ class LocalCluster:
                 self._relay.hosts[host] = self._addresses[host]
             threading.Thread(target=self._keep_alive, args=[host], daemon=True).start()
 
-    def _start(self, host: str) -> Service:
-        name, arguments = "scheduler", ["scheduler"]
+    def _start(self, host: str) -> Running:
+        name, arguments, scheduler = "scheduler", ["scheduler"], None
         if host != SCHEDULER:
             threads = self._local.threads or max(1, machine.cores() // len(self._nodes))
-            name, arguments = host, ["node", f"--scheduler={self._addresses[SCHEDULER]}"]
-            arguments += [
-                f"--name={name}",
-                f"--device={self._local.device}",
-                f"--threads={threads}",
-            ]
+            name, scheduler = host, self._addresses[SCHEDULER]
+            arguments = ["node", f"--name={name}", f"--device={self._local.device}"]
+            arguments += [f"--threads={threads}"]
         routes = self._relay.routes_from(host) if self._relay else {}
-        arguments += [f"--listen={self._addresses.get(host, '127.0.0.1:0')}", *self._lend]
-        arguments += [f"--state={self._folder.state / name}", f"--certs={self._certs}"]
+        state, log = (self._folder.state / name).resolve(), self._folder.logs / f"{name}.log"
+        arguments += [f"--state={state}", f"--certs={self._certs}"]
+        arguments += [f"--model-dir={folder}" for folder in self._model_dirs]
         arguments += [f"--route={peer}={address}" for peer, address in routes.items()]
-        log = self._folder.logs / f"{name}.log"
-        self._services[host] = Service(name, arguments, log, environment=users_hub_cache())
+        start = self._containers.start if self._containers else start_process
+        launch = Launch(name, arguments, state, log, self._addresses.get(host), scheduler)
+        self._services[host] = start(launch)
         return self._services[host]
 
     def _keep_alive(self, host: str) -> None:
         while True:
-            (service := self._services[host]).process.wait()
+            (service := self._services[host]).wait()
             with self._starting:
                 if self._stopping:
                     return None
                 service.stop()
                 error = service.exit_error()
                 self._deaths[host] += 1
-                if isinstance(error, InputError) or self._deaths[host] >= _MOST_DEATHS:
-                    self.failure = self.failure or error
+                try:
+                    if isinstance(error, InputError) or self._deaths[host] >= _MOST_DEATHS:
+                        raise error
+                    self._say(f"{service.name} has ended, and is started again")
+                    self._start(host)
+                except HecopipeError as failure:
+                    self.failure = self.failure or failure
                     return self.on_exit()
-                self._say(f"{service.name} has ended, and is started again")
-                self._start(host)
 
 
 def _pool_checkpoints(state: Path) -> None:

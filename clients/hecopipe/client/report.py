@@ -8,10 +8,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from hecopipe.client.bottleneck import describe_bottleneck
+from hecopipe.bottleneck import Load, describe_bottleneck
 from hecopipe.client.plots import Timeline, loss_svg, timeline_svg
 from hecopipe.client.run_folder import unit_of
 from hecopipe.emulator.rate import Rate
+from hecopipe.spec import TrainSpec
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;
@@ -33,7 +34,7 @@ def write_report(out: Path, summary: Mapping[str, Any], rate: Rate | None) -> No
         '<meta name="viewport" content="width=device-width">',
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         f"<p>{escape(_outcome(summary))}</p>",
-        f"<h2>What set the pace</h2><p>{escape(describe_bottleneck(summary))}</p>",
+        f"<h2>What set the pace</h2><p>{escape(_bottleneck(summary))}</p>",
         "<h2>Loss</h2>",
         loss_svg({"held-out": held_out}, training),
         "<h2>Speed and links</h2>",
@@ -49,6 +50,15 @@ def write_report(out: Path, summary: Mapping[str, Any], rate: Rate | None) -> No
         header = "Link", "Carrier", "Round trip", "Loss", "Delivered", "Repair"
         parts += ["<h2>Links</h2>", _table(header, map(_link_row, summary["links"]))]
     (out / "report.html").write_text("\n".join(parts), encoding="utf-8", errors="replace")
+
+
+def _bottleneck(summary: Mapping[str, Any]) -> str:
+    busy = {
+        each["node"]: each["busy_share"] for each in summary.get("workers") or summary["stages"]
+    }
+    queue = summary["queue_messages_mean"], summary["queue_depth_mean"]
+    spec = TrainSpec.model_construct(**summary["spec"])
+    return describe_bottleneck(spec, Load(busy, len(summary["links"]), *queue))
 
 
 def _outcome(summary: Mapping[str, Any]) -> str:

@@ -107,6 +107,19 @@ class SchedulerClient:
             request.known_notes += len(response.notes)
             yield from_message(JobUpdate, response)
 
+    def news(self, job_id: str, known_steps: int, known_notes: int) -> JobUpdate:
+        """The first that `watch` would give, without waiting or trying again."""
+        request = pb.WatchJobRequest(
+            job_id=job_id, known_steps=known_steps, known_notes=known_notes
+        )
+        stream = self._stub.WatchJob(request, timeout=_ANSWER_TIMEOUT_S)
+        try:
+            return from_message(JobUpdate, next(stream))
+        except grpc.RpcError as error:
+            raise error_from_status(error) from None
+        finally:
+            stream.cancel()
+
     def download(
         self, job_id: str, file: FileRef, path: Path, on_bytes: Callable[[int], None]
     ) -> None:

@@ -8,12 +8,56 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from hecopipe.errors import HecopipeError, InputError
+from hecopipe.model.library import users_hub_cache
 from hecopipe.rpc.address import Address
 
-_STOP_TIMEOUT_S = 5.0
+STOP_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A local run's service. `arguments` lack the addresses, which depend on how it is started."""
+
+    name: str
+    arguments: Sequence[str]
+    state: Path
+    log: Path
+    address: Address | None  # where it listened before
+    scheduler: Address | None  # None for the scheduler itself
+
+
+class Running(Protocol):
+    name: str
+
+    def read_address(self) -> Address: ...
+
+    def wait(self) -> None: ...
+
+    def exit_error(self) -> HecopipeError: ...
+
+    def ask_to_stop(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+def start_process(launch: Launch) -> Running:
+    arguments = [*launch.arguments, f"--listen={launch.address or '127.0.0.1:0'}"]
+    arguments += [f"--scheduler={launch.scheduler}"] if launch.scheduler else []
+    return Service(launch.name, arguments, launch.log, environment=users_hub_cache())
+
+
+def exit_error(name: str, status: int, log: Path, *, was_killed: bool) -> HecopipeError:
+    lines = log.read_text(errors="replace").strip().splitlines()
+    if status == InputError.exit_status and lines:
+        return InputError(lines[-1].removeprefix("error: "))
+    if was_killed:
+        return HecopipeError(f"{name} was killed; is the machine out of memory?")
+    return HecopipeError(f"{name} ended with status {status}: see {log}")
 
 
 class Service:
@@ -52,14 +96,12 @@ class Service:
             raise self.exit_error()
         return Address.parse(line.split()[-1], insecure=True)
 
+    def wait(self) -> None:
+        self.process.wait()
+
     def exit_error(self) -> HecopipeError:
         status = self.process.returncode
-        lines = self._log.read_text(errors="replace").strip().splitlines()
-        if status == InputError.exit_status and lines:
-            return InputError(lines[-1].removeprefix("error: "))
-        if status == -signal.SIGKILL:
-            return HecopipeError(f"{self.name} was killed; is the machine out of memory?")
-        return HecopipeError(f"{self.name} ended with status {status}: see {self._log}")
+        return exit_error(self.name, status, self._log, was_killed=status == -signal.SIGKILL)
 
     def ask_to_stop(self) -> None:
         assert self.process.stdin is not None
@@ -68,7 +110,7 @@ class Service:
     def stop(self) -> None:
         self.ask_to_stop()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_TIMEOUT_S)
+            self.process.wait(STOP_TIMEOUT_S)
         self.process.kill()
         self.process.wait()
         assert self.process.stdout is not None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,8 @@ class Run:
     out: Path
     options: Mapping[str, Any]  # what `--resume` need not be told again
     start: Start = "new"
+    # Open for as long as the run's scheduler, whose address it gets, is in use.
+    beside: Callable[[Address], AbstractContextManager[object]] = nullcontext
 
 
 def train(run: Run, observer: Observer) -> dict[str, Any]:
@@ -106,11 +108,12 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
                 run.where, request.spec, folder, run.inputs.model_dir, observer.say
             )
             stack.callback(cluster.close)
-            client = SchedulerClient(cluster.start_scheduler(), cluster.check)
+            client = SchedulerClient(address := cluster.start_scheduler(), cluster.check)
             cluster.on_exit = client.close  # which ends the wait for the job
         else:
-            client = SchedulerClient(run.where, say=observer.say)
+            client = SchedulerClient(address := run.where, say=observer.say)
         stack.callback(client.close)
+        stack.enter_context(run.beside(address))
         on_status = cluster.follow if cluster else lambda _: None
         submission = Submission(client, folder, observer, on_status, resumes=resumes)
         try:

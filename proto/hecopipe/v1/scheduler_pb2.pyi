@@ -693,19 +693,115 @@ class GetStatusResponse(google.protobuf.message.Message):
 
     NODES_FIELD_NUMBER: builtins.int
     JOBS_FIELD_NUMBER: builtins.int
+    SCHEDULER_LINKS_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeStatus]: ...
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]: ...
+    @property
+    def scheduler_links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]:
+        """Those that the scheduler sends on. A node's link to it has the peer "(scheduler)"."""
+
+    @property
+    def pace(self) -> global___Pace:
+        """Of the job that runs, if one does."""
+
     def __init__(
         self,
         *,
         nodes: collections.abc.Iterable[global___NodeStatus] | None = ...,
         jobs: collections.abc.Iterable[global___Job] | None = ...,
+        scheduler_links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
+        pace: global___Pace | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "nodes", b"nodes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["pace", b"pace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "nodes", b"nodes", "pace", b"pace", "scheduler_links", b"scheduler_links"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class Pace(google.protobuf.message.Message):
+    """A job's steps of the last ten seconds, or its last step if that took longer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    FLOWS_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    tokens_per_s: builtins.float
+    cause: builtins.str
+    """What holds it back, in words for a person."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodePace]: ...
+    @property
+    def flows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FlowPace]: ...
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        tokens_per_s: builtins.float = ...,
+        cause: builtins.str = ...,
+        nodes: collections.abc.Iterable[global___NodePace] | None = ...,
+        flows: collections.abc.Iterable[global___FlowPace] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "flows", b"flows", "job_id", b"job_id", "nodes", b"nodes", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+
+global___Pace = Pace
+
+@typing.final
+class NodePace(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    BUSY_SHARE_FIELD_NUMBER: builtins.int
+    STRAGGLED_STEPS_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    busy_share: builtins.float
+    """Of the time, from 0 to 1, in which it computed."""
+    straggled_steps: builtins.int
+    """In the whole job, the steps that did not wait for this worker."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        busy_share: builtins.float = ...,
+        straggled_steps: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_share", b"busy_share", "node", b"node", "straggled_steps", b"straggled_steps"]) -> None: ...
+
+global___NodePace = NodePace
+
+@typing.final
+class FlowPace(google.protobuf.message.Message):
+    """One kind of tensor on one link."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
+    sender: builtins.str
+    peer: builtins.str
+    tensors: builtins.str
+    """"activations", "gradients" or "weights"."""
+    bits: builtins.float
+    """Per value, as the codec emitted them. For workers it is the mean over all."""
+    def __init__(
+        self,
+        *,
+        sender: builtins.str = ...,
+        peer: builtins.str = ...,
+        tensors: builtins.str = ...,
+        bits: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bits", b"bits", "peer", b"peer", "sender", b"sender", "tensors", b"tensors"]) -> None: ...
+
+global___FlowPace = FlowPace
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):

@@ -8,6 +8,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
+from weakref import WeakValueDictionary
 
 from hecopipe.errors import InputError, LimitError, PeerError, describe
 from hecopipe.harq.receiver import Receiver
@@ -20,6 +21,7 @@ from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
 from hecopipe.rpc.udp_port import Where
 from hecopipe.spec import CarrierName
+from hecopipe.status import LinkStats
 from hecopipe.v1 import link_pb2, link_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class Endpoint:
         self.on_message: OnMessage | None = None
         self.wire_bytes = 0
         self._loop = asyncio.get_running_loop()
+        self._newest_links = WeakValueDictionary[str, Link]()
         self._sessions: dict[int, _Session] = {}
         self._by_token: dict[int, _Session] = {}
         self._held_at_most = 0  # counted exactly only when it is over the limit
@@ -71,7 +74,12 @@ class Endpoint:
         return self._routes.get(peer, address)
 
     def open(self, peer: str, address: Address, carrier: CarrierName) -> Link:
-        return Link(self.name, peer, self.route(peer, address), carrier, self._count)
+        link = Link(self.name, peer, self.route(peer, address), carrier, self._count)
+        self._newest_links[peer] = link
+        return link
+
+    def stats(self) -> tuple[LinkStats, ...]:
+        return tuple(link.stats() for link in self._newest_links.values() if link.is_open)
 
     def close(self) -> None:
         self._sweep.cancel()

@@ -60,6 +60,10 @@ class Link:
         self._task = self._loop.create_task(self._run())
 
     @property
+    def is_open(self) -> bool:
+        return self._error is None
+
+    @property
     def is_full(self) -> bool:
         """Whether to wait for a delivery before sending more. Any thread may ask."""
         return self._sender.queued_bytes > _FULL_BYTES

@@ -28,3 +28,10 @@ def users_hub_cache() -> dict[str, str]:
     """The environment that gives it to a service."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return {} if _CACHE_VARIABLES & os.environ.keys() else {"HF_HOME": str(cache / "huggingface")}
+
+
+def hub_cache() -> Path:
+    """Where the user's own models are."""
+    given = os.environ | users_hub_cache()
+    folder = given.get("HF_HUB_CACHE") or given.get("HUGGINGFACE_HUB_CACHE")
+    return Path(folder or Path(given["HF_HOME"], "hub")).expanduser().absolute()

@@ -24,13 +24,12 @@ from hecopipe.node.stage_service import StageService
 from hecopipe.node.stage_session import StageSession
 from hecopipe.node.vigil import Vigil
 from hecopipe.node.worker_service import WorkerService
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.rpc.channel import hints_at_certs, open_channel
 from hecopipe.rpc.convert import to_fields
 from hecopipe.rpc.errors import error_from_status
 from hecopipe.rpc.server import Server
-from hecopipe.status import NodeInfo, check_node_name
+from hecopipe.status import SCHEDULER, NodeInfo, check_node_name
 from hecopipe.threads import ComputeThread
 from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
 

@@ -6,8 +6,9 @@ import asyncio
 
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.flows import OutgoingFlows
-from hecopipe.pipeline.messages import PULSE_S, SCHEDULER, Advice, Pulse, Tensor
+from hecopipe.pipeline.messages import PULSE_S, Advice, Pulse, Tensor
 from hecopipe.plan import Plan
+from hecopipe.status import SCHEDULER
 
 
 class Pulser:

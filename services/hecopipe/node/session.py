@@ -19,10 +19,11 @@ from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.model_files import ModelRef, check_index, usable
 from hecopipe.node.vigil import Vigil
-from hecopipe.pipeline.messages import SCHEDULER, Failure
+from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body
 from hecopipe.spec import TrainSpec
+from hecopipe.status import SCHEDULER
 from hecopipe.threads import ComputeThread
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from hecopipe.link.probe import probe
 from hecopipe.model_files import ModelRef
 from hecopipe.node.session import Assignment
 from hecopipe.node.stage_session import StageSession
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Plan
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
 from hecopipe.rpc.server import Server
 from hecopipe.spec import TrainSpec, parse_spec
+from hecopipe.status import SCHEDULER
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
 

@@ -11,17 +11,10 @@ from hecopipe.errors import HecopipeError
 from hecopipe.files import FileRef
 from hecopipe.node.pulse import Pulser
 from hecopipe.node.session import Assignment, Facilities, Session
-from hecopipe.pipeline.messages import (
-    SCHEDULER,
-    Advice,
-    Report,
-    Saved,
-    StageInput,
-    StageOutput,
-    Tensor,
-)
+from hecopipe.pipeline.messages import Advice, Report, Saved, StageInput, StageOutput, Tensor
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
+from hecopipe.status import SCHEDULER
 
 if TYPE_CHECKING:
     from hecopipe.training.snapshot import Snapshot

@@ -8,11 +8,11 @@ from hecopipe.gradcode.messages import Lesson, Shard
 from hecopipe.model_files import ModelRef
 from hecopipe.node.session import Assignment
 from hecopipe.node.worker_session import WorkerSession
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
 from hecopipe.rpc.server import Server
 from hecopipe.spec import TrainSpec
+from hecopipe.status import SCHEDULER
 from hecopipe.v1 import worker_pb2 as pb
 from hecopipe.v1 import worker_pb2_grpc
 

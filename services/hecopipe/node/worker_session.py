@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from hecopipe.errors import HecopipeError
 from hecopipe.gradcode.messages import Lesson, Notice, Order, Reply, Shard, Taken, is_awaited
 from hecopipe.node.session import Assignment, Facilities, Session
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.envelope import Body
+from hecopipe.status import SCHEDULER
 
 if TYPE_CHECKING:
     from hecopipe.training.coded.worker import Inbox, Worker

@@ -12,8 +12,6 @@ from hecopipe.plan import Flow
 from hecopipe.status import LinkStats
 
 NO_TARGET = -1
-# Not a valid node name, so it can stand beside them.
-SCHEDULER = "(scheduler)"
 # How many rounds the scheduler hands out before their reports are in. It bounds what a stage holds.
 ROUNDS_AHEAD = 4
 PULSE_S = 0.5

@@ -42,6 +42,10 @@ class Certs:
     peer_name: str
 
 
+def has_certs(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (_AUTHORITY, _CERTIFICATE, _KEY))
+
+
 def write_certs(folder: Path) -> None:
     """The authority's key is not kept, so nobody can make another member."""
     for name in (_AUTHORITY, _CERTIFICATE, _KEY):

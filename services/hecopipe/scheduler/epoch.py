@@ -13,7 +13,7 @@ from hecopipe.files import FileRef, FileStore
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.messages import SCHEDULER, Failure, Pulse, Report, Saved
+from hecopipe.pipeline.messages import Failure, Pulse, Report, Saved
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.adviser import Adviser
@@ -23,6 +23,7 @@ from hecopipe.scheduler.keeping.stage_keeper import StageKeeper
 from hecopipe.scheduler.rounds import Batch, RoundFeeder
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import Alarm, all_of
+from hecopipe.status import SCHEDULER
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload

@@ -15,6 +15,7 @@ from hecopipe.checkpoint.vault import Vault
 from hecopipe.request import JobRequest
 from hecopipe.scheduler.keeping.cadence import Cadence
 from hecopipe.scheduler.keeping.catalog import Catalog
+from hecopipe.scheduler.pace import PaceWindow
 from hecopipe.scheduler.store import JobStore, StoredJob
 from hecopipe.scheduler.tasks import Alarm
 from hecopipe.status import Exposure, JobState, JobStatus, JobUpdate, StepMetrics
@@ -35,6 +36,7 @@ class Job:
         self.catalog = Catalog(stored.status.id, vault)
         self.cadence = Cadence(stored.request.spec, stored.status.exposure)
         self.last_step: StepMetrics | None = None
+        self.recent = PaceWindow(self.totals)
         self.should_stop = asyncio.Event()
         self.store_failure = Alarm()
         self._changed = asyncio.Event()
@@ -64,6 +66,7 @@ class Job:
         await self._store.enqueue(StoredJob(request, status, totals, []))
         stored.request, stored.status, stored.notes = request, status, []
         self.cadence, self.store_failure = Cadence(request.spec, exposure), Alarm()
+        self.recent = PaceWindow(totals)
         self.should_stop.clear()
 
     async def pin_revision(self, revision: str) -> None:
@@ -88,6 +91,7 @@ class Job:
         """A step that is done again keeps the line that its watchers already have."""
         totals, is_new = self.totals, step.step > self.totals.steps
         self.last_step = step
+        self.recent.on_step(step.tokens)
         totals.steps_run, totals.last_step_at = totals.steps_run + 1, time.time()
         if is_new:
             totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address
 from hecopipe.scheduler.job import Job
-from hecopipe.status import JobState, LinkStats, NodeStatus
+from hecopipe.status import ClusterStatus, JobState, LinkStats
 
 _NODE_STATES = "idle", "busy", "stuck", "silent", "lost"
 _COLLECT_TIMEOUT_S = 5.0
@@ -38,14 +38,16 @@ def serve_metrics(address: Address, measure: Callable[[], Iterable[Sample]]) -> 
         raise InputError(f"cannot use --metrics-listen {address}: {error.strerror}") from None
 
 
-def samples(nodes: Sequence[NodeStatus], jobs: Iterable[Job]) -> Iterator[Sample]:
-    for node in nodes:
-        name = node.info.name
+def samples(cluster: ClusterStatus, jobs: Iterable[Job]) -> Iterator[Sample]:
+    for node in cluster.nodes:
         for state in _NODE_STATES:
-            labels = {"node": name, "state": state}
+            labels = {"node": node.info.name, "state": state}
             yield "node_state", "1 for the state that it is in.", labels, node.state == state
-        for link in node.info.links:
-            yield from _of_link(name, link)
+    for sender, link in cluster.links:
+        yield from _of_link(sender, link)
+    for flow in cluster.pace.flows if cluster.pace else ():
+        labels = {"sender": flow.sender, "peer": flow.peer, "tensors": flow.tensors}
+        yield "link_value_width", "Bits per value, of late.", labels, flow.bits
     for job in jobs:
         yield from _of_job(job)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Plan
 from hecopipe.scheduler.epoch import Epoch
 from hecopipe.scheduler.history import History, Trained
@@ -26,7 +25,7 @@ from hecopipe.scheduler.registry import Member, Registry
 from hecopipe.scheduler.roster import Roster
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import Alarm, unless
-from hecopipe.status import JobState, LinkStats, duration
+from hecopipe.status import SCHEDULER, JobState, LinkStats, duration
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload

@@ -10,7 +10,6 @@ from itertools import combinations, pairwise
 from typing import TYPE_CHECKING
 
 from hecopipe.link.probe import USELESS
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.scheduler.planner.cuts import inherited_split, make_plan, wants_ring
 from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
@@ -19,7 +18,7 @@ from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.totals import Totals
-from hecopipe.status import NodeInfo
+from hecopipe.status import SCHEDULER, NodeInfo
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload

@@ -123,8 +123,7 @@ class Registry:
         return NodeStatus(member.info, member.state, member.silent_s)
 
     async def _admit(self, info: NodeInfo, address: Address, known: Member | None) -> Member:
-        elsewhere = known and known.address != address and known.state != "silent"
-        if known and elsewhere and not await _refuses(known.address):
+        if known and known.address != address and await _is_alive(known):
             raise InputError(f"a live node at {known.address} is named {info.name}: use --name")
         self._members = {
             name: member
@@ -165,6 +164,16 @@ async def _pause() -> None:
     await asyncio.sleep(_POLL_S)
     if time.monotonic() - started > SILENT_AFTER_S:  # the silence was this process's own
         await asyncio.sleep(SILENT_AFTER_S)
+
+
+async def _is_alive(member: Member) -> bool:
+    """By its next heartbeat: the address of a container that has gone refuses nothing."""
+    heard_at = member.heard_at
+    if member.state == "silent" or await _refuses(member.address):
+        return False
+    while member.heard_at == heard_at and member.state != "silent":
+        await asyncio.sleep(_POLL_S / 4)
+    return member.heard_at > heard_at
 
 
 async def _refuses(address: Address) -> bool:

@@ -12,7 +12,6 @@ from hecopipe.checkpoint.vault import Vault
 from hecopipe.errors import InputError, LimitError
 from hecopipe.files import PIECE_BYTES, FileRef, FileStore
 from hecopipe.link import endpoint
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.rpc.convert import from_message, to_fields
@@ -23,7 +22,7 @@ from hecopipe.scheduler import metrics
 from hecopipe.scheduler.jobs import Jobs
 from hecopipe.scheduler.registry import Registry
 from hecopipe.scheduler.runner import Runner
-from hecopipe.status import DEFAULT_GRACE_S, ClusterStatus, NodeInfo
+from hecopipe.status import DEFAULT_GRACE_S, SCHEDULER, ClusterStatus, NodeInfo
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
@@ -49,14 +48,14 @@ class Scheduler:
         self._server = Server(settings.listen, settings.health_listen)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(settings.trust, settings.grace_s)
-        links = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
-        runner = Runner(self._store, Vault(settings.state), self._registry, links)
+        self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
+        runner = Runner(self._store, Vault(settings.state), self._registry, self._endpoint)
         self._jobs = Jobs(settings.state, runner)
         self._streams = Quota(MOST_STREAMS, "uploads, downloads and watchers")
         if settings.metrics_listen:
             metrics.serve_metrics(
                 settings.metrics_listen,
-                lambda: metrics.samples(self._registry.status(), self._jobs.all()),
+                lambda: metrics.samples(self._status(), self._jobs.all()),
             )
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
 
@@ -145,10 +144,7 @@ class Scheduler:
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
-        status = ClusterStatus(
-            self._registry.status(), tuple(job.status for job in self._jobs.all())
-        )
-        return pb.GetStatusResponse(**to_fields(status))
+        return pb.GetStatusResponse(**to_fields(self._status()))
 
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
@@ -159,6 +155,12 @@ class Scheduler:
             return pb.HeartbeatResponse(
                 epoch=member.epoch, discard=needless, is_stuck=member.is_stuck
             )
+
+    def _status(self) -> ClusterStatus:
+        nodes, jobs = self._registry.status(), self._jobs.all()
+        job = next((job for job in jobs if not job.status.state.is_final), None)
+        pace = job.recent.pace(job.status, job.request.spec, nodes) if job else None
+        return ClusterStatus(nodes, tuple(job.status for job in jobs), self._endpoint.stats(), pace)
 
     async def _read_request(self, request: pb.SubmitJobRequest | pb.ResumeJobRequest) -> JobRequest:
         if not request.model.name or not request.HasField("data"):

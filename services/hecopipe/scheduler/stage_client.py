@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.plan import Capacity, PathSpeed, Plan
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.scheduler.node_client import NodeClient, files_named
 from hecopipe.spec import TrainSpec
+from hecopipe.status import SCHEDULER
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
 

@@ -29,11 +29,12 @@ from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import add_lora
 from hecopipe.pipeline import messages
-from hecopipe.pipeline.messages import SCHEDULER, Commit, Report, Round, Tally, Tensor, TiedGradient
+from hecopipe.pipeline.messages import Commit, Report, Round, Tally, Tensor, TiedGradient
 from hecopipe.pipeline.order import Pass, PassOrder
 from hecopipe.plan import Flow, Plan
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
+from hecopipe.status import SCHEDULER
 from hecopipe.training import tied
 from hecopipe.training.coding import FlowCoder
 from hecopipe.training.optimizer import Optimizer

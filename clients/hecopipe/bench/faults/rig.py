@@ -11,9 +11,8 @@ from hecopipe.bench.faults.forked import Forked
 from hecopipe.client.relay import Relay
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.emulator.scenario import Scenario
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.rpc.address import Address
-from hecopipe.status import ClusterStatus
+from hecopipe.status import SCHEDULER, ClusterStatus
 
 
 class Rig:

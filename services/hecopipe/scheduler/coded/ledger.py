@@ -10,14 +10,14 @@ from typing import Any
 from hecopipe.gradcode.decoder import Mix
 from hecopipe.gradcode.messages import GRADIENTS, WEIGHTS, Order, Reply, Usage
 from hecopipe.link.exchange import Exchange
-from hecopipe.pipeline.messages import SCHEDULER, Coded, Report, Round
+from hecopipe.pipeline.messages import Coded, Report, Round
 from hecopipe.scheduler.adaptation.guard import worker_damage
 from hecopipe.scheduler.coded.crew import Hand
 from hecopipe.scheduler.history import check_finite
 from hecopipe.scheduler.meter import Meter
 from hecopipe.scheduler.rounds import Outcome
 from hecopipe.scheduler.totals import Totals
-from hecopipe.status import Holding, StepMetrics
+from hecopipe.status import SCHEDULER, Holding, StepMetrics
 
 
 class Ledger:

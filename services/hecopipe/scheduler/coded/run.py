@@ -13,7 +13,6 @@ from hecopipe.gradcode.decoder import make_decoder
 from hecopipe.gradcode.messages import Reply, Taken
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.scheduler.coded.course import Course, remarks
 from hecopipe.scheduler.coded.crew import Crew, Hand
 from hecopipe.scheduler.coded.ledger import Ledger
@@ -26,7 +25,7 @@ from hecopipe.scheduler.link_watch import watch_links
 from hecopipe.scheduler.registry import Registry
 from hecopipe.scheduler.roster import gather_nodes
 from hecopipe.scheduler.tasks import unless
-from hecopipe.status import JobState, LinkStats
+from hecopipe.status import SCHEDULER, JobState, LinkStats
 from hecopipe.threads import ComputeThread
 
 

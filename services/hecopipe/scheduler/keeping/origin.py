@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from hecopipe.checkpoint.manifest import Manifest, Part
 from hecopipe.files import FileRef
-from hecopipe.pipeline.messages import SCHEDULER
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import all_of
+from hecopipe.status import SCHEDULER
 
 
 @dataclass(frozen=True)

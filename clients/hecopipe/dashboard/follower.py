@@ -1,0 +1,86 @@
+"""Asking a scheduler how things are, and remembering what it does not."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.errors import HecopipeError
+from hecopipe.rpc.errors import NotFoundError
+from hecopipe.status import ClusterStatus, JobState, JobStatus, JobUpdate, StepMetrics
+
+_LINK_SAMPLES, _MOST_EVENTS = 90, 200
+
+
+@dataclass
+class JobHistory:
+    status: JobStatus
+    losses: list[float] = field(default_factory=list)  # from step 1
+    last_step: StepMetrics | None = None
+    # With the time that each was heard; None for those from before the dashboard came.
+    events: deque[tuple[float | None, str]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_EVENTS)
+    )
+    known_notes: int = 0
+
+    def add(self, update: JobUpdate, now: float | None) -> None:
+        self.status = update.job
+        self.losses += (step.loss for step in update.steps)
+        self.last_step = update.steps[-1] if update.steps else self.last_step
+        self.events += ((now, note) for note in update.notes)
+        self.known_notes += len(update.notes)
+
+
+class ClusterFollower:
+    """The job that it shows is the running one, or else the last. That stays once it is deleted."""
+
+    def __init__(self, client: SchedulerClient) -> None:
+        self._client = client
+        self.cluster = ClusterStatus((), ())
+        self.job: JobHistory | None = None
+        self.rates_mbit: dict[tuple[str, str], deque[float]] = {}
+        self.trouble = ""
+
+    def refresh(self) -> None:
+        try:
+            self.cluster = self._client.status()
+            with suppress(NotFoundError):  # deleted between the two calls
+                self._follow_job()
+        except HecopipeError as error:
+            self.trouble = str(error)
+            return
+        self.trouble, known = "", self.rates_mbit
+        self.rates_mbit = {}
+        for sender, link in self.cluster.links:
+            rates = known.get((sender, link.peer)) or deque(maxlen=_LINK_SAMPLES)
+            rates.append(link.rate_mbit)
+            self.rates_mbit[sender, link.peer] = rates
+
+    def _follow_job(self) -> None:
+        jobs, shown = self.cluster.jobs, self.job
+        running = [job for job in jobs if not job.state.is_final]
+        if running:
+            status = running[0]
+        elif shown is None and jobs:
+            status = jobs[-1]
+        elif shown and not shown.status.state.is_final:
+            self._catch_up(shown, time.time())
+            return
+        else:
+            return
+        # A job that is resumed numbers its steps and notes anew.
+        if shown and shown.status.id == status.id and not shown.status.state.is_final:
+            self._catch_up(shown, time.time())
+        else:
+            self.job = JobHistory(status)
+            self._catch_up(self.job, None if status.state > JobState.LOADING else time.time())
+
+    def _catch_up(self, job: JobHistory, now: float | None) -> None:
+        while True:
+            update = self._client.news(job.status.id, len(job.losses), job.known_notes)
+            job.add(update, now)
+            if not update.steps or len(job.losses) >= update.job.step:
+                return

@@ -1,0 +1,56 @@
+"""`hecopipe train --containers`."""
+
+import pytest
+
+from hecopipe.bench.runs import read_summary
+from hecopipe.client.containers import LABEL
+from support.cluster import assert_refused, finish, hecopipe, next_steps, start_hecopipe, wait_until
+from support.models import assert_same_weights, load
+
+
+@pytest.fixture
+def train(home, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(home / "cache"))
+    monkeypatch.chdir(home)
+    options = "--seq-len=16", "--stages=2", "--steps=300", "--codec=fp32", "--checkpoint-seconds=1"
+    return "train", "--model=model", "--data=notes.txt", *options
+
+
+def running(engine):
+    found = engine.containers.list(filters={"label": LABEL}, ignore_removed=True)
+    return {each.name.split("-", 2)[2]: each for each in found}
+
+
+def test_kills_and_a_disconnection_change_no_weight(engine, image, home, train):
+    run = start_hecopipe(*train, "--out=rough", f"--containers={image}")
+    next_steps(home / "rough", 20)
+    assert running(engine).keys() == {"scheduler", "stage-0", "stage-1"}
+    (network,) = engine.networks.list(filters={"label": LABEL})
+    network.disconnect(running(engine)["stage-1"])
+    assert any("stage-1 is silent" in line for line in run.stderr)
+    network.connect(running(engine)["stage-1"])
+    for name in ("stage-0", "scheduler"):
+        next_steps(home / "rough", 20)
+        running(engine)[name].kill()
+    finish(run)
+    assert read_summary(home / "rough")["recoveries"] >= 2
+    assert not engine.containers.list(all=True, filters={"label": LABEL})
+    assert not engine.networks.list(filters={"label": LABEL})
+
+    assert hecopipe(*train, "--out=calm").returncode == 0
+    assert_same_weights(load(home / "rough/model"), load(home / "calm/model"))
+
+
+def test_containers_end_with_a_client_that_is_killed(engine, image, home, train):
+    run = start_hecopipe(*train, "--out=run", f"--containers={image}")
+    next_steps(home / "run", 5)
+    run.kill()
+    run.communicate()
+    wait_until(lambda: not running(engine), "the containers to end", 30)
+    result = hecopipe("train", "--resume", "--out=run")
+    assert result.returncode == 0, result.stderr
+    assert not engine.containers.list(all=True, filters={"label": LABEL})
+
+
+def test_an_image_that_is_not_there_is_named(engine, train):
+    assert_refused(hecopipe(*train, "--out=run", "--containers=no-such"), "no image no-such")
