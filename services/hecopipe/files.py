@@ -43,11 +43,11 @@ class FileRef:
         return cls(label, digest.hexdigest(), size)
 
     def matches(self, path: Path) -> bool:
-        return (
-            path.is_file()
-            and path.stat().st_size == self.size
-            and FileRef.of(path).sha256 == self.sha256
-        )
+        try:
+            has_size = path.is_file() and path.stat().st_size == self.size
+            return has_size and FileRef.of(path).sha256 == self.sha256
+        except PermissionError:  # as a container's user may find a folder that it is lent
+            return False
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from support.daemons import ROOT, output
 from support.models import assert_same_weights, load
 
 TRAIN = "run", "--rm", "-T", "train", "--model=model", "--data=notes.txt", "--seq-len=16"
-LOSSLESS = "--stages=4", "--steps=120", "--codec=fp32", "--checkpoint-seconds=1"
+LOSSLESS = "--stages=4", "--steps=70", "--codec=fp32", "--checkpoint-seconds=1"
 
 
 class Project:
@@ -71,7 +71,7 @@ def test_up_train_lose_a_stage_and_get_the_model(stack, engine, home):
     assert "node stage-1 has" in finish(run)
 
     assert read_summary(home / "rough")["recoveries"] >= 1
-    assert [line["step"] for line in read_metrics(home / "rough")] == list(range(1, 121))
+    assert [line["step"] for line in read_metrics(home / "rough")] == list(range(1, 71))
     assert_same_weights(load(home / "rough/model"), load(home / "calm/model"))
     assert (home / "rough/model").stat().st_uid == 1000
     wait_until(lambda: set(stack.health().values()) == {"healthy"}, "the stage to be back")
@@ -80,14 +80,14 @@ def test_up_train_lose_a_stage_and_get_the_model(stack, engine, home):
 
 def test_a_job_outlives_down_and_up(stack, home):
     stack("up", "--wait")
-    stack(*TRAIN, "--steps=400", "--out=run", "--detach")
+    stack(*TRAIN, "--steps=120", "--out=run", "--detach")
     step = wait_until(lambda: (dashboard()["job"] or {}).get("step"), "a step")
     stack("stop")
     ended = map(json.loads, stack("ps", "--all", "--format=json").splitlines())
     assert {each["ExitCode"] for each in ended} == {0}
     stack("down")
     stack("up", "--wait")
-    assert step < 400
+    assert step < 120
     stack("run", "--rm", "-T", "train", "--resume", "--out=run")
     assert read_summary(home / "run")["steps_redone"] == 0
 

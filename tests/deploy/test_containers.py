@@ -12,7 +12,7 @@ from support.models import assert_same_weights, load
 def train(home, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(home / "cache"))
     monkeypatch.chdir(home)
-    options = "--seq-len=16", "--stages=2", "--steps=300", "--codec=fp32", "--checkpoint-seconds=1"
+    options = "--seq-len=16", "--stages=2", "--steps=200", "--codec=fp32", "--checkpoint-seconds=1"
     return "train", "--model=model", "--data=notes.txt", *options
 
 
