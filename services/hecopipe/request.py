@@ -61,7 +61,7 @@ def _fixed_settings(spec: TrainSpec) -> dict[str, object]:
     return {
         "--seed": spec.seed,
         "--batch-size": spec.batch_size,
-        "--seq-len": spec.seq_len or "not given",
+        **{flag: value or "not given" for flag, value in spec.reading_flags().items()},
         "--full": "given" if spec.full else "not given",
         "--lora-rank": spec.rank,
         "--image-size": spec.image_size or "not given",

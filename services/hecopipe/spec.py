@@ -34,16 +34,52 @@ DEFAULT_GRADIENT_BITS = 2.2
 DEFAULT_TOLERANCE = 0.02
 
 
-class TrainSpec(BaseModel):
+class DataSpec(BaseModel):
     """None stands for a default that depends on other settings, the model or the cluster."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    seq_len: Count | None = None
+    text_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    messages_column: str | None = None
+    data_format: Literal["text", "json", "csv"] | None = None
+    encoding: str | None = None
+    raw: bool = False
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> DataSpec:
+        pair = self.prompt_column or self.completion_column
+        if sum(map(bool, (self.text_column, pair, self.messages_column))) > 1:
+            raise ValueError(
+                "name the columns of one shape: text, prompt and completion, or messages"
+            )
+        if self.data_format == "text" and self.names_columns:
+            raise ValueError("--data-format text has no columns to name")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"there is no --encoding {self.encoding!r}: try cp1251, or gbk"
+            ) from None
+        return self
+
+    @property
+    def names_columns(self) -> bool:
+        return any(value for flag, value in self.reading_flags().items() if "column" in flag)
+
+    def reading_flags(self) -> dict[str, object]:
+        return {
+            f"--{name.replace('_', '-')}": getattr(self, name) for name in DataSpec.model_fields
+        }
+
+
+class TrainSpec(DataSpec):
     steps: Count | None = None
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Count = DEFAULT_BATCH_SIZE
     microbatches: Count | None = None
-    seq_len: Count | None = None
     lr: Annotated[float, Field(ge=0)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     full: bool = False

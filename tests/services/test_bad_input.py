@@ -12,7 +12,8 @@ from support.cluster import assert_refused, free_port, hecopipe
     ("option", "words"),
     [
         ("--data=no such file.txt", ["no such file.txt", "No such file"]),
-        ("--data=.", ["folder"]),
+        ("--data=/dev/null", ["a pipe or a device"]),
+        ("--text-column=body", ["--text-column 'body' is not among"]),
         ("--eval-data=gone.txt", ["gone.txt"]),
         ("--model=./nowhere", ["no model folder ./nowhere"]),
         ("--model=not a name", ["no model 'not a name'"]),

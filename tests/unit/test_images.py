@@ -10,9 +10,10 @@ from PIL import Image
 from hecopipe.client.inputs import Inputs
 from hecopipe.data import pictures
 from hecopipe.data.examples import read_labelled_image
-from hecopipe.data.image_files import pack_folder
+from hecopipe.data.folders import pack_folder
 from hecopipe.data.images import ImageSet
 from hecopipe.errors import InputError
+from hecopipe.spec import DataSpec
 
 PICTURE = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8) * 5)
 
@@ -37,7 +38,7 @@ def lay_out(folder, files):
 def read(path):
     scratch = path.parent / f"scratch for {path.name}"
     scratch.mkdir()
-    inputs = Inputs.find("a/model", path, None, scratch)
+    inputs = Inputs.find("a/model", path, None, DataSpec(), scratch)
     return ImageSet(inputs.paths[inputs.data], inputs.data.name, 32, scratch / "images")
 
 
@@ -135,7 +136,7 @@ def test_a_picture_looks_the_same_however_it_was_saved():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"notes.txt": b"x"}, "a folder with no images"),
+        ({"notes.txt": b"x"}, "has no images"),
         ({"a.png": saved(), "b/c.png": saved()}, "a.png has no class"),
         ({"a/a.png": saved(), "a/b.png": saved()}, "two classes"),
         ({"a/a.png": saved(), "b/b.heic": b"\0\0\0 ftypheic"}, "b/b.heic is not an image"),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hecopipe.cli import bench, certs, dashboard, health, jobs, services, status, train
+from hecopipe.cli import bench, certs, dashboard, data, health, jobs, services, status, train
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(train.train)
+app.command()(data.data)
 app.command()(services.scheduler)
 app.command()(services.node)
 app.command()(status.status)

@@ -33,6 +33,15 @@ def service_option(name: str, explanation: str, **settings: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=explanation, **settings)
 
 
+def unset_option(explanation: str, metavar: str, default: str | None = None) -> Any:
+    """It is None unless it is given, so that --config can fill it in."""
+    return typer.Option(help=explanation, metavar=metavar, show_default=default or False)
+
+
+def flag(name: str, explanation: str) -> Any:
+    return typer.Option(f"--{name}", help=explanation)
+
+
 Insecure = Annotated[
     bool, service_option("insecure", "Allow plaintext connections beyond this machine.")
 ]

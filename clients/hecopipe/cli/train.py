@@ -9,112 +9,123 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from hecopipe.cli.options import CertsFolder, merge_config, service_option
+from hecopipe.cli import data_options
+from hecopipe.cli.options import CertsFolder, flag, merge_config, service_option, unset_option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.rpc.address import Address
 
 
-def _option(explanation: str, metavar: str, default: str | None = None) -> Any:
-    """Every option is None unless it is given, so that --config can fill it in."""
-    return typer.Option(help=explanation, metavar=metavar, show_default=default or False)
-
-
-def _flag(name: str, explanation: str) -> Any:
-    return typer.Option(f"--{name}", help=explanation)
-
-
 def train(
     context: typer.Context,
-    model: Annotated[str | None, _option("A Hugging Face name, or a folder.", "NAME|DIR")] = None,
-    data: Annotated[
-        Path | None, _option("A text file, or images for a classifier.", "PATH")
+    model: Annotated[
+        str | None, unset_option("A Hugging Face name, or a folder.", "NAME|DIR")
     ] = None,
-    out: Annotated[Path | None, _option("Where the results go.", "DIR")] = None,
+    data: Annotated[
+        Path | None,
+        unset_option("Text, JSON, CSV or Parquet; a folder; hf:NAME; or images.", "PATH"),
+    ] = None,
+    out: Annotated[Path | None, unset_option("Where the results go.", "DIR")] = None,
     eval_data: Annotated[
-        Path | None, _option("The same, for the held-out loss.", "PATH", "a share of --data")
+        Path | None, unset_option("The same, for the held-out loss.", "PATH", "a share of --data")
     ] = None,
     eval_every: Annotated[
-        int | None, _option("Steps between held-out losses.", "N", "only before and after")
+        int | None, unset_option("Steps between held-out losses.", "N", "only before and after")
     ] = None,
-    steps: Annotated[int | None, _option("Optimizer steps.", "N")] = None,
-    epochs: Annotated[float | None, _option("Passes over the data.", "E", "1")] = None,
+    steps: Annotated[int | None, unset_option("Optimizer steps.", "N")] = None,
+    epochs: Annotated[float | None, unset_option("Passes over the data.", "E", "1")] = None,
     batch_size: Annotated[
-        int | None, _option("Rows per optimizer step.", "N", "8, up to a multiple of --workers")
+        int | None,
+        unset_option("Rows per optimizer step.", "N", "8, up to a multiple of --workers"),
     ] = None,
     microbatches: Annotated[
-        int | None, _option("Parts that a batch travels in.", "N", "planned")
+        int | None, unset_option("Parts that a batch travels in.", "N", "planned")
     ] = None,
-    seq_len: Annotated[int | None, _option("Tokens per row.", "N", "128")] = None,
+    seq_len: data_options.SeqLen = None,
+    text_column: data_options.TextColumn = None,
+    prompt_column: data_options.PromptColumn = None,
+    completion_column: data_options.CompletionColumn = None,
+    messages_column: data_options.MessagesColumn = None,
+    data_format: data_options.DataFormat = None,
+    encoding: data_options.Encoding = None,
+    raw: data_options.Raw = None,
     lr: Annotated[
-        float | None, _option("Peak learning rate.", "X", "5e-4; 5e-5 with --full; 3e-4 for images")
+        float | None,
+        unset_option("Peak learning rate.", "X", "5e-4; 5e-5 with --full; 3e-4 for images"),
     ] = None,
     warmup_steps: Annotated[
-        int | None, _option("Steps up to the peak.", "N", "a tenth, at most 100")
+        int | None, unset_option("Steps up to the peak.", "N", "a tenth, at most 100")
     ] = None,
     momentum: Annotated[
-        float | None, _option("AdamW's first beta.", "X", "0.9; 0.6 with a pgc scheme")
+        float | None, unset_option("AdamW's first beta.", "X", "0.9; 0.6 with a pgc scheme")
     ] = None,
-    weight_decay: Annotated[float | None, _option("AdamW's, on matrices.", "X", "0.01")] = None,
-    clip_norm: Annotated[float | None, _option("Largest gradient norm; 0: any.", "X", "1")] = None,
-    seed: Annotated[int | None, _option("For data order and LoRA's start.", "N", "0")] = None,
-    lora_rank: Annotated[int | None, _option("The adapter's rank.", "R", "8")] = None,
-    lora_dropout: Annotated[float | None, _option("The adapter's dropout.", "P", "0")] = None,
-    full: Annotated[bool | None, _flag("full", "Train all weights, with no adapter.")] = None,
+    weight_decay: Annotated[
+        float | None, unset_option("AdamW's, on matrices.", "X", "0.01")
+    ] = None,
+    clip_norm: Annotated[
+        float | None, unset_option("Largest gradient norm; 0: any.", "X", "1")
+    ] = None,
+    seed: Annotated[int | None, unset_option("For data order and LoRA's start.", "N", "0")] = None,
+    lora_rank: Annotated[int | None, unset_option("The adapter's rank.", "R", "8")] = None,
+    lora_dropout: Annotated[float | None, unset_option("The adapter's dropout.", "P", "0")] = None,
+    full: Annotated[bool | None, flag("full", "Train all weights, with no adapter.")] = None,
     stages: Annotated[
-        int | None, _option("Nodes to split the model over.", "N", "4; on a cluster, all")
+        int | None, unset_option("Nodes to split the model over.", "N", "4; on a cluster, all")
     ] = None,
-    split: Annotated[str | None, _option("Blocks per stage.", "N,N,...", "planned")] = None,
+    split: Annotated[str | None, unset_option("Blocks per stage.", "N,N,...", "planned")] = None,
     workers: Annotated[
-        int | None, _option("Nodes to split the data over, in place of --stages.", "N")
+        int | None, unset_option("Nodes to split the data over, in place of --stages.", "N")
     ] = None,
     stragglers: Annotated[
-        int | None, _option("Workers that a step need not wait for.", "S", "1")
+        int | None, unset_option("Workers that a step need not wait for.", "S", "1")
     ] = None,
     scheme: Annotated[
         str | None,
-        _option(
+        unset_option(
             "How workers share the data: pgc-fresh, pgc-fr, pgc-cr, gc-fr, gc-cr, is-gc, is-sgd "
             "or dgd.",
             "NAME",
             "pgc-fresh",
         ),
     ] = None,
-    copies: Annotated[int | None, _option("Partitions per worker for is-gc.", "C", "2")] = None,
+    copies: Annotated[
+        int | None, unset_option("Partitions per worker for is-gc.", "C", "2")
+    ] = None,
     image_size: Annotated[
-        int | None, _option("Pixels a side that a classifier sees.", "N", "the model's")
+        int | None, unset_option("Pixels a side that a classifier sees.", "N", "the model's")
     ] = None,
     codec: Annotated[
-        str | None, _option("How tensors travel.", "adaptive|fp32|bf16|int8", "adaptive")
+        str | None, unset_option("How tensors travel.", "adaptive|fp32|bf16|int8", "adaptive")
     ] = None,
     tolerance: Annotated[
         float | None,
-        _option("Held-out loss that compression may cost; more is faster.", "NATS", "0.02"),
+        unset_option("Held-out loss that compression may cost; more is faster.", "NATS", "0.02"),
     ] = None,
     activation_bits: Annotated[
-        float | None, _option("Hold activations at a precision of this many bits.", "X", "adaptive")
+        float | None,
+        unset_option("Hold activations at a precision of this many bits.", "X", "adaptive"),
     ] = None,
     gradient_bits: Annotated[
-        float | None, _option("The same, for gradients.", "X", "adaptive")
+        float | None, unset_option("The same, for gradients.", "X", "adaptive")
     ] = None,
     compute: Annotated[
-        str | None, _option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
+        str | None, unset_option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
     ] = None,
     carrier: Annotated[
-        str | None, _option("What carries the links.", "auto|grpc|udp", "auto")
+        str | None, unset_option("What carries the links.", "auto|grpc|udp", "auto")
     ] = None,
     checkpoint_seconds: Annotated[
-        float | None, _option("The most work that a restart may cost; 0: any.", "S", "60")
+        float | None, unset_option("The most work that a restart may cost; 0: any.", "S", "60")
     ] = None,
     replica_seconds: Annotated[
-        float | None, _option("The most work that a lost device may cost; 0: any.", "S", "600")
+        float | None, unset_option("The most work that a lost device may cost; 0: any.", "S", "600")
     ] = None,
     scenario: Annotated[
         str | None,
-        _option(
+        unset_option(
             "Emulate Wi-Fi in a local run: stable, mobility, loss, mobility-loss, obstruction, "
             "a scenario file or a trace.",
             "NAME|FILE",
@@ -128,26 +139,26 @@ def train(
         bool | None, service_option("insecure", "Allow plaintext beyond this machine.")
     ] = None,
     device: Annotated[
-        str | None, _option("What a local run computes on.", "auto|cpu|cuda", "auto")
+        str | None, unset_option("What a local run computes on.", "auto|cpu|cuda", "auto")
     ] = None,
     threads: Annotated[
-        int | None, _option("Threads per node in a local run.", "N", "an equal share")
+        int | None, unset_option("Threads per node in a local run.", "N", "an equal share")
     ] = None,
     containers: Annotated[
-        str | None, _option("Put each service of a local run in a Docker container.", "IMAGE")
+        str | None, unset_option("Put each service of a local run in a Docker container.", "IMAGE")
     ] = None,
     dashboard: Annotated[
-        bool | None, _flag("dashboard", "Serve a live page about the run, and print its address.")
+        bool | None, flag("dashboard", "Serve a live page about the run, and print its address.")
     ] = None,
-    overwrite: Annotated[bool | None, _flag("overwrite", "Replace a run in --out.")] = None,
+    overwrite: Annotated[bool | None, flag("overwrite", "Replace a run in --out.")] = None,
     resume: Annotated[
-        bool | None, _flag("resume", "Go on with the run in --out, and with its options.")
+        bool | None, flag("resume", "Go on with the run in --out, and with its options.")
     ] = None,
     detach: Annotated[
-        bool | None, _flag("detach", "Print the job's id and leave; see `hecopipe attach`.")
+        bool | None, flag("detach", "Print the job's id and leave; see `hecopipe attach`.")
     ] = None,
     config: Annotated[
-        Path | None, _option("These options in a file; flags win.", "FILE.toml")
+        Path | None, unset_option("These options in a file; flags win.", "FILE.toml")
     ] = None,
 ) -> None:
     """Fine-tune a model on text or images. Needs --model, --data and --out."""
@@ -163,7 +174,7 @@ def train(
     sequel = "`hecopipe jobs` lists it" if given.scheduler else "--resume goes on with it"
     with interruptible(f"if the job had begun, {sequel}"), ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        inputs = Inputs.find(given.model, given.data, given.eval_data, scratch)
+        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, scratch)
         display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))
         run = training.Run(inputs, spec, where, given.out, worth_keeping(options), given.start)
         if given.dashboard:

@@ -6,11 +6,14 @@ import errno
 from dataclasses import dataclass
 from pathlib import Path
 
-from hecopipe.data.image_files import is_packed_images, pack_folder
-from hecopipe.data.text import read_text
+from hecopipe.client import hub_data
+from hecopipe.data.folders import pack_folder
+from hecopipe.data.image_files import is_packed_images
+from hecopipe.data.reading import Reading
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef, list_model_files
+from hecopipe.spec import DataSpec
 
 
 @dataclass(frozen=True)
@@ -26,31 +29,43 @@ class Inputs:
         return "images" if is_packed_images(self.data.name) else "tokens"
 
     @classmethod
-    def find(cls, model: str, data: Path, eval_data: Path | None, scratch: Path) -> Inputs:
-        """A folder of images is packed into `scratch`."""
-        data_file, path = _data_file(data, scratch / "data")
+    def find(
+        cls, model: str, data: Path, eval_data: Path | None, spec: DataSpec, scratch: Path
+    ) -> Inputs:
+        data_file, path = find_data(data, spec, scratch / "data")
         paths, eval_file = {data_file: path}, None
         if eval_data:
-            eval_file, path = _data_file(eval_data, scratch / "eval-data")
+            eval_file, path = find_data(eval_data, spec, scratch / "eval-data")
             paths[eval_file] = path
-        folder = _model_folder(model)
-        if folder is None:
-            return cls(ModelRef(model), None, data_file, eval_file, paths)
-        files = list_model_files(folder, model)
-        paths |= {file: folder / file.name for file in files}
-        return cls(ModelRef(str(folder), files=files), folder, data_file, eval_file, paths)
+        reference, folder = find_model(model)
+        paths |= {file: folder / file.name for file in reference.files if folder}
+        return cls(reference, folder, data_file, eval_file, paths)
 
 
-def _data_file(path: Path, archive: Path) -> tuple[FileRef, Path]:
+def find_model(model: str) -> tuple[ModelRef, Path | None]:
+    if folder := model_folder(model):
+        return ModelRef(str(folder), files=list_model_files(folder, model)), folder
+    return ModelRef(model), None
+
+
+def find_data(
+    path: Path, spec: DataSpec, archive: Path, *, checks: bool = True
+) -> tuple[FileRef, Path]:
+    """A folder is packed into `archive`, and a data set is fetched to there."""
     try:
-        if path.is_dir():
-            pack_folder(path, archive)
-            return FileRef.of(archive, f"{path.resolve().name}.tar"), archive
-        if path.exists() and not path.is_file():
+        name, stored = path.name, archive
+        if str(path).startswith(hub_data.PREFIX) and not path.exists():
+            hub_data.fetch_data_set(str(path), spec, archive)
+            name = f"{name.replace(':', '-')}.jsonl"
+        elif path.is_dir():
+            name = (path.resolve().name or "data") + ".tar" * pack_folder(path, archive)
+        elif path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device: give a file")
-        for _ in () if is_packed_images(path.name) else read_text(path, str(path)):
-            pass
-        return FileRef.of(path), path
+        else:
+            stored = path
+        if checks and not is_packed_images(name):
+            Reading(stored, str(path) if stored == path or path.is_dir() else name, spec).check()
+        return FileRef.of(stored, name), stored
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise InputError(
@@ -59,12 +74,17 @@ def _data_file(path: Path, archive: Path) -> tuple[FileRef, Path]:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
 
-def _model_folder(model: str) -> Path | None:
+def model_folder(model: str) -> Path | None:
     if not model.strip():
         raise InputError("--model is empty: give a folder, or a name on huggingface.co")
     path = Path(model).expanduser()
     if path.is_dir():
-        return path.resolve()
+        is_a_run = (path / "run.json").exists() and not (path / "config.json").exists()
+        if is_a_run and not (path / "model").is_dir():
+            raise InputError(
+                f"the run in {model} has no model yet: finish it with `train --resume`"
+            )
+        return (path / "model" if is_a_run else path).resolve()
     if path.exists():
         raise InputError(f"{model} is a file: give the folder that holds the model")
     if model.startswith(("/", ".", "~")):

@@ -102,6 +102,13 @@ class TrainSpec(google.protobuf.message.Message):
     IMAGE_SIZE_FIELD_NUMBER: builtins.int
     CHECKPOINT_SECONDS_FIELD_NUMBER: builtins.int
     REPLICA_SECONDS_FIELD_NUMBER: builtins.int
+    TEXT_COLUMN_FIELD_NUMBER: builtins.int
+    PROMPT_COLUMN_FIELD_NUMBER: builtins.int
+    COMPLETION_COLUMN_FIELD_NUMBER: builtins.int
+    MESSAGES_COLUMN_FIELD_NUMBER: builtins.int
+    DATA_FORMAT_FIELD_NUMBER: builtins.int
+    ENCODING_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Optimizer steps, or passes over the data; not both. Default: one pass."""
     epochs: builtins.float
@@ -110,7 +117,7 @@ class TrainSpec(google.protobuf.message.Message):
     microbatches: builtins.int
     """Parts that a batch travels in, or that a worker computes a partition's rows in. Default: planned."""
     seq_len: builtins.int
-    """Tokens per row. Default: 128, or the model's context if that is shorter."""
+    """Tokens per row. Default: 128, and for a prompt or a chat up to 1,024, within the model's context."""
     lr: builtins.float
     """Peak learning rate. Default: 5e-4 for LoRA, 5e-5 with `full`, 3e-4 for images."""
     seed: builtins.int
@@ -159,6 +166,16 @@ class TrainSpec(google.protobuf.message.Message):
     (default 600). With 0 there are no periodic checkpoints, or no copies of them.
     """
     replica_seconds: builtins.float
+    text_column: builtins.str
+    """The data's fields, where they do not have the usual names: see docs/data.md."""
+    prompt_column: builtins.str
+    completion_column: builtins.str
+    messages_column: builtins.str
+    data_format: builtins.str
+    """"text", "json" or "csv"; and a codec's name in Python. Default: by the content."""
+    encoding: builtins.str
+    raw: builtins.bool
+    """Join prompt and completion as they are, even for a model that has a chat template."""
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Blocks per stage, for the nodes in the order of their names. Default: planned."""
@@ -196,9 +213,16 @@ class TrainSpec(google.protobuf.message.Message):
         image_size: builtins.int | None = ...,
         checkpoint_seconds: builtins.float | None = ...,
         replica_seconds: builtins.float | None = ...,
+        text_column: builtins.str | None = ...,
+        prompt_column: builtins.str | None = ...,
+        completion_column: builtins.str | None = ...,
+        messages_column: builtins.str | None = ...,
+        data_format: builtins.str | None = ...,
+        encoding: builtins.str | None = ...,
+        raw: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_compute", b"_compute", "_copies", b"_copies", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "compute", b"compute", "copies", b"copies", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "microbatches", b"microbatches", "momentum", b"momentum", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "prompt_column", b"prompt_column", "raw", b"raw", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "prompt_column", b"prompt_column", "raw", b"raw", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload
@@ -212,9 +236,15 @@ class TrainSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_codec", b"_codec"]) -> typing.Literal["codec"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_completion_column", b"_completion_column"]) -> typing.Literal["completion_column"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute", b"_compute"]) -> typing.Literal["compute"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_copies", b"_copies"]) -> typing.Literal["copies"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_data_format", b"_data_format"]) -> typing.Literal["data_format"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_encoding", b"_encoding"]) -> typing.Literal["encoding"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_epochs", b"_epochs"]) -> typing.Literal["epochs"] | None: ...
     @typing.overload
@@ -232,9 +262,15 @@ class TrainSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_messages_column", b"_messages_column"]) -> typing.Literal["messages_column"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_microbatches", b"_microbatches"]) -> typing.Literal["microbatches"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_momentum", b"_momentum"]) -> typing.Literal["momentum"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_column", b"_prompt_column"]) -> typing.Literal["prompt_column"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_raw", b"_raw"]) -> typing.Literal["raw"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replica_seconds", b"_replica_seconds"]) -> typing.Literal["replica_seconds"] | None: ...
     @typing.overload
@@ -249,6 +285,8 @@ class TrainSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stragglers", b"_stragglers"]) -> typing.Literal["stragglers"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_text_column", b"_text_column"]) -> typing.Literal["text_column"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_tolerance", b"_tolerance"]) -> typing.Literal["tolerance"] | None: ...
     @typing.overload

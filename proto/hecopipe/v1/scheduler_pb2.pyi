@@ -156,7 +156,8 @@ class SubmitJobRequest(google.protobuf.message.Message):
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
     def data(self) -> hecopipe.v1.common_pb2.FileRef:
-        """UTF-8 text. For an image classifier, one of CIFAR-10's binary files, or a tar archive of those
+        """A file as in docs/data.md, or a tar archive of such files.
+        For an image classifier, one of CIFAR-10's binary files, or a tar archive of those
         or of a folder of images for each class.
         """
 

@@ -1,4 +1,4 @@
-"""Token rows: packed from a stream of text, and held in a memory-mapped file."""
+"""Rows of tokens, over memory-mapped files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from hecopipe.data.text import read_text
 from hecopipe.errors import InputError
+from hecopipe.pipeline.messages import NO_TARGET
 
+TAUGHT = 1 << 31  # set in a token that the loss falls on
 _HELD_OUT_SHARE = 0.05
 # Enough to compare runs; more would only make them wait.
 _HELD_OUT_TOKENS = 8192
@@ -39,13 +41,17 @@ class PackedRows:
     seq_len: int
 
     def __len__(self) -> int:
-        return -(-(len(self.tokens) - 1) // self.seq_len)
+        return max(0, -(-(len(self.tokens) - 1) // self.seq_len))
 
     def __getitem__(self, index: int) -> Row:
         window = self.tokens[index * self.seq_len : (index + 1) * self.seq_len + 1].tolist()
         if len(window) < 2:
             raise IndexError(index)
         return Row(window[:-1], window[1:])
+
+    def marked_tokens(self, index: int) -> tuple[list[int], list[bool]]:
+        row = self[index]
+        return [row.inputs[0], *row.targets], [False] + [True] * len(row.targets)
 
     def hold_out(self, name: str) -> tuple[PackedRows, PackedRows]:
         """Rows to train on, and the end of the text to evaluate on."""
@@ -59,6 +65,64 @@ class PackedRows:
         cut = max(1, (len(self.tokens) - 1) // self.seq_len - max(1, held)) * self.seq_len
         train, held_out = self.tokens[: cut + 1], self.tokens[cut:]
         return PackedRows(train, self.seq_len), PackedRows(held_out, self.seq_len)
+
+
+@dataclass(frozen=True)
+class MarkedRows:
+    """One after another in `tokens`, each with its own length."""
+
+    tokens: NDArray[np.uint32]
+    ends: NDArray[np.uint64]
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, index: int) -> Row:
+        tokens, flags = self.marked_tokens(index)
+        targets = zip(tokens[1:], flags[1:], strict=True)
+        return Row(tokens[:-1], [token if is_taught else NO_TARGET for token, is_taught in targets])
+
+    def marked_tokens(self, index: int) -> tuple[list[int], list[bool]]:
+        row = self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
+        return (row & (TAUGHT - 1)).tolist(), (row >= TAUGHT).tolist()
+
+
+@dataclass(frozen=True)
+class JoinedRows:
+    first: Rows
+    second: Rows
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, index: int) -> Row:
+        count = len(self.first)
+        return self.first[index] if index < count else self.second[index - count]
+
+
+@dataclass(frozen=True)
+class _ChosenRows:
+    rows: Rows
+    count: int
+    place_of: Callable[[int], int]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Row:
+        if index >= self.count:
+            raise IndexError(index)
+        return self.rows[self.place_of(index)]
+
+
+def hold_out_evenly(rows: Rows, mean_tokens: float, name: str) -> tuple[Rows, Rows]:
+    """Every n-th is for evaluation, since a spreadsheet is often sorted by topic."""
+    if (count := len(rows)) < 2:
+        raise InputError(f"{name} has only one example, too few to hold any out: give --eval-data")
+    held = max(1, min(round(count * _HELD_OUT_SHARE), int(_HELD_OUT_TOKENS / mean_tokens)))
+    stride = count // held
+    train = _ChosenRows(rows, count - held, lambda index: index + min(index // (stride - 1), held))
+    return train, _ChosenRows(rows, held, lambda index: (index + 1) * stride - 1)
 
 
 def pack_text(

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
 class Runner:
     def __init__(
-        self, store: FileStore, vault: Vault, registry: Registry, endpoint: Endpoint
+        self, state: Path, store: FileStore, registry: Registry, endpoint: Endpoint
     ) -> None:
-        self._store, self.vault = store, vault
+        self._store, self.vault, self._token_cache = store, Vault(state), state / "tokens"
         self._registry, self._endpoint = registry, endpoint
         self._compute = ComputeThread()
 
@@ -41,8 +41,10 @@ class Runner:
         job.enter(JobState.CHECKING, "checking the model and reading the data")
         await call(lambda: _make_empty(job.folder))
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
-        workload = await call(lambda: read_workload(job, folder, self._store))
+        workload = await call(lambda: read_workload(job, folder, self._store, self._token_cache))
         check_length(workload.steps, job.totals.steps)
+        for remark in () if job.has_trained else workload.remarks:
+            job.note(remark)
 
         job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)
         await call(workload.check_architecture)

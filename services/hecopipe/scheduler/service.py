@@ -8,7 +8,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from hecopipe.checkpoint.vault import Vault
 from hecopipe.errors import InputError, LimitError
 from hecopipe.files import PIECE_BYTES, FileRef, FileStore
 from hecopipe.link import endpoint
@@ -49,7 +48,7 @@ class Scheduler:
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(settings.trust, settings.grace_s)
         self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
-        runner = Runner(self._store, Vault(settings.state), self._registry, self._endpoint)
+        runner = Runner(settings.state, self._store, self._registry, self._endpoint)
         self._jobs = Jobs(settings.state, runner)
         self._streams = Quota(MOST_STREAMS, "uploads, downloads and watchers")
         if settings.metrics_listen:

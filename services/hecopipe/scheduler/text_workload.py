@@ -12,17 +12,17 @@ import torch
 from safetensors.torch import save_file
 
 from hecopipe.checkpoint.manifest import Part
+from hecopipe.data.corpus import Corpus
 from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
-from hecopipe.data.rows import PackedRows, pack_text
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
-from hecopipe.model.config import context_length, parse_config
-from hecopipe.model.tokenizer import Tokenizer
+from hecopipe.model.config import parse_config
 from hecopipe.plan import Plan
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.workload import Workload
-from hecopipe.spec import DEFAULT_SEQ_LEN, TrainSpec
+from hecopipe.spec import TrainSpec
+from hecopipe.training.lessons import Lessons
 
 if TYPE_CHECKING:
     from hecopipe.training.coded.learner import Learner
@@ -30,20 +30,29 @@ if TYPE_CHECKING:
 
 
 class TextWorkload(Workload):
-    def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
+    def __init__(
+        self, job: Job, model_folder: Path, config_json: str, store: FileStore, token_cache: Path
+    ) -> None:
         super().__init__(job, model_folder, config_json, store)
         request, self._scratch = job.request, job.folder
         self._config = parse_config(config_json)
         self.blocks: int = self._config.num_hidden_layers
         self._check_spec(request.spec)
-        self.seq_len = self._choose_seq_len(request.spec)
-        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len})
-        self._tokenizer = Tokenizer(model_folder, self._config.vocab_size)
-        self.train_rows = self._read(request.data, "train.tokens")
+        self._lessons = Lessons(model_folder, self._config, self._name, request.spec, token_cache)
+        corpora = [self._read(file) for file in (request.data, request.eval_data) if file]
+        self.remarks = [remark for each in corpora for remark in self._lessons.remarks(each)]
+        self._chats, self.mean_row = corpora[0].counts.uses_template, corpora[0].mean_row
         if request.eval_data:
-            self.held_out_rows = self._read(request.eval_data, "held-out.tokens")
+            self.train_rows, self.held_out_rows = (each.rows for each in corpora)
         else:
-            self.train_rows, self.held_out_rows = self.train_rows.hold_out(request.data.name)
+            self.train_rows, self.held_out_rows = corpora[0].hold_out()
+            if corpora[0].counts.dialogues:
+                self.remarks.append(
+                    f"held out, and so not taught: {len(self.held_out_rows):,} of the "
+                    f"{len(corpora[0].rows):,} rows. With --eval-data all are taught"
+                )
+        self.seq_len = max(each.longest_row for each in corpora)
+        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len})
         self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
         self._check_rows(request.data.name)
 
@@ -76,14 +85,13 @@ class TextWorkload(Workload):
 
         config, anatomy, spec = self._config, self._anatomy, self.spec
         export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
-        self._tokenizer.save(out / "model")
+        self._lessons.tokenizer.save(out / "model", with_template=self._chats)
         if not spec.full:
             export_adapter(self._name, config, anatomy, spec, trained, out / "adapter")
 
-    def _read(self, file: FileRef, token_file: str) -> PackedRows:
-        path, encode = self._path_of(file), self._tokenizer.encode
+    def _read(self, file: FileRef) -> Corpus:
         try:
-            return pack_text(path, file.name, encode, self.seq_len, self._scratch / token_file)
+            return self._lessons.read(self._path_of(file), file)
         except InputError:
             if not is_packed_images(file.name):
                 raise
@@ -104,12 +112,3 @@ class TextWorkload(Workload):
             raise InputError(
                 f"--split adds up to {sum(spec.split)} blocks, but {self._name} has {self.blocks}"
             )
-
-    def _choose_seq_len(self, spec: TrainSpec) -> int:
-        context = context_length(self._config)
-        if context and spec.seq_len and spec.seq_len > context:
-            raise InputError(
-                f"--seq-len {spec.seq_len} is longer than the context of {self._name}: "
-                f"use {context} or less"
-            )
-        return spec.seq_len or min(DEFAULT_SEQ_LEN, context or DEFAULT_SEQ_LEN)

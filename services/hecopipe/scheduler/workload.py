@@ -4,6 +4,7 @@ its compute thread, and only once there is a job."""
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ class Workload(ABC):
     spec: TrainSpec
     train: Examples
     held_out: Examples
+    remarks: Sequence[str] = ()  # on the data, for the user
 
     def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
         """Needs the model's settings, and not yet its weights."""
@@ -58,24 +60,21 @@ class Workload(ABC):
     def _check_rows(self, name: str) -> None:
         rows = len(self.train)
         if rows < (self.spec.workers or 0):
-            way_out = "add data" if self.lesson.labels else "lower --seq-len"
+            way_out = "add data" if self.lesson.labels else "lower --seq-len, or add data"
             raise InputError(
                 f"{name} has {rows} row{'s' * (rows != 1)} to train on, fewer than the workers: "
                 f"use --workers {rows}, or {way_out}"
             )
 
 
-def read_workload(job: Job, model_folder: Path, store: FileStore) -> Workload:
-    from hecopipe.model.config import is_classifier
+def read_workload(job: Job, model_folder: Path, store: FileStore, token_cache: Path) -> Workload:
+    from hecopipe.model.config import is_classifier, read_config
 
-    if not (model_folder / "config.json").exists():
-        name = job.request.model.name
-        raise InputError(f"{name} has no config.json: is it a transformers model?")
-    config_json = (model_folder / "config.json").read_text("utf-8-sig", "replace")
+    config_json = read_config(model_folder, job.request.model.name)
     if is_classifier(config_json):
         from hecopipe.scheduler.image_workload import ImageWorkload
 
         return ImageWorkload(job, model_folder, config_json, store)
     from hecopipe.scheduler.text_workload import TextWorkload
 
-    return TextWorkload(job, model_folder, config_json, store)
+    return TextWorkload(job, model_folder, config_json, store, token_cache)

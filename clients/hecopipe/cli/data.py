@@ -1,0 +1,126 @@
+"""`hecopipe data`."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hecopipe.cli import data_options as options
+from hecopipe.cli.outcome import interruptible
+from hecopipe.cli.terminal import printable
+from hecopipe.errors import InputError
+
+if TYPE_CHECKING:
+    from hecopipe.data.corpus import Corpus
+    from hecopipe.training.lessons import Lessons
+
+_LISTED = 20
+
+
+def data(
+    context: typer.Context,
+    path: Annotated[str, typer.Argument(help="As `train --data` takes it.", metavar="PATH")],
+    model: Annotated[str, typer.Option(help="Whose tokenizer reads it.", metavar="NAME|DIR")],
+    seq_len: options.SeqLen = None,
+    text_column: options.TextColumn = None,
+    prompt_column: options.PromptColumn = None,
+    completion_column: options.CompletionColumn = None,
+    messages_column: options.MessagesColumn = None,
+    data_format: options.DataFormat = None,
+    encoding: options.Encoding = None,
+    raw: options.Raw = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how data would be read: its shape, what is cut or skipped, and what is trained on."""
+    from hecopipe.client.inputs import find_data, model_folder
+    from hecopipe.data.image_files import is_packed_images
+    from hecopipe.model.library import configure_libraries
+    from hecopipe.spec import DataSpec, parse_spec
+
+    given = {
+        k: v for k, v in context.params.items() if k in DataSpec.model_fields and v is not None
+    }
+    spec = parse_spec(given)
+    with interruptible("nothing is changed"), tempfile.TemporaryDirectory() as scratch:
+        file, stored = find_data(Path(path), spec, Path(scratch, "data"), checks=False)
+        if Path(path).is_dir() and is_packed_images(file.name):
+            raise InputError(f"{path} is a folder of images, and this command shows text")
+        folder = model_folder(model)
+        configure_libraries()
+        from hecopipe.model import hub
+        from hecopipe.model.config import parse_config, read_config
+        from hecopipe.training.lessons import Lessons
+
+        folder = folder or hub.download(model, weights=False)
+        config = parse_config(read_config(folder, model))
+        lessons = Lessons(folder, config, model, spec, Path(scratch, "tokens"))
+        corpus = lessons.read(stored, file)
+        print(
+            json.dumps(_as_json(lessons, corpus), indent=2)
+            if as_json
+            else _as_text(lessons, corpus)
+        )
+
+
+def _as_json(lessons: Lessons, corpus: Corpus) -> dict[str, Any]:
+    from hecopipe.data.corpus import CUT, SKIPPED
+
+    def listed(file: str) -> list[dict[str, Any]]:
+        return sorted(corpus.remarks(file), key=lambda each: (each["file"], each["line"]))
+
+    counts = corpus.counts
+    return {
+        "examples": counts.documents + counts.dialogues,
+        "tokens": corpus.tokens,
+        "target_tokens": corpus.target_tokens,
+        "skipped": listed(SKIPPED),
+        "cut": listed(CUT),
+        "rows": len(corpus.rows),
+        "longest_row": corpus.longest_row,
+        "read_as": counts.kinds,
+        "first_row": [
+            {"text": text, "trained": is_on} for text, is_on in _first_row(lessons, corpus)
+        ],
+    }
+
+
+def _as_text(lessons: Lessons, corpus: Corpus) -> str:
+    from hecopipe.data.corpus import CUT, SKIPPED
+
+    counts = corpus.counts
+    lines = [f"read as    {count:,} of {kind}" for kind, count in counts.kinds.items()]
+    lines.append(f"tokens     {corpus.tokens:,}, of which {corpus.target_tokens:,} are trained on")
+    if counts.documents:
+        lines.append(f"rows       {len(corpus.packed):,} of {lessons.seq_len} tokens, packed")
+    if counts.dialogues:
+        own = "the model's chat template" if lessons.tokenizer.has_template else "a plain template"
+        form = f"in {own}" if counts.uses_template else "as they are"
+        lines.append(f"rows       {counts.dialogues:,}, {form}")
+        lengths = (
+            f"{counts.median_tokens:,} tokens in the median row, {counts.longest_tokens:,} at most"
+        )
+        lines.append(f"lengths    {lengths}")
+    for file, count, title in ((CUT, counts.cut, "cut"), (SKIPPED, counts.skipped, "skipped")):
+        lines.append(f"{title:<11}{count:,}" + "; --json lists all" * (count > _LISTED))
+        lines += (
+            f"  {each['place']}: {each['reason']}" for each in islice(corpus.remarks(file), _LISTED)
+        )
+    example = "".join(f"⟦{text}⟧" if is_on else text for text, is_on in _first_row(lessons, corpus))
+    lines += ["", "The first row, with what is trained on in ⟦ ⟧:", *example.split("\n")]
+    return "\n".join(map(printable, lines))
+
+
+def _first_row(lessons: Lessons, corpus: Corpus) -> list[tuple[str, bool]]:
+    tokens, flags = (corpus.marked if len(corpus.marked) else corpus.packed).marked_tokens(0)
+    runs, done, shown = [], 0, ""
+    for is_trained, run in groupby(flags):
+        done += len(list(run))
+        text = lessons.tokenizer.decode(tokens[:done])
+        runs.append((text[len(shown) :], is_trained))
+        shown = text
+    return runs

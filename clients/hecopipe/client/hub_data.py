@@ -1,0 +1,37 @@
+"""A data set on the Hugging Face hub, by name. It needs the `datasets` extra."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from hecopipe.data.samples import Place
+from hecopipe.data.shapes import find_shape
+from hecopipe.errors import InputError, describe
+from hecopipe.spec import DataSpec
+
+PREFIX = "hf:"
+
+
+def fetch_data_set(given: str, spec: DataSpec, path: Path) -> None:
+    """Writes the columns that are used, as JSON Lines. `given` is hf:NAME[:CONFIG][:SPLIT]."""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"{given} needs an extra: pip install '.[datasets]'") from None
+    name, *rest = given.removeprefix(PREFIX).split(":")
+    if not name or len(rest) > 2:
+        raise InputError(f"{given}: write hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT")
+    config, split = (rest[0] if len(rest) == 2 else None), (rest[-1] if rest else "train")
+    datasets.disable_progress_bars()
+    columns: list[str] = []
+    try:
+        rows = datasets.load_dataset(name, config, split=split, streaming=True)
+        with path.open("w", encoding="utf-8") as file:
+            for row in rows:
+                columns = columns or [*find_shape(list(row), spec, Place(given)).fields.values()]
+                file.write(json.dumps({each: row[each] for each in columns}) + "\n")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"could not read {given}: {describe(error)}") from None

@@ -1,0 +1,176 @@
+"""From what a user gave to samples: telling each file's format, and reading it in that."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain, dropwhile
+from pathlib import Path
+from typing import Any
+
+from hecopipe.data import tables
+from hecopipe.data.encodings import UTF_8, declared_encoding, find_encoding
+from hecopipe.data.json_records import json_records
+from hecopipe.data.samples import Document, Place, Sample, Skipped
+from hecopipe.data.shapes import Shape, find_shape, has_shape, no_shape
+from hecopipe.data.sources import PARQUET, Source, sources_in, why_no_data
+from hecopipe.data.text import between_words, decoded
+from hecopipe.errors import InputError
+from hecopipe.spec import DataSpec
+
+_JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".psv")
+_OPENS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
+_FIELD_NAME = re.compile(r'"([^"\\]{1,100})"\s*:')
+_MOST_KINDS = 100
+
+
+class Reading:
+    """`kinds` counts the samples so far, by their format and shape in words."""
+
+    def __init__(self, path: Path, name: str, spec: DataSpec) -> None:
+        self._path, self._name, self._spec = path, name, spec
+        self.kinds: Counter[str] = Counter()
+        self._shape_of = lru_cache(_MOST_KINDS)(self._find_shape)
+
+    def __iter__(self) -> Iterator[Sample]:
+        first_skipped = None
+        for source in sources_in(self._path, self._name):
+            for sample in self._samples(source):
+                if isinstance(sample, Skipped):
+                    first_skipped = first_skipped or sample
+                yield sample
+        if not self.kinds:
+            raise nothing_left(self._name, first_skipped)
+
+    def check(self) -> None:
+        for sample in self:
+            for _ in sample.pieces if isinstance(sample, Document) else ():
+                pass
+
+    def _samples(self, source: Source) -> Iterator[Sample]:
+        if source.left_out:
+            return iter([Skipped(Place(source.name), source.left_out)])
+        start, spec = source.head(), self._spec
+        if start.startswith(PARQUET) and b"\0" in start:
+            return self._of_parquet(source)
+        if (kind := why_no_data(start)) and spec.data_format != "text":
+            raise InputError(f"{source.name} is {kind}")
+        encoding = declared_encoding(start) or spec.encoding or find_encoding(source)
+        pieces = decoded(source, encoding)
+        head = next(pieces)
+        saved_as = "" if encoding == UTF_8 else f" in {encoding}"
+        header = tables.find_header(head, partial(has_shape, spec=spec))
+        whole = chain([head], pieces)
+        match spec.data_format or self._format(source, head, header):
+            case "json":
+                return self._of_json(json_records(whole, source.name), f"JSON{saved_as}")
+            case "csv" if header:
+                return self._of_table(whole, source.name, header, saved_as)
+            case "csv" if head.strip():
+                raise self._no_header(head, source.name)
+        return self._of_text(source, whole, f"plain text{saved_as}")
+
+    def _format(self, source: Source, head: str, header: tables.Header | None) -> str:
+        """By the content where that is clear, and else by the name."""
+        is_named = self._spec.names_columns
+        if _OPENS_AS_JSON.match(head):
+            fields = list(dict.fromkeys(_FIELD_NAME.findall(head)))
+            is_known = has_shape(fields, self._spec) or "role" in fields
+            if is_known or is_named or source.suffix in _TABLE_SUFFIXES:
+                return "json"
+        if header and tables.is_regular(head, header):
+            return "csv"
+        if source.suffix in _JSON_SUFFIXES:
+            return "json"
+        return (
+            "csv" if source.suffix in _TABLE_SUFFIXES or (is_named and source.is_alone) else "text"
+        )
+
+    def _of_text(self, source: Source, pieces: Iterator[str], kind: str) -> Iterator[Sample]:
+        rest = dropwhile(lambda piece: not piece.strip(), between_words(pieces))
+        if (first := next(rest, None)) is not None:
+            self.kinds[kind] += 1
+            yield Document(Place(source.name), chain([first], rest), has_ends=not source.is_alone)
+        elif not source.is_alone:
+            yield Skipped(Place(source.name), "it is empty")
+
+    def _of_json(self, records: Iterator[tuple[Place, Any]], kind: str) -> Iterator[Sample]:
+        for place, value in records:
+            if isinstance(value, str | list):
+                value = {"text" if isinstance(value, str) else "messages": value}
+            if not isinstance(value, dict):
+                raise place.error('a record must be an object, such as {"text": "..."}')
+            if not value:
+                yield Skipped(place, "it is empty")
+            elif found := self._shape_of(tuple(value)):
+                yield self._counted(found[0].sample(place, value), f"{kind}: {found[1]}")
+            elif inner := _wrapped_records(value, place):
+                numbered = ((place._replace(record=n), each) for n, each in enumerate(inner, 1))
+                yield from self._of_json(numbered, kind)
+            else:
+                find_shape(list(value), self._spec, place)
+
+    def _of_table(
+        self, pieces: Iterator[str], name: str, header: tables.Header, saved_as: str
+    ) -> Iterator[Sample]:
+        shape = find_shape(header.names, self._spec, Place(name, header.line))
+        separators = tables.SEPARATORS.get(header.separator)
+        kind = f"a table{f' with {separators}' if separators else ''}{saved_as}: {shape}"
+        for place, cells in tables.table_rows(pieces, name, header):
+            if cells == header.names:
+                yield Skipped(place, "it repeats the header")
+            else:
+                record = dict(zip(header.names, cells, strict=True))
+                yield self._counted(shape.sample(place, record), kind)
+
+    def _of_parquet(self, source: Source) -> Iterator[Sample]:
+        from hecopipe.data.parquet import parquet_rows  # pyarrow is slow to import
+
+        shapes: list[Shape] = []
+
+        def choose(names: Sequence[str]) -> list[str]:
+            shapes.append(find_shape(names, self._spec, Place(source.name)))
+            return list(shapes[0].fields.values())
+
+        kind = ""
+        for place, row in parquet_rows(source, choose):
+            kind = kind or f"Parquet: {shapes[0]}"
+            yield self._counted(shapes[0].sample(place, row), kind)
+
+    def _find_shape(self, names: tuple[str, ...]) -> tuple[Shape, str] | None:
+        with suppress(InputError):  # which is raised again with the record's place
+            shape = find_shape(names, self._spec, Place(""))
+            return shape, str(shape)
+        return None
+
+    def _counted(self, sample: Sample, kind: str) -> Sample:
+        if not isinstance(sample, Skipped):
+            self.kinds[
+                kind if kind in self.kinds or len(self.kinds) < _MOST_KINDS else "other"
+            ] += 1
+        return sample
+
+    def _no_header(self, head: str, name: str) -> InputError:
+        header = tables.find_header(head, lambda names: sum(map(bool, names)) > 1)
+        header = header or tables.find_header(head, any)
+        names, line = (header.names, header.line) if header else ([], 1)
+        problem = no_shape(names, self._spec, Place(name, line))
+        return InputError(f"{problem}. If it is plain text, add --data-format text")
+
+
+def nothing_left(name: str, first_skipped: Skipped | None) -> InputError:
+    if first_skipped is None:
+        return InputError(f"{name} is empty: there is no text to train on")
+    return InputError(
+        f"nothing in {name} can be trained on; {first_skipped.place}: {first_skipped.reason}"
+    )
+
+
+def _wrapped_records(value: dict[str, Any], place: Place) -> list[Any]:
+    """As in {"version": 1, "data": [...]}."""
+    lists = [each for each in value.values() if isinstance(each, list) and each]
+    lists = [each for each in lists if isinstance(each[0], dict)]
+    return lists[0] if len(lists) == 1 and not place.record else []

@@ -1,0 +1,60 @@
+"""What a data file holds, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from hecopipe.errors import InputError
+
+MOST_RECORD_CHARACTERS = 4_000_000
+
+
+class Place(NamedTuple):
+    file: str
+    line: int = 0  # or a Parquet file's row; 0 for the whole file
+    record: int = 0  # in a JSON array, which may be one line
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        line = f", {self.unit} {self.line}" if self.line else ""
+        return self.file + line + (f" (record {self.record})" if self.record else "")
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self}: {problem}")
+
+    def too_long(self, advice: str = "split it up") -> InputError:
+        return self.error(f"a record may have {MOST_RECORD_CHARACTERS:,} characters: {advice}")
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+    is_taught: bool = False
+
+
+@dataclass(frozen=True)
+class Document:
+    """All of it is trained on."""
+
+    place: Place
+    pieces: Iterable[str]
+    has_ends: bool = True  # a single plain file is a stream, without start and end tokens
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    place: Place
+    turns: tuple[Turn, ...]
+    # For a prompt and its completion: what joins them where there is no chat template.
+    joint: Literal["", "\n"] | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    place: Place
+    reason: str
+
+
+Sample = Document | Dialogue | Skipped
