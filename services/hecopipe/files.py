@@ -7,9 +7,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from hecopipe.errors import HecopipeError, InputError, PeerError
@@ -111,10 +112,34 @@ class FileStore:
         if self.path(file).is_file():
             return self.path(file)
         candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
-        return next(filter(file.matches, candidates), None)
+        return next((path for path in candidates if _is_copy(file, path)), None)
+
+    def different_copy(self, files: Sequence[FileRef]) -> str:
+        """A file that is not what it should be, in a lent folder with that model's config.json."""
+        configs = [file for file in files if file.name == "config.json"]
+        for folder in self._lent_folders:
+            if any(_is_copy(each, folder / each.name) for each in configs):
+                for file in (file for file in files if os.path.lexists(folder / file.name)):
+                    if not _is_copy(file, folder / file.name):
+                        return str(folder / file.name)
+        return ""
 
     def begin(self, file: FileRef) -> PartialFile:
         return PartialFile(file, self.path(file))
+
+
+def _is_copy(file: FileRef, path: Path) -> bool:
+    """Each new plan asks again, and hashing a model takes seconds."""
+    try:
+        found = path.stat()
+    except OSError:
+        return False
+    return _matches_as_of(file, path, (found.st_ino, found.st_size, found.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _matches_as_of(file: FileRef, path: Path, _: object) -> bool:
+    return file.matches(path)
 
 
 def link_folder(folder: Path, paths: dict[str, Path]) -> Path:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -29,8 +31,27 @@ def free_memory_bytes() -> int:
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
         limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, max(0, limit - psutil.Process().memory_info().rss))
+        free = min(free, max(0, limit - own_memory_bytes()))
     return free
+
+
+def own_memory_bytes() -> int:
+    resident: int = psutil.Process().memory_info().rss
+    return resident
+
+
+def give_memory_back() -> None:
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {}
+    for package in ("hecopipe", "torch", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
 
 
 def _own_cores() -> list[int]:

@@ -32,6 +32,12 @@ class ModelRef:
             raise InputError(f"{self.revision[:100]!r} is not a commit")
 
 
+def read_config(folder: Path, name: str) -> str:
+    if not (folder / "config.json").exists():
+        raise InputError(f"{name} has no config.json: is it a transformers model?")
+    return (folder / "config.json").read_text("utf-8-sig", "replace")
+
+
 def list_model_files(folder: Path, name: str) -> tuple[FileRef, ...]:
     def matching(patterns: tuple[str, ...]) -> list[Path]:
         paths = {path for pattern in patterns for path in folder.glob(pattern)}

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+# Under 32 MB, above which the C library maps each one afresh.
+LOGITS_PER_CHUNK = 8_000_000
+
 
 class Flow(NamedTuple):
     """One direction across the cut that follows segment `cut`."""
@@ -39,6 +42,7 @@ class Segment:
 class Plan:
     segments: tuple[Segment, ...]
     microbatches: int = 1
+    recompute: bool = False
 
     @classmethod
     def whole(cls, blocks: int) -> Plan:
@@ -79,6 +83,8 @@ class Weights:
     block: int
     head: int
     tied: int = 0
+    vocabulary: int = 0
+    adapter: int = 0  # in one block, for each unit of rank
 
     def held(self, segments: Sequence[Segment]) -> int:
         embeds, head = any(s.embeds for s in segments), any(s.head for s in segments)
@@ -98,6 +104,12 @@ class Capacity:
     machine: str = ""
     memory_bytes: int = 2**62
     slots: int = 1
+    budget_bytes: int = 0
+    idle_bytes: int = 0
+
+    @property
+    def room_bytes(self) -> int:
+        return min(self.memory_bytes, self.budget_bytes or self.memory_bytes)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from hecopipe.errors import InputError
 CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
 CarrierName = Literal["auto", "grpc", "udp"]
 SchemeName = Literal["dgd", "is-sgd", "gc-fr", "gc-cr", "is-gc", "pgc-fr", "pgc-cr", "pgc-fresh"]
+Frozen = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 MOST_BITS = 8.0
@@ -20,6 +21,7 @@ UNCODED_BITS = 16.0
 Bits = Annotated[float, Field(ge=0.5, le=MOST_BITS)]
 
 MOST_WORKERS = 64
+WORKER_PASS_TOKENS = 512
 # Fewer say too little about a mean and a variance, so batch norm then uses its running ones.
 LEAST_NORMALISED_ROWS = 4
 
@@ -105,6 +107,9 @@ class TrainSpec(DataSpec):
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
     replica_seconds: Annotated[float, Field(ge=0)] = 600.0
+    frozen: Frozen = "auto"
+    recompute: bool = False
+    pipeline: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -121,6 +126,8 @@ class TrainSpec(DataSpec):
             raise ValueError("give --steps or --epochs, not both")
         if self.full and (self.lora_rank or self.lora_dropout):
             raise ValueError("--full trains no adapter: leave out --lora-rank and --lora-dropout")
+        if self.full and self.frozen not in ("auto", "fp32"):
+            raise ValueError("--full freezes no weight: leave out --frozen")
         if self.microbatches and self.microbatches > self.batch_size:
             raise ValueError(
                 f"--microbatches {self.microbatches} is more than the {self.batch_size} rows "
@@ -143,7 +150,7 @@ class TrainSpec(DataSpec):
 
     def _check_workers(self, n: int) -> None:
         s, scheme = self.straggler_count, self.scheme_name
-        if self.wanted_stages:
+        if self.wanted_stages or self.pipeline:
             raise ValueError("--workers splits the data, and --stages the model: give one")
         if self.activation_bits:
             raise ValueError("workers send no activations: leave out --activation-bits")
@@ -217,6 +224,10 @@ class TrainSpec(DataSpec):
     @property
     def wanted_stages(self) -> int | None:
         return len(self.split) or self.stages
+
+    @property
+    def has_layout(self) -> bool:
+        return bool(self.wanted_stages or self.workers or self.pipeline)
 
     def fixed_bits(self, *, backward: bool) -> float | None:
         return self.gradient_bits if backward else self.activation_bits

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from hecopipe.errors import InputError
@@ -19,6 +19,14 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:,.{2 if count < 10 * scale else 0}f} {unit}"
+    return f"{count / 1e3:.0f} kB"
 
 
 def check_node_name(name: str) -> str:
@@ -68,6 +76,9 @@ class NodeInfo:
     chore_s: float = 0.0
     is_leaving: bool = False
     checkpoints: tuple[str, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    budget_bytes: int = 0
+    advice: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from hecopipe.data.corpus import CUT, SKIPPED
 from hecopipe.data.rows import PackedRows, hold_out_evenly
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
-from hecopipe.model.config import parse_config, read_config
+from hecopipe.model.config import parse_config
+from hecopipe.model_files import read_config
 from hecopipe.pipeline.messages import NO_TARGET
 from hecopipe.spec import parse_spec
 from hecopipe.training import lessons as lessons_module

@@ -19,11 +19,11 @@ from hecopipe.rpc.address import Address
 COMMAND = [sys.executable, "-m", "hecopipe.cli"]
 
 
-def hecopipe(*arguments, environment=None):
+def hecopipe(*arguments, environment=None, text=True):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
-        text=True,
+        text=text,
         env=os.environ | (environment or {}),
         timeout=280,
     )
@@ -86,6 +86,8 @@ class Cluster(Rig):
 
     def train_arguments(self, model, data, out, *options):
         files = f"--model={model}", f"--data={data}", f"--out={out}"
+        if not any(each.startswith(("--workers", "--config")) for each in map(str, options)):
+            files += ("--pipeline",)  # one device would be faster for a tiny model
         return ["train", f"--scheduler={self.scheduler}", *files, "--seq-len=16", *options]
 
     def train(self, model, data, out, *options):

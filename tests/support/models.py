@@ -7,6 +7,8 @@ from hecopipe.bench.mini import VOCABULARY, byte_tokenizer
 
 LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 2}
 GEMMA_LIKE = LLAMA_LIKE | {"head_dim": 8}
+# With the usual small weights, a random model says one token over and over.
+LIVELY = {"initializer_range": 0.5, "init_std": 0.5, "tie_word_embeddings": False}
 ARCHITECTURES = {
     "gpt2": {},
     "llama": LLAMA_LIKE,
@@ -55,6 +57,12 @@ def load(folder):
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     return model.eval()
+
+
+def greedy(folder, prompt, count):
+    tokens = torch.tensor([prompt])
+    settings = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": count}
+    return load(folder).generate(tokens, do_sample=False, **settings)[0, len(prompt) :].tolist()
 
 
 def assert_same_weights(got, expected, tolerance=2e-5):

@@ -24,7 +24,8 @@ class WiredPipeline:
         self.anatomy = study(tiny_model(self.config))
         self._flying, self.bits, self._device = [], {}, torch.device(device)
         self._random = random.Random(delivery_seed)
-        self._load(make_plan({f"n{i}": blocks for i, blocks in enumerate(split)}, ring=ring))
+        blocks = {f"n{i}": count for i, count in enumerate(split)}
+        self._load(make_plan(blocks, ring=ring, recompute=spec.recompute))
 
     def _load(self, plan):
         self.plan, self._rounds, self.snapshots = plan, 0, []

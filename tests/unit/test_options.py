@@ -6,7 +6,7 @@ import pytest
 from hecopipe.cli.options import merge_config
 from hecopipe.cli.terminal import printable
 from hecopipe.cli.train import train
-from hecopipe.cli.train_options import RunOptions, parse_options
+from hecopipe.client.options import RunOptions, parse_options
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 from hecopipe.rpc.address import Address

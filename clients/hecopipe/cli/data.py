@@ -53,7 +53,8 @@ def data(
         folder = model_folder(model)
         configure_libraries()
         from hecopipe.model import hub
-        from hecopipe.model.config import parse_config, read_config
+        from hecopipe.model.config import parse_config
+        from hecopipe.model_files import read_config
         from hecopipe.training.lessons import Lessons
 
         folder = folder or hub.download(model, weights=False)

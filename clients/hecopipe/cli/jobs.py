@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, connect, service_option
+from hecopipe import client
+from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, service_option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.cli.terminal import table
 from hecopipe.errors import InputError
@@ -30,11 +31,11 @@ def jobs(
     insecure: Insecure = False,
 ) -> None:
     """List a scheduler's jobs. One stays until its results are fetched, or it is deleted."""
-    with closing(connect(scheduler, certs, insecure)) as client:
+    with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
         for job_id in delete or ():
-            client.delete(client.job(job_id).id)
+            cluster.job(job_id).delete()
             print(f"deleted job {job_id}", file=sys.stderr)
-        found = client.status().jobs
+        found = cluster.status().jobs
     print(json.dumps(list(map(job_as_json, found)), indent=2) if as_json else jobs_table(found))
 
 
@@ -47,14 +48,17 @@ def stop(
     insecure: Insecure = False,
 ) -> None:
     """Save a checkpoint and stop a job. `hecopipe train --resume` goes on with it."""
-    with closing(connect(scheduler, certs, insecure)) as client:
-        running = [each.id for each in client.status().jobs if not each.state.is_final]
+    with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
+        running = [each.id for each in cluster.status().jobs if not each.state.is_final]
         if job is None and len(running) != 1:
             raise InputError(f"name the job: {', '.join(running)}" if running else "no job runs")
-        if client.job(job := job or running[0]).state in (JobState.TRAINING, JobState.EVALUATING):
+        if cluster.job(job := job or running[0]).status().state in (
+            JobState.TRAINING,
+            JobState.EVALUATING,
+        ):
             print("stopping, after a checkpoint", file=sys.stderr, flush=True)
-        client.stop(job)
-        print(jobs_table([each for each in client.status().jobs if each.id == job]))
+        cluster.job(job).stop()
+        print(jobs_table([each for each in cluster.status().jobs if each.id == job]))
 
 
 def attach(
@@ -77,8 +81,8 @@ def attach(
 ) -> None:
     """Follow a job on a cluster, and fetch its results. Ctrl-C leaves it running."""
     from hecopipe.cli.progress import ProgressDisplay
-    from hecopipe.cli.train_options import worth_keeping
     from hecopipe.client import training
+    from hecopipe.client.options import worth_keeping
     from hecopipe.client.run_folder import RunRecord
     from hecopipe.data.image_files import is_packed_images
 

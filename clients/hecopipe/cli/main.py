@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from hecopipe.cli import bench, certs, dashboard, data, health, jobs, services, status, train
+from hecopipe.cli import (
+    bench,
+    certs,
+    dashboard,
+    data,
+    doctor,
+    generate,
+    health,
+    jobs,
+    plan,
+    services,
+    status,
+    train,
+)
 from hecopipe.cli.terminal import report_error
 from hecopipe.errors import HecopipeError
 
@@ -22,7 +35,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(train.train)
+app.command()(generate.generate)
 app.command()(data.data)
+app.command()(plan.plan)
+app.command()(doctor.doctor)
 app.command()(services.scheduler)
 app.command()(services.node)
 app.command()(status.status)

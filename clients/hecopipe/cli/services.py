@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -125,6 +126,15 @@ def node(
         int | None,
         service_option("threads", "Threads to compute with.", min=1, show_default="all cores"),
     ] = None,
+    memory: Annotated[
+        str | None,
+        service_option(
+            "memory",
+            "What a job may take here, beyond the idle process: such as 4GB.",
+            metavar="SIZE",
+            show_default="what is free",
+        ),
+    ] = None,
     state: State = None,
     model_dir: ModelDirs = None,
     certs: CertsFolder = None,
@@ -148,12 +158,21 @@ def node(
         role=role.value if role else "",
         device=device.value,
         threads=threads,
+        budget_bytes=_bytes(memory) if memory else 0,
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
         health_listen=trust.parse(health_listen) if health_listen else None,
     )
     serve(lambda: Node(settings), settings.state, log_format, exit_with_parent=exit_with_parent)
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
+    unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
+    if not (match and 1000 <= (count := int(float(match[1]) * unit)) < 2**62):
+        raise InputError(f"--memory {text!r} is not a size: write 4GB, 512MB or 3.5GiB")
+    return count
 
 
 def _routes(given: list[str] | None, trust: Trust) -> dict[str, Address]:

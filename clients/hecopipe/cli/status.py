@@ -5,20 +5,18 @@ from __future__ import annotations
 import json
 import sys
 import time
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from contextlib import suppress
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from hecopipe import client
 from hecopipe.cli.jobs import job_as_json, jobs_table
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, connect
+from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress
 from hecopipe.cli.terminal import printable, table
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER
 from hecopipe.status import ClusterStatus, JobStatus, Pace, duration
-
-if TYPE_CHECKING:
-    from hecopipe.client.scheduler import SchedulerClient
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _AWAY = "the scheduler does not answer"
@@ -34,19 +32,19 @@ def status(
     insecure: Insecure = False,
 ) -> None:
     """Show a cluster's nodes, links and jobs."""
-    with closing(connect(scheduler, certs, insecure)) as client:
-        cluster = client.status()
+    with client.connect(scheduler, certs=certs, insecure=insecure) as connected:
+        cluster = connected.status()
         if not watch:
             print(json.dumps(_as_json(cluster), indent=2) if as_json else _as_tables(cluster))
             return
         with suppress(KeyboardInterrupt):
-            _watch(client, as_json)
+            _watch(connected, as_json)
 
 
-def _watch(client: SchedulerClient, as_json: bool) -> NoReturn:
+def _watch(connected: client.Cluster, as_json: bool) -> NoReturn:
     while True:
         try:
-            cluster = client.status()
+            cluster = connected.status()
             text = json.dumps(_as_json(cluster)) if as_json else _as_tables(cluster)
         except InputError:
             text = json.dumps({"error": _AWAY}) if as_json else _AWAY
@@ -78,7 +76,6 @@ def _as_tables(cluster: ClusterStatus) -> str:
         for node, info in zip(cluster.nodes, infos, strict=True)
     ]
     pace = cluster.pace or Pace("")
-    bits = {(flow.sender, flow.peer): f"{flow.bits:.1f}" for flow in pace.flows}
     links = [
         (
             f"{sender} > {link.peer}",
@@ -87,7 +84,9 @@ def _as_tables(cluster: ClusterStatus) -> str:
             f"{link.rtt_s * 1e3:.0f} ms",
             f"{link.loss:.1%}",
             f"{link.queue_bytes / 1e3:,.0f} kB",
-            bits.get((sender, link.peer), ""),
+            ", ".join(
+                f"{f.bits:.1f}" for f in pace.flows if (f.sender, f.peer) == (sender, link.peer)
+            ),
         )
         for sender, link in cluster.links
     ]

@@ -8,9 +8,23 @@ from collections.abc import Sequence
 from hecopipe.errors import HecopipeError, describe
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """With control characters spelled out, so that a name cannot steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return "".join(
+        each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text
+    )
+
+
+class Narrator:
+    """Says on standard error what is new."""
+
+    def __init__(self) -> None:
+        self._last = ""
+
+    def __call__(self, text: str) -> None:
+        if text != self._last:
+            print(printable(text), file=sys.stderr, flush=True)
+        self._last = text
 
 
 def report_error(error: BaseException) -> int:

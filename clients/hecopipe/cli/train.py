@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import secrets
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hecopipe.cli import data_options
+from hecopipe.cli import data_options, where
 from hecopipe.cli.options import CertsFolder, flag, merge_config, service_option, unset_option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.rpc.address import Address
+
+if TYPE_CHECKING:
+    from hecopipe.client.following import Observer
 
 
 def train(
@@ -72,8 +72,21 @@ def train(
     lora_rank: Annotated[int | None, unset_option("The adapter's rank.", "R", "8")] = None,
     lora_dropout: Annotated[float | None, unset_option("The adapter's dropout.", "P", "0")] = None,
     full: Annotated[bool | None, flag("full", "Train all weights, with no adapter.")] = None,
+    frozen: Annotated[
+        str | None,
+        unset_option(
+            "What frozen weights are kept in.", "auto|fp32|bf16|int8", "as they are stored"
+        ),
+    ] = None,
+    recompute: Annotated[
+        bool | None, flag("recompute", "Trade time for memory, even where it is not short.")
+    ] = None,
+    pipeline: Annotated[
+        bool | None, flag("pipeline", "Split the model over all of a cluster's nodes.")
+    ] = None,
     stages: Annotated[
-        int | None, unset_option("Nodes to split the model over.", "N", "4; on a cluster, all")
+        int | None,
+        unset_option("Nodes to split the model over.", "N", "4; on a cluster, the fastest way"),
     ] = None,
     split: Annotated[str | None, unset_option("Blocks per stage.", "N,N,...", "planned")] = None,
     workers: Annotated[
@@ -123,27 +136,14 @@ def train(
     replica_seconds: Annotated[
         float | None, unset_option("The most work that a lost device may cost; 0: any.", "S", "600")
     ] = None,
-    scenario: Annotated[
-        str | None,
-        unset_option(
-            "Emulate Wi-Fi in a local run: stable, mobility, loss, mobility-loss, obstruction, "
-            "a scenario file or a trace.",
-            "NAME|FILE",
-        ),
-    ] = None,
-    scheduler: Annotated[
-        str | None, service_option("scheduler", "Use a running cluster.", metavar="HOST:PORT")
-    ] = None,
+    scenario: where.Scenario = None,
+    scheduler: where.Scheduler = None,
     certs: CertsFolder = None,
     insecure: Annotated[
         bool | None, service_option("insecure", "Allow plaintext beyond this machine.")
     ] = None,
-    device: Annotated[
-        str | None, unset_option("What a local run computes on.", "auto|cpu|cuda", "auto")
-    ] = None,
-    threads: Annotated[
-        int | None, unset_option("Threads per node in a local run.", "N", "an equal share")
-    ] = None,
+    device: where.Device = None,
+    threads: where.Threads = None,
     containers: Annotated[
         str | None, unset_option("Put each service of a local run in a Docker container.", "IMAGE")
     ] = None,
@@ -163,35 +163,25 @@ def train(
 ) -> None:
     """Fine-tune a model on text or images. Needs --model, --data and --out."""
     from hecopipe.cli.progress import ProgressDisplay
-    from hecopipe.cli.train_options import parse_options, with_earlier, worth_keeping
-    from hecopipe.client import training
-    from hecopipe.client.inputs import Inputs
+    from hecopipe.client.runs import run
 
     flags = {name: value for name, value in context.params.items() if name != "config"}
-    options = with_earlier(merge_config(flags, config))
-    given, spec = parse_options(options)
-    where = given.where()
-    sequel = "`hecopipe jobs` lists it" if given.scheduler else "--resume goes on with it"
-    with interruptible(f"if the job had begun, {sequel}"), ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, scratch)
-        display = stack.enter_context(closing(ProgressDisplay(inputs.unit)))
-        run = training.Run(inputs, spec, where, given.out, worth_keeping(options), given.start)
-        if given.dashboard:
-            run = replace(run, beside=partial(_dashboard, display.say))
-        outcome = (training.detach if given.detach else training.train)(run, display)
+    options = merge_config(flags, config)
+    sequel = "`hecopipe jobs` lists it" if options.get("scheduler") else "--resume goes on with it"
+    with interruptible(f"if the job had begun, {sequel}"):
+        outcome = run(options, lambda unit: closing(ProgressDisplay(unit)), _dashboard)
     if isinstance(outcome, str):
         print(outcome)
     else:
-        print_summary(outcome, given.out)
+        print_summary(outcome, Path(options["out"]).expanduser())
 
 
 @contextmanager
-def _dashboard(say: Callable[[str], None], scheduler: Address) -> Iterator[None]:
+def _dashboard(observer: Observer, scheduler: Address) -> Iterator[None]:
     from hecopipe.dashboard.server import Dashboard
 
     # Under a secret path, since loopback is open to the machine's other users.
     page = Dashboard(scheduler, Address("127.0.0.1", 0), secret=secrets.token_urlsafe(12))
     with closing(page):
-        say(f"dashboard at {page.url}")
+        observer.say(f"dashboard at {page.url}")
         yield

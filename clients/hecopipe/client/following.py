@@ -21,6 +21,14 @@ class Observer(Protocol):
     def say(self, text: str) -> None: ...
 
 
+class Quiet:
+    def on_update(self, update: JobUpdate) -> None: ...
+
+    def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
+
+    def say(self, text: str) -> None: ...
+
+
 class Follower:
     def __init__(
         self, client: SchedulerClient, job_id: str, folder: RunFolder, observer: Observer

@@ -13,12 +13,14 @@ import grpc
 
 from hecopipe.errors import HecopipeError, InputError
 from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
+from hecopipe.forecast import Forecast, PathCheck
 from hecopipe.request import JobRequest
 from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_blocking_channel
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import NotFoundError, error_from_status
+from hecopipe.spec import TrainSpec
 from hecopipe.status import ClusterStatus, JobStatus, JobUpdate
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
@@ -42,11 +44,11 @@ class SchedulerClient:
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._address, self._check, self._say = address, check, say
-        self._channel = open_blocking_channel(address)
-        self._stub = scheduler_pb2_grpc.SchedulerStub(self._channel)
+        self.channel = open_blocking_channel(address)
+        self._stub = scheduler_pb2_grpc.SchedulerStub(self.channel)
 
     def close(self) -> None:
-        self._channel.close()
+        self.channel.close()
 
     def status(self) -> ClusterStatus:
         try:
@@ -143,6 +145,14 @@ class SchedulerClient:
         with suppress(HecopipeError):
             self.stop(job_id)
             self.delete(job_id)
+
+    def plan(self, model: str, config_json: str, spec: TrainSpec) -> Forecast:
+        request = pb.PlanJobRequest(model=model, config_json=config_json, spec=to_fields(spec))
+        return from_message(Forecast, self._call(lambda: self._stub.PlanJob(request), _BRIEFLY_S))
+
+    def check_paths(self) -> tuple[list[PathCheck], dict[str, str]]:
+        found = self._call(lambda: self._stub.CheckPaths(pb.CheckPathsRequest()), _BRIEFLY_S)
+        return [from_message(PathCheck, each) for each in found.checks], dict(found.versions)
 
     def _call(self, call: Callable[[], T], patience_s: float = _RECONNECT_FOR_S) -> T:
         return next(self._resuming(lambda: iter([call()]), patience_s))

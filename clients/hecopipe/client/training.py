@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from hecopipe.client.following import Follower, Observer
 from hecopipe.client.inputs import Inputs
-from hecopipe.client.local import Local, LocalCluster
+from hecopipe.client.local_cluster import Local, LocalCluster
 from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.submission import Submission
@@ -137,9 +137,8 @@ def _request(run: Run) -> JobRequest:
     if isinstance(run.where, Local):
         if spec.workers is None:
             spec = spec.model_copy(update={"stages": spec.wanted_stages or LOCAL_STAGES})
-        # Within one machine nothing is lost, and a stream costs half of what datagrams do.
-        if spec.carrier == "auto" and not run.where.scenario:
-            spec = spec.model_copy(update={"carrier": "grpc"})
+        if spec.carrier == "auto":
+            spec = spec.model_copy(update={"carrier": run.where.carrier})
     return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec)
 
 

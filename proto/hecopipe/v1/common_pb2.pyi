@@ -109,6 +109,9 @@ class TrainSpec(google.protobuf.message.Message):
     DATA_FORMAT_FIELD_NUMBER: builtins.int
     ENCODING_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
+    RECOMPUTE_FIELD_NUMBER: builtins.int
+    PIPELINE_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Optimizer steps, or passes over the data; not both. Default: one pass."""
     epochs: builtins.float
@@ -135,7 +138,7 @@ class TrainSpec(google.protobuf.message.Message):
     clip_norm: builtins.float
     """The bound on the whole model's gradient norm; 0 turns clipping off. Default 1."""
     stages: builtins.int
-    """Nodes to split the model over; the job waits for them. Default: those that are idle."""
+    """Nodes to split the model over; the job waits for them."""
     codec: builtins.str
     """"adaptive" (default), "fp32", "bf16" or "int8"."""
     activation_bits: builtins.float
@@ -176,6 +179,18 @@ class TrainSpec(google.protobuf.message.Message):
     encoding: builtins.str
     raw: builtins.bool
     """Join prompt and completion as they are, even for a model that has a chat template."""
+    frozen: builtins.str
+    """What the weights that LoRA leaves frozen are kept in: "auto" (default: as they are stored),
+    "fp32", "bf16", "fp16" or "int8".
+    """
+    recompute: builtins.bool
+    """Keep only each block's input, and compute the rest again for the backward pass.
+    Default: in a pipeline, where memory is short.
+    """
+    pipeline: builtins.bool
+    """Split the model over all idle nodes. Without this, `stages`, `split` and `workers`, the job
+    takes the way that PlanJob finds best.
+    """
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Blocks per stage, for the nodes in the order of their names. Default: planned."""
@@ -220,9 +235,12 @@ class TrainSpec(google.protobuf.message.Message):
         data_format: builtins.str | None = ...,
         encoding: builtins.str | None = ...,
         raw: builtins.bool | None = ...,
+        frozen: builtins.str | None = ...,
+        recompute: builtins.bool | None = ...,
+        pipeline: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "prompt_column", b"prompt_column", "raw", b"raw", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "prompt_column", b"prompt_column", "raw", b"raw", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload
@@ -250,6 +268,8 @@ class TrainSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_eval_every", b"_eval_every"]) -> typing.Literal["eval_every"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frozen", b"_frozen"]) -> typing.Literal["frozen"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_full", b"_full"]) -> typing.Literal["full"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gradient_bits", b"_gradient_bits"]) -> typing.Literal["gradient_bits"] | None: ...
@@ -268,9 +288,13 @@ class TrainSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_momentum", b"_momentum"]) -> typing.Literal["momentum"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pipeline", b"_pipeline"]) -> typing.Literal["pipeline"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_column", b"_prompt_column"]) -> typing.Literal["prompt_column"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_raw", b"_raw"]) -> typing.Literal["raw"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_recompute", b"_recompute"]) -> typing.Literal["recompute"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replica_seconds", b"_replica_seconds"]) -> typing.Literal["replica_seconds"] | None: ...
     @typing.overload
@@ -368,8 +392,11 @@ class Plan(google.protobuf.message.Message):
 
     SEGMENTS_FIELD_NUMBER: builtins.int
     MICROBATCHES_FIELD_NUMBER: builtins.int
+    RECOMPUTE_FIELD_NUMBER: builtins.int
     microbatches: builtins.int
     """Parts that a batch travels in."""
+    recompute: builtins.bool
+    """As in TrainSpec."""
     @property
     def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """In the order of the forward pass."""
@@ -379,8 +406,9 @@ class Plan(google.protobuf.message.Message):
         *,
         segments: collections.abc.Iterable[global___Segment] | None = ...,
         microbatches: builtins.int = ...,
+        recompute: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["microbatches", b"microbatches", "segments", b"segments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["microbatches", b"microbatches", "recompute", b"recompute", "segments", b"segments"]) -> None: ...
 
 global___Plan = Plan
 
@@ -452,3 +480,38 @@ class LinkStats(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["carrier", b"carrier", "delivered_bytes", b"delivered_bytes", "loss", b"loss", "peer", b"peer", "queue_byte_s", b"queue_byte_s", "queue_bytes", b"queue_bytes", "queue_message_s", b"queue_message_s", "queue_messages", b"queue_messages", "queue_wait_s", b"queue_wait_s", "rate_mbit", b"rate_mbit", "repair_bytes", b"repair_bytes", "rtt_s", b"rtt_s", "silent_s", b"silent_s", "trouble", b"trouble"]) -> None: ...
 
 global___LinkStats = LinkStats
+
+@typing.final
+class PathCheck(google.protobuf.message.Message):
+    """One direction between two services, tried just now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SENDER_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    GRPC_PROBLEM_FIELD_NUMBER: builtins.int
+    UDP_PROBLEM_FIELD_NUMBER: builtins.int
+    RTT_S_FIELD_NUMBER: builtins.int
+    sender: builtins.str
+    peer: builtins.str
+    address: builtins.str
+    """Where the sender looked for it."""
+    grpc_problem: builtins.str
+    """What is in the way, in a few words; empty if it passes. UDP is tried only if gRPC passes."""
+    udp_problem: builtins.str
+    rtt_s: builtins.float
+    """If UDP passes."""
+    def __init__(
+        self,
+        *,
+        sender: builtins.str = ...,
+        peer: builtins.str = ...,
+        address: builtins.str = ...,
+        grpc_problem: builtins.str = ...,
+        udp_problem: builtins.str = ...,
+        rtt_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "grpc_problem", b"grpc_problem", "peer", b"peer", "rtt_s", b"rtt_s", "sender", b"sender", "udp_problem", b"udp_problem"]) -> None: ...
+
+global___PathCheck = PathCheck

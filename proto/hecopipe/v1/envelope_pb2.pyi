@@ -48,6 +48,10 @@ class Envelope(google.protobuf.message.Message):
     TAKEN_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     SAVED_FIELD_NUMBER: builtins.int
+    DECODE_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The plan epoch. A message of any other than the receiver's is dropped."""
     @property
@@ -82,6 +86,16 @@ class Envelope(google.protobuf.message.Message):
     def reply(self) -> hecopipe.v1.coded_pb2.Reply: ...
     @property
     def saved(self) -> global___Saved: ...
+    @property
+    def decode(self) -> global___Decode:
+        """To generate: see Decode."""
+
+    @property
+    def call(self) -> global___Call: ...
+    @property
+    def answer(self) -> global___Answer: ...
+    @property
+    def forget(self) -> global___Forget: ...
     def __init__(
         self,
         *,
@@ -101,10 +115,14 @@ class Envelope(google.protobuf.message.Message):
         taken: hecopipe.v1.coded_pb2.Taken | None = ...,
         reply: hecopipe.v1.coded_pb2.Reply | None = ...,
         saved: global___Saved | None = ...,
+        decode: global___Decode | None = ...,
+        call: global___Call | None = ...,
+        answer: global___Answer | None = ...,
+        forget: global___Forget | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "body", b"body", "commit", b"commit", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved"] | None: ...
+    def HasField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "commit", b"commit", "decode", b"decode", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "commit", b"commit", "decode", b"decode", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved", "decode", "call", "answer", "forget"] | None: ...
 
 global___Envelope = Envelope
 
@@ -512,3 +530,176 @@ class FilePiece(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file", "of_checkpoint", b"of_checkpoint", "offset", b"offset"]) -> None: ...
 
 global___FilePiece = FilePiece
+
+@typing.final
+class Decode(google.protobuf.message.Message):
+    """Goes from the scheduler through every stage, and the last sends an Answer back. A sequence has
+    one under way at a time.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    SAMPLING_FIELD_NUMBER: builtins.int
+    IS_CACHED_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    position: builtins.int
+    """How many tokens came before these. With 0 a stage begins a cache."""
+    is_cached: builtins.bool
+    """If not, each Decode has all the tokens, and stages keep nothing."""
+    payload: builtins.bytes
+    """Their hidden states, from the stage before."""
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def sampling(self) -> global___Sampling:
+        """Not set while more of the prompt follows."""
+
+    def __init__(
+        self,
+        *,
+        sequence: builtins.int = ...,
+        position: builtins.int = ...,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        sampling: global___Sampling | None = ...,
+        is_cached: builtins.bool = ...,
+        payload: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["is_cached", b"is_cached", "payload", b"payload", "position", b"position", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+
+global___Decode = Decode
+
+@typing.final
+class Sampling(google.protobuf.message.Message):
+    """As in GenerateSpec. A `temperature` of 0 takes the likeliest token."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEMPERATURE_FIELD_NUMBER: builtins.int
+    TOP_K_FIELD_NUMBER: builtins.int
+    TOP_P_FIELD_NUMBER: builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    temperature: builtins.float
+    top_k: builtins.int
+    top_p: builtins.float
+    repetition_penalty: builtins.float
+    seed: builtins.int
+    def __init__(
+        self,
+        *,
+        temperature: builtins.float = ...,
+        top_k: builtins.int = ...,
+        top_p: builtins.float = ...,
+        repetition_penalty: builtins.float = ...,
+        seed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+
+global___Sampling = Sampling
+
+@typing.final
+class Array(google.protobuf.message.Message):
+    """Little-endian, in C order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    dtype: builtins.str
+    """"float32" or "int64"."""
+    data: builtins.bytes
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        dtype: builtins.str = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "dtype", b"dtype", "shape", b"shape"]) -> None: ...
+
+global___Array = Array
+
+@typing.final
+class Call(google.protobuf.message.Message):
+    """From the scheduler to one stage, as in CallStageRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    GRADIENT_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    @property
+    def inputs(self) -> global___Array: ...
+    @property
+    def gradient(self) -> global___Array: ...
+    def __init__(
+        self,
+        *,
+        sequence: builtins.int = ...,
+        inputs: global___Array | None = ...,
+        gradient: global___Array | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["gradient", b"gradient", "inputs", b"inputs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gradient", b"gradient", "inputs", b"inputs", "sequence", b"sequence"]) -> None: ...
+
+global___Call = Call
+
+@typing.final
+class Answer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    HAS_EXPIRED_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    IS_BAD_INPUT_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    token: builtins.int
+    """To a Decode, and to a Call."""
+    has_expired: builtins.bool
+    """A stage no longer has the sequence's cache."""
+    error: builtins.str
+    is_bad_input: builtins.bool
+    @property
+    def result(self) -> global___Array: ...
+    def __init__(
+        self,
+        *,
+        sequence: builtins.int = ...,
+        token: builtins.int = ...,
+        result: global___Array | None = ...,
+        has_expired: builtins.bool = ...,
+        error: builtins.str = ...,
+        is_bad_input: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "has_expired", b"has_expired", "is_bad_input", b"is_bad_input", "result", b"result", "sequence", b"sequence", "token", b"token"]) -> None: ...
+
+global___Answer = Answer
+
+@typing.final
+class Forget(google.protobuf.message.Message):
+    """To every stage: the sequence has ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    def __init__(
+        self,
+        *,
+        sequence: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sequence", b"sequence"]) -> None: ...
+
+global___Forget = Forget

@@ -569,6 +569,22 @@ class NodeInfo(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
@@ -588,6 +604,9 @@ class NodeInfo(google.protobuf.message.Message):
     IS_LEAVING_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     CHORE_S_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -620,11 +639,19 @@ class NodeInfo(google.protobuf.message.Message):
     """It has been told to end, and waits for its job to save a checkpoint and let it go."""
     chore_s: builtins.float
     """How long it has been loading, measuring or saving."""
+    budget_bytes: builtins.int
+    """As in MeasureResponse."""
+    advice: builtins.str
+    """What is amiss with its device, in words for a person."""
     @property
     def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]: ...
     @property
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The checkpoints that it has parts of."""
+
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Of HeCoPipe, torch and transformers."""
 
     def __init__(
         self,
@@ -648,8 +675,11 @@ class NodeInfo(google.protobuf.message.Message):
         is_leaving: builtins.bool = ...,
         checkpoints: collections.abc.Iterable[builtins.str] | None = ...,
         chore_s: builtins.float = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        budget_bytes: builtins.int = ...,
+        advice: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "chore_s", b"chore_s", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "advice", b"advice", "budget_bytes", b"budget_bytes", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "chore_s", b"chore_s", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "versions", b"versions", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 
@@ -803,6 +833,162 @@ class FlowPace(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["bits", b"bits", "peer", b"peer", "sender", b"sender", "tensors", b"tensors"]) -> None: ...
 
 global___FlowPace = FlowPace
+
+@typing.final
+class PlanJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    CONFIG_JSON_FIELD_NUMBER: builtins.int
+    SPEC_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """A name on the hub; or with the text of its config.json, only a label."""
+    config_json: builtins.str
+    @property
+    def spec(self) -> hecopipe.v1.common_pb2.TrainSpec: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        config_json: builtins.str = ...,
+        spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "model", b"model", "spec", b"spec"]) -> None: ...
+
+global___PlanJobRequest = PlanJobRequest
+
+@typing.final
+class PlanJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAYS_FIELD_NUMBER: builtins.int
+    BEST_FIELD_NUMBER: builtins.int
+    best: builtins.str
+    """The `kind` that a job would take if it named none; empty if the model fits in no way."""
+    @property
+    def ways(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Way]: ...
+    def __init__(
+        self,
+        *,
+        ways: collections.abc.Iterable[global___Way] | None = ...,
+        best: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "ways", b"ways"]) -> None: ...
+
+global___PlanJobResponse = PlanJobResponse
+
+@typing.final
+class Way(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    OBSTACLE_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"one device", "pipeline" or "workers"."""
+    tokens_per_s: builtins.float
+    """With full rows."""
+    obstacle: builtins.str
+    """In place of those two, if it does not fit."""
+    @property
+    def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
+    @property
+    def plan(self) -> hecopipe.v1.common_pb2.Plan:
+        """Not for workers."""
+
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        tokens_per_s: builtins.float = ...,
+        places: collections.abc.Iterable[global___Placement] | None = ...,
+        obstacle: builtins.str = ...,
+        plan: hecopipe.v1.common_pb2.Plan | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "obstacle", b"obstacle", "places", b"places", "plan", b"plan", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+
+global___Way = Way
+
+@typing.final
+class Placement(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    NEED_BYTES_FIELD_NUMBER: builtins.int
+    ROOM_BYTES_FIELD_NUMBER: builtins.int
+    IDLE_BYTES_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    layers: builtins.str
+    need_bytes: builtins.int
+    """What the job would take at its peak, and what it may. Nodes on one machine share their room."""
+    room_bytes: builtins.int
+    idle_bytes: builtins.int
+    """What the node's process takes besides."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        layers: builtins.str = ...,
+        need_bytes: builtins.int = ...,
+        room_bytes: builtins.int = ...,
+        idle_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idle_bytes", b"idle_bytes", "layers", b"layers", "need_bytes", b"need_bytes", "node", b"node", "room_bytes", b"room_bytes"]) -> None: ...
+
+global___Placement = Placement
+
+@typing.final
+class CheckPathsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CheckPathsRequest = CheckPathsRequest
+
+@typing.final
+class CheckPathsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CHECKS_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.PathCheck]: ...
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The scheduler's, as in NodeInfo."""
+
+    def __init__(
+        self,
+        *,
+        checks: collections.abc.Iterable[hecopipe.v1.common_pb2.PathCheck] | None = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "versions", b"versions"]) -> None: ...
+
+global___CheckPathsResponse = CheckPathsResponse
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):

@@ -59,6 +59,16 @@ class SchedulerStub(object):
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.GetStatusResponse.FromString,
                 )
+        self.PlanJob = channel.unary_unary(
+                '/hecopipe.v1.Scheduler/PlanJob',
+                request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.PlanJobRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.PlanJobResponse.FromString,
+                )
+        self.CheckPaths = channel.unary_unary(
+                '/hecopipe.v1.Scheduler/CheckPaths',
+                request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsResponse.FromString,
+                )
         self.Heartbeat = channel.unary_unary(
                 '/hecopipe.v1.Scheduler/Heartbeat',
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.HeartbeatRequest.SerializeToString,
@@ -137,6 +147,21 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanJob(self, request, context):
+        """Measure the idle nodes, and compare the ways to run a job on them. It needs no upload.
+        FAILED_PRECONDITION while a job runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckPaths(self, request, context):
+        """Try each direction between all services, over gRPC and UDP. It takes under ten seconds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Heartbeat(self, request, context):
         """For nodes, about once a second. The first call registers the node.
         INVALID_ARGUMENT if a live node has that name, or the address is one the scheduler may not call.
@@ -192,6 +217,16 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.GetStatusRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'PlanJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanJob,
+                    request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.PlanJobRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.PlanJobResponse.SerializeToString,
+            ),
+            'CheckPaths': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckPaths,
+                    request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsResponse.SerializeToString,
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
@@ -358,6 +393,40 @@ class Scheduler(object):
         return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/GetStatus',
             hecopipe_dot_v1_dot_scheduler__pb2.GetStatusRequest.SerializeToString,
             hecopipe_dot_v1_dot_scheduler__pb2.GetStatusResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PlanJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/PlanJob',
+            hecopipe_dot_v1_dot_scheduler__pb2.PlanJobRequest.SerializeToString,
+            hecopipe_dot_v1_dot_scheduler__pb2.PlanJobResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CheckPaths(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/CheckPaths',
+            hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsRequest.SerializeToString,
+            hecopipe_dot_v1_dot_scheduler__pb2.CheckPathsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

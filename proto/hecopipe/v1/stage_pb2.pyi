@@ -54,6 +54,8 @@ class MeasureResponse(google.protobuf.message.Message):
     MACHINE_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     SLOTS_FIELD_NUMBER: builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: builtins.int
+    IDLE_BYTES_FIELD_NUMBER: builtins.int
     embedding_s: builtins.float
     """Seconds for the forward and backward pass of one token."""
     block_s: builtins.float
@@ -66,6 +68,10 @@ class MeasureResponse(google.protobuf.message.Message):
     """Nodes with the same `machine` share its free memory, and `slots` of them can compute at once."""
     memory_bytes: builtins.int
     slots: builtins.int
+    budget_bytes: builtins.int
+    """What the node's --memory allows a job; 0 for no limit."""
+    idle_bytes: builtins.int
+    """What its process takes without a job."""
     def __init__(
         self,
         *,
@@ -77,8 +83,10 @@ class MeasureResponse(google.protobuf.message.Message):
         machine: builtins.str = ...,
         memory_bytes: builtins.int = ...,
         slots: builtins.int = ...,
+        budget_bytes: builtins.int = ...,
+        idle_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "call_tokens", b"call_tokens", "embedding_s", b"embedding_s", "head_s", b"head_s", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "budget_bytes", b"budget_bytes", "call_tokens", b"call_tokens", "embedding_s", b"embedding_s", "head_s", b"head_s", "idle_bytes", b"idle_bytes", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
 
 global___MeasureResponse = MeasureResponse
 
@@ -182,8 +190,12 @@ class OpenRequest(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     ADDRESSES_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    SERVES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """A scheduler counts up from a random number."""
+    serves: builtins.bool
+    """To generate, and not to train: see serving.proto."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -198,6 +210,10 @@ class OpenRequest(google.protobuf.message.Message):
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
         """The parts of a checkpoint that Load is to go on from."""
 
+    @property
+    def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
+        """In a second call, to a node that lacks the model's weights: files with its own layers only."""
+
     def __init__(
         self,
         *,
@@ -207,9 +223,11 @@ class OpenRequest(google.protobuf.message.Message):
         plan: hecopipe.v1.common_pb2.Plan | None = ...,
         addresses: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         parts: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        layers: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        serves: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "plan", b"plan", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "epoch", b"epoch", "model", b"model", "parts", b"parts", "plan", b"plan", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "epoch", b"epoch", "layers", b"layers", "model", b"model", "parts", b"parts", "plan", b"plan", "serves", b"serves", "spec", b"spec"]) -> None: ...
 
 global___OpenRequest = OpenRequest
 
@@ -218,6 +236,9 @@ class OpenResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MISSING_FIELD_NUMBER: builtins.int
+    DIFFERENT_FIELD_NUMBER: builtins.int
+    different: builtins.str
+    """A file of its own copy of the model that has another hash, if there is one."""
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
         """What the node has not found, and the scheduler is to send as FilePieces."""
@@ -226,8 +247,9 @@ class OpenResponse(google.protobuf.message.Message):
         self,
         *,
         missing: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        different: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["missing", b"missing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["different", b"different", "missing", b"missing"]) -> None: ...
 
 global___OpenResponse = OpenResponse
 

@@ -8,6 +8,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
+from itertools import count
 from weakref import WeakValueDictionary
 
 from hecopipe.errors import InputError, LimitError, PeerError, describe
@@ -61,7 +62,7 @@ class Endpoint:
         self.on_message: OnMessage | None = None
         self.wire_bytes = 0
         self._loop = asyncio.get_running_loop()
-        self._newest_links = WeakValueDictionary[str, Link]()
+        self._links, self._link_numbers = WeakValueDictionary[int, Link](), count()
         self._sessions: dict[int, _Session] = {}
         self._by_token: dict[int, _Session] = {}
         self._held_at_most = 0  # counted exactly only when it is over the limit
@@ -75,11 +76,13 @@ class Endpoint:
 
     def open(self, peer: str, address: Address, carrier: CarrierName) -> Link:
         link = Link(self.name, peer, self.route(peer, address), carrier, self._count)
-        self._newest_links[peer] = link
+        self._links[next(self._link_numbers)] = link
         return link
 
     def stats(self) -> tuple[LinkStats, ...]:
-        return tuple(link.stats() for link in self._newest_links.values() if link.is_open)
+        """Of the oldest open link to each peer: a newer one only measures."""
+        newest_first = (link.stats() for link in reversed([*self._links.values()]) if link.is_open)
+        return tuple(reversed({each.peer: each for each in newest_first}.values()))
 
     def close(self) -> None:
         self._sweep.cancel()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+from functools import partial
 
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.link import Link, LinkError
@@ -27,13 +28,15 @@ async def probe(link: Link) -> PathSpeed:
         return USELESS
 
 
+def send_filler(link: Link, size: int) -> asyncio.Future[None]:
+    """The receiver drops it."""
+    filler = Tensor(0, 0, 0, False, os.urandom(size))
+    return link.send(seal(_NO_EPOCH, filler), Priority.ACTIVATION)
+
+
 async def _time_messages(link: Link) -> PathSpeed:
-    """Sends ever larger messages, which the receiver drops, until one takes long enough to time."""
-
-    def send(size: int) -> asyncio.Future[None]:
-        filler = Tensor(0, 0, 0, False, os.urandom(size))
-        return link.send(seal(_NO_EPOCH, filler), Priority.ACTIVATION)
-
+    """Sends ever larger messages, until one takes long enough to time."""
+    send = partial(send_filler, link)
     for _ in range(2):  # the first pays for connecting
         await send(0)
     size = _FIRST_BYTES

@@ -67,7 +67,11 @@ def skeleton(config: PreTrainedConfig) -> Any:
 
 
 def count_weights(config: PreTrainedConfig, anatomy: Anatomy) -> Weights:
-    sizes = {n: p.numel() for n, p in skeleton(config).named_parameters(remove_duplicate=False)}
+    named = dict(skeleton(config).named_parameters(remove_duplicate=False))
+    sizes = {name: each.numel() for name, each in named.items()}
+    matrices = [
+        p for name, p in named.items() if p.ndim == 2 and anatomy.block_of(name) is not None
+    ]
 
     def used_by(segment: Segment) -> int:
         return sum(size for name, size in sizes.items() if anatomy.uses([segment], name))
@@ -79,6 +83,8 @@ def count_weights(config: PreTrainedConfig, anatomy: Anatomy) -> Weights:
         block=used_by(Segment("", 0, anatomy.blocks)) // anatomy.blocks,
         head=used_by(Segment("", 0, 0, head=True)),
         tied=sum(sizes[name] for name in anatomy.tied_ends),
+        vocabulary=config.vocab_size,
+        adapter=sum(sum(each.shape) for each in matrices) // anatomy.blocks,
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -24,12 +23,6 @@ _WIDTHS = (
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _EXPERT_CHOICES = ("num_experts_per_tok", "n_group", "topk_group")
 _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
-
-
-def read_config(folder: Path, name: str) -> str:
-    if not (folder / "config.json").exists():
-        raise InputError(f"{name} has no config.json: is it a transformers model?")
-    return (folder / "config.json").read_text("utf-8-sig", "replace")
 
 
 def parse_any_config(text: str | bytes) -> PreTrainedConfig:

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.compact import Compact
 from hecopipe.model.config import with_vocabulary
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
@@ -31,7 +32,7 @@ def measure_costs(
     small = with_vocabulary(config, _VOCABULARY)
     middle = anatomy.blocks // 2
     holding = [Segment("", middle, middle + 1, embeds=True, head=True)]
-    model = load_segments(None, small, anatomy, holding, device)
+    model = load_segments(None, small, anatomy, holding, device, spec.frozen)
     if not spec.full:
         add_lora(model, anatomy, spec)
     cut, precision = CutModel(model, anatomy), Precision.for_training(device, spec)
@@ -74,7 +75,8 @@ def _kept_bytes(work: Callable[[], object]) -> int:
     sizes: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        if not isinstance(tensor, Compact):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

@@ -13,6 +13,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import DynamicCache
 
 from hecopipe.model.anatomy import Anatomy
 from hecopipe.seeds import derive_seed
@@ -32,29 +34,46 @@ class _Run:
     received: torch.Tensor | None
     to_logits: bool = False
     dropout_seed: int | None = None
+    cache: Any = None
 
 
 class CutModel:
     """Cut b is the input of block b; the last cut is the output of the last block."""
 
-    def __init__(self, model: Any, anatomy: Anatomy) -> None:
-        self.model, self.anatomy = model, anatomy
+    def __init__(self, model: Any, anatomy: Anatomy, *, recomputes: bool = False) -> None:
+        self.model, self.anatomy, self._recomputes = model, anatomy, recomputes
         self._run = _Run(0, anatomy.blocks, None, to_logits=True)
         for index, block in enumerate(model.get_submodule(anatomy.blocks_path)):
             block.forward = partial(self._gate, index, block.forward)
 
     def hidden(
-        self, inputs: torch.Tensor, start: int, end: int, dropout_seed: int | None = None
+        self,
+        inputs: torch.Tensor,
+        start: int,
+        end: int,
+        dropout_seed: int | None = None,
+        cache: Any = None,
     ) -> torch.Tensor:
-        """The hidden state at cut `end`, from token ids or from the one at cut `start`."""
+        """The hidden state at cut `end`, from token ids or from the one at cut `start`.
+        With a `cache`, the inputs follow those that it has seen."""
         received = inputs if inputs.is_floating_point() else None
         if received is not None and start == end:
             return received
         try:
-            self._forward(inputs, _Run(start, end, received, dropout_seed=dropout_seed))
+            self._forward(
+                inputs, _Run(start, end, received, dropout_seed=dropout_seed, cache=cache)
+            )
         except _Leave as leave:
+            if cache is not None:
+                # Positions and masks are read off some layer's length, which may be a foreign one.
+                filler = torch.zeros((len(inputs), 1, inputs.shape[1], 1), device=inputs.device)
+                for block in (*range(start), *range(end, self.anatomy.blocks)):
+                    cache.update(filler, filler, block)
             return leave.hidden
         raise RuntimeError(f"the model's forward never reached block {end}")
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self.model.config)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """(tokens, vocabulary) from any (tokens, channels) of the last cut."""
@@ -67,7 +86,8 @@ class CutModel:
             inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
         idle, self._run = self._run, run
         try:
-            logits: torch.Tensor = self.model(input_ids=inputs, use_cache=False).logits
+            past = {} if run.cache is None else {"past_key_values": run.cache}
+            logits: torch.Tensor = self.model(input_ids=inputs, use_cache=bool(past), **past).logits
         finally:
             self._run = idle
         return logits
@@ -86,7 +106,10 @@ class CutModel:
                 kwargs["hidden_states"] = run.received
         if run.dropout_seed is not None:
             torch.manual_seed(derive_seed(run.dropout_seed, index))
-        output = forward(*args, **kwargs)
+        if self._recomputes and torch.is_grad_enabled():
+            output = checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        else:
+            output = forward(*args, **kwargs)
         if is_last and not run.to_logits:
             raise _Leave(output[0] if self.anatomy.block_outputs else output)
         return output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -18,6 +19,17 @@ def choose_device(wanted: str) -> torch.device:
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
         raise InputError(f"--device cuda, but torch {torch.__version__} {cause}: use --device cpu")
     return torch.device("cpu")
+
+
+def unused_gpu() -> str:
+    """For a node that computes on the processor: what to do, if the machine has a GPU."""
+    if not any(map(os.path.exists, ("/dev/nvidia0", "/dev/nvhost-gpu", "/etc/nv_tegra_release"))):
+        return ""
+    if torch.version.cuda:
+        return "torch cannot use its GPU: check the driver, and the groups video and render"
+    return (
+        f"it has a GPU, but torch {torch.__version__} was built without CUDA: install one with it"
+    )
 
 
 def has_bf16(device: torch.device) -> bool:

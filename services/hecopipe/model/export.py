@@ -1,9 +1,9 @@
-"""From the nodes' trained tensors to plain Hugging Face and PEFT folders, one stage at a time."""
+"""From the nodes' trained tensors to plain Hugging Face and PEFT folders, layer by layer."""
 
 from __future__ import annotations
 
 import copy
-import json
+import gc
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -15,15 +15,19 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig
 
+from hecopipe import machine
 from hecopipe.errors import PeerError
-from hecopipe.model.anatomy import Anatomy, skeleton
+from hecopipe.model.anatomy import Anatomy, count_weights, skeleton
+from hecopipe.model.compact import Compact
 from hecopipe.model.config import model_class
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import adapter_key, add_lora, lora_config, lora_targets
-from hecopipe.plan import Plan, Segment
+from hecopipe.plan import Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
+from hecopipe.weight_files import stored_form, write_index
 
 _WEIGHTS = "model.safetensors"
+_SHARD_VALUES = 32_000_000
 
 
 def export_model(
@@ -35,34 +39,48 @@ def export_model(
     trained: Mapping[str, Path],
     out: Path,
 ) -> None:
-    """Write one shard per node. `trained` has each node's safetensors file.
+    """`trained` has each node's safetensors file.
 
-    The weights stay fp32: a narrower type would round much of a small update away.
+    What was trained is fp32: a narrower type would round much of a small update away.
     """
     out.mkdir(parents=True)
-    count = len(plan.nodes)
-    weight_map: dict[str, str] = {}
-    for number, node in enumerate(plan.nodes, 1):
-        segments = plan.segments_of(node)
-        model = load_segments(base, config, anatomy, segments, torch.device("cpu"))
+    weights = count_weights(config, anatomy)
+    shards = [shard for node in plan.nodes for shard in _shards(plan.segments_of(node), weights)]
+    for number, segments in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        is_frozen = not spec.full and all(each.start == each.end for each in segments)
+        frozen = stored_form(base) if is_frozen else "fp32"
+        model = load_segments(base, config, anatomy, segments, torch.device("cpu"), frozen)
         tuner = None if spec.full else add_lora(model, anatomy, spec)
-        _put_trained(model, anatomy, segments, trained[node])
-        if tuner is not None:
-            model = tuner.merge_and_unload()
-        shard = out / (f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else _WEIGHTS)
-        _save_shard(model, anatomy, segments, shard)
-        with safe_open(shard, "pt") as saved:
-            weight_map |= dict.fromkeys(saved.keys(), shard.name)
-    if count > 1:
-        size = sum(shard.stat().st_size for shard in out.iterdir())
-        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (out / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2))
+        _put_trained(model, anatomy, segments, trained[segments[0].node])
+        model = model if tuner is None else tuner.merge_and_unload()
+        _save_shard(model, anatomy, segments, out / (name if len(shards) > 1 else _WEIGHTS))
+        del model, tuner
+        gc.collect()
+        machine.give_memory_back()
+    if len(shards) > 1:
+        write_index(out)
 
     config = copy.deepcopy(config)
     config.dtype, config.architectures = torch.float32, [model_class(config).__name__]
     config.save_pretrained(out)
     if (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", out / "generation_config.json")
+
+
+def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
+    """One node's layers, in runs that take little memory."""
+    layers = []
+    for each in segments:
+        layers += [Segment(each.node, 0, 0, embeds=True)] * each.embeds
+        layers += [Segment(each.node, block, block + 1) for block in range(each.start, each.end)]
+        layers += [Segment(each.node, each.end, each.end, head=True)] * each.head
+    shards = [layers[:1]]
+    for layer in layers[1:]:
+        if weights.held([*shards[-1], layer]) > _SHARD_VALUES:
+            shards.append([])
+        shards[-1].append(layer)
+    return shards
 
 
 def export_adapter(
@@ -102,7 +120,7 @@ def _put_trained(model: Any, anatomy: Anatomy, segments: list[Segment], path: Pa
 def _save_shard(model: Any, anatomy: Anatomy, segments: list[Segment], shard: Path) -> None:
     """Through save_pretrained, which gives the weights the names that they have on the hub."""
     own = {
-        name: tensor
+        name: tensor.stored if isinstance(tensor, Compact) else tensor
         for name, tensor in model.state_dict().items()
         if anatomy.uses(segments, name) and name not in anatomy.aliases
     }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
 from hecopipe.errors import HecopipeError, InputError, describe
 from hecopipe.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
@@ -35,3 +36,11 @@ def download(name: str, revision: str = "", *, weights: bool) -> Path:
     except Exception as error:
         raise HecopipeError(f"could not download {name}: {describe(error)}") from error
     return Path(folder)
+
+
+def cached(name: str, revision: str) -> list[Path]:
+    """Its snapshot's folder, if any of it is on this machine. Nothing is downloaded."""
+    with suppress(errors.HFValidationError):
+        if isinstance(found := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            return [Path(found).parent]
+    return []

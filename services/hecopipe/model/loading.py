@@ -8,6 +8,7 @@ that the model's own forward still finds every attribute, and every name stays g
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from transformers.activations import NewGELUActivation
 
 from hecopipe.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.compact import FORMS, Compact
 from hecopipe.model.config import model_class
 from hecopipe.plan import Segment
+from hecopipe.weight_files import stored_form
 
 
 def load_segments(
@@ -29,8 +32,13 @@ def load_segments(
     anatomy: Anatomy,
     segments: Sequence[Segment],
     device: torch.device,
+    frozen: str = "fp32",
 ) -> Any:
-    """The model in fp32, with weights for `segments` only: those in `folder`, or random ones."""
+    """The model in fp32, with weights for `segments` only: those in `folder`, or random ones.
+    Its matrices may be kept in another `frozen` form, and then cannot be trained."""
+    form = FORMS.get(frozen, torch.float32)
+    # Read as they are stored, they are never wide, and stay mapped from their file.
+    read_as = FORMS[stored_form(folder)] if folder and form != torch.float32 else torch.float32
     config = copy.deepcopy(config)
     held_aliases = {a: b for a, b in anatomy.aliases.items() if anatomy.holds(segments, a)}
     if not held_aliases:
@@ -41,6 +49,8 @@ def load_segments(
         for path, module in list(_foreign(model, "", lambda name: anatomy.holds(segments, name))):
             taken_out[path] = module
             model.set_submodule(path, nn.Module())
+        for matrix in (each for each in model.parameters() if each.ndim > 1):
+            matrix.data = matrix.data.to(read_as)
 
     source: dict[str, Any] = {"use_safetensors": True} if folder else {"state_dict": {}}
     try:
@@ -59,11 +69,26 @@ def load_segments(
                 f"config.json ties {alias} to {first}, but the weights differ: "
                 'set "tie_word_embeddings" to false'
             )
-    model.to(device)
+    _move(model, device, form)
     for path, module in taken_out.items():
         model.set_submodule(path, _hollowed(module, device))
     fuse_activations(model)
     return model.eval()
+
+
+def _move(model: nn.Module, device: torch.device, form: torch.dtype) -> None:
+    places = defaultdict(list)  # a tied one has two
+    for module in model.modules() if form != torch.float32 else ():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.ndim > 1:
+                places[weight].append((module, name))
+                setattr(module, name, None)
+    model.to(device)
+    while places:
+        weight, owners = places.popitem()
+        compact = nn.Parameter(Compact.of(weight.detach(), form, device), requires_grad=False)
+        for module, name in owners:
+            setattr(module, name, compact)
 
 
 def fuse_activations(model: nn.Module) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from peft import LoraConfig, LoraModel
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.anatomy import Anatomy, skeleton
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
 
@@ -55,6 +56,19 @@ def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
         down = model.get_submodule(path).lora_A[_ADAPTER].weight
         down.data.copy_(initial_lora_a(path, down.shape, spec.seed))
     return tuner
+
+
+def adapters_alone(config: PreTrainedConfig, anatomy: Anatomy, spec: TrainSpec) -> Any:
+    """The whole model, with memory behind its adapters only."""
+    model = skeleton(config)
+    targets = lora_targets(model, anatomy)
+    add_lora(model, anatomy, spec)
+    for path in targets:
+        layer = model.get_submodule(path)
+        down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
+        down.weight = nn.Parameter(initial_lora_a(path, down.weight.shape, spec.seed))
+        up.weight = nn.Parameter(torch.zeros(up.weight.shape))
+    return model
 
 
 def set_dropout(model: nn.Module, *, on: bool) -> None:

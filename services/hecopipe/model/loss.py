@@ -9,9 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hecopipe.model.cut import CutModel
-
-# Under 32 MB, above which the C library maps each one afresh.
-_LOGITS_PER_CHUNK = 8_000_000
+from hecopipe.plan import LOGITS_PER_CHUNK
 
 
 def head_loss(
@@ -30,7 +28,7 @@ def head_loss(
     gradient = None if gradient_scale is None else torch.zeros_like(flat)
     total = torch.zeros((), dtype=torch.float64, device=flat.device)
     positions = (targets >= 0).nonzero().squeeze(1)
-    chunk_tokens = max(1, _LOGITS_PER_CHUNK // model.model.config.vocab_size)
+    chunk_tokens = max(1, LOGITS_PER_CHUNK // model.model.config.vocab_size)
     chunks = positions.chunk(-(-len(positions) // chunk_tokens)) if len(positions) else ()
     for chunk in chunks:
         inputs = flat[chunk].requires_grad_(gradient is not None)

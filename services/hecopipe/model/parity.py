@@ -36,6 +36,30 @@ def checked_anatomy(config: PreTrainedConfig) -> Anatomy:
     return anatomy
 
 
+@torch.no_grad()
+def can_cache(config: PreTrainedConfig, anatomy: Anatomy) -> bool:
+    """Whether stages that each keep their keys and values give the whole model's logits."""
+    whole = tiny_model(config)
+    tokens = torch.randint(
+        whole.config.vocab_size, (1, _ROW_TOKENS), generator=torch.Generator().manual_seed(0)
+    )
+    try:
+        expected = whole(input_ids=tokens, use_cache=False).logits[0]
+        model = CutModel(whole, anatomy)
+        caches = {
+            span: model.new_cache() for span in [(0, 0), *pairwise(range(anatomy.blocks + 1))]
+        }
+        outputs = []
+        for hidden in tokens.split([5, 4, 1, 1, 1], dim=1):
+            for (start, end), cache in caches.items():
+                hidden = model.hidden(hidden, start, end, cache=cache)
+            outputs.append(model.logits(hidden[0]))
+        _compare(torch.cat(outputs), expected, "")
+    except Exception:
+        return False
+    return True
+
+
 class _MismatchError(Exception):
     pass
 

@@ -13,13 +13,18 @@ import torch
 from transformers import PreTrainedConfig
 
 from hecopipe import machine
+from hecopipe.errors import HecopipeError
 from hecopipe.gradcode.messages import Lesson, Order, Reply, Taken
-from hecopipe.model.anatomy import Anatomy, study, tiny_model
+from hecopipe.inference.stage import ServingStage
+from hecopipe.model.anatomy import Anatomy, count_weights, study, tiny_model
+from hecopipe.model.compact import FORMS
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
-from hecopipe.model.device import Precision, choose_device
+from hecopipe.model.cut import CutModel
+from hecopipe.model.device import Precision, choose_device, unused_gpu
+from hecopipe.model.loading import load_segments
 from hecopipe.node import process
-from hecopipe.plan import Capacity, Flow, Plan
+from hecopipe.plan import Capacity, Flow, Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
@@ -29,10 +34,11 @@ from hecopipe.training.stage import Send, Stage
 
 
 class Hardware:
-    def __init__(self, device: str, threads: int | None) -> None:
+    def __init__(self, device: str, threads: int | None, budget_bytes: int) -> None:
         process.keep_freed_memory()
         process.yield_to_the_network()
-        self.device = choose_device(device)
+        self.device, self._budget_bytes = choose_device(device), budget_bytes
+        self.advice = unused_gpu() if device == "auto" and self.device.type == "cpu" else ""
         if threads:
             torch.set_num_threads(threads)
         self.threads = torch.get_num_threads()
@@ -42,6 +48,9 @@ class Hardware:
     def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
         costs = measure_costs(*_architecture(config_json), spec, self.device)
         self.free_memory()
+        costs = replace(
+            costs, budget_bytes=self._budget_bytes, idle_bytes=machine.own_memory_bytes()
+        )
         if self.device.type == "cuda":
             # Where the GPU shares the system's memory, the page cache counts as used.
             gpu = torch.cuda.get_device_properties(self.device)
@@ -70,6 +79,11 @@ class Hardware:
         device = self.device
         return Stage(folder, config, anatomy, plan, node, spec, device, send, advised_bits, save)
 
+    def load_serving(self, folder: Path, segment: Segment, spec: TrainSpec) -> ServingStage:
+        config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
+        model = load_segments(folder, config, anatomy, [segment], self.device, spec.frozen)
+        return ServingStage(CutModel(model, anatomy), segment, spec.codec, self.device)
+
     def load_worker(
         self,
         folder: Path,
@@ -87,13 +101,26 @@ class Hardware:
 
     def free_memory(self) -> None:
         gc.collect()  # the gates on a model's blocks make cycles
-        process.give_memory_back()
+        machine.give_memory_back()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _check_room(self, weights: Weights, spec: TrainSpec) -> None:
+        """For a worker, which nothing has planned. It counts the weights and their gradient."""
+        values = weights.held(Plan.whole(weights.blocks).segments)
+        need = values * (8 if spec.full else FORMS.get(spec.frozen, torch.float32).itemsize)
+        is_gpu = self.device.type == "cuda"  # which says so itself, and is not killed for it
+        room = min(self._budget_bytes or need, need if is_gpu else machine.free_memory_bytes())
+        if need > room:
+            raise HecopipeError(
+                f"the model does not fit: a worker needs over {need / 1e6:,.0f} MB and there is "
+                f"{room / 1e6:,.0f} MB to use. Split it, with --stages"
+            )
 
     def _learner(self, folder: Path, spec: TrainSpec, lesson: Lesson) -> Learner:
         if not lesson.labels:
             config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
+            self._check_room(count_weights(config, anatomy), spec)
             return TextLearner(folder, config, anatomy, spec, self.device)
         from hecopipe.model import classifier
         from hecopipe.training.coded.images import ImageLearner

@@ -19,6 +19,7 @@ from hecopipe.checkpoint.vault import Vault
 from hecopipe.errors import HecopipeError, SetbackError, describe
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
+from hecopipe.node.node_service import NodeService
 from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.node.stage_service import StageService
 from hecopipe.node.stage_session import StageSession
@@ -60,6 +61,7 @@ class NodeSettings:
     trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
     routes: Mapping[str, Address] | None = None
     health_listen: Address | None = None
+    budget_bytes: int = 0
 
 
 class Node:
@@ -80,7 +82,7 @@ class Node:
         self._hardware: Hardware | None = None
         self._session: Session | None = None
         self.compute = ComputeThread(self._advance)
-        self._services = [endpoint.SERVICE]
+        self._services = [endpoint.SERVICE, NodeService(self, self._server).NAME]
         if settings.role != "worker":
             self._services.append(StageService(self, self._server).NAME)
         if settings.role != "stage":
@@ -114,6 +116,9 @@ class Node:
             raise SetbackError("the node is still starting")
         return self._hardware
 
+    def address_of(self, peer: str, text: str) -> Address:
+        return self.settings.scheduler if peer == SCHEDULER else self.settings.trust.parse(text)
+
     def join(self, assignment: Assignment, begin: Callable[[Facilities], Session]) -> Session:
         epoch = assignment.epoch
         if 0 < self._newest_epoch - epoch < _EPOCHS_OF_A_SCHEDULER:
@@ -139,7 +144,7 @@ class Node:
     def _start_hardware(self) -> Hardware:
         from hecopipe.node.hardware import Hardware
 
-        return Hardware(self.settings.device, self.settings.threads)
+        return Hardware(self.settings.device, self.settings.threads, self.settings.budget_bytes)
 
     def _advance(self) -> bool:
         session = self._session
@@ -214,6 +219,9 @@ class Node:
             chore_s=self.vigil.chore_s,
             is_leaving=self._is_leaving,
             checkpoints=tuple(self.vault.names()),
+            versions=machine.versions(),
+            budget_bytes=self.settings.budget_bytes,
+            advice=self.hardware.advice,
         )
 
     async def _advertised(self) -> Address:

@@ -21,11 +21,6 @@ def keep_freed_memory() -> None:
         mallopt(_M_TOP_PAD, 64 << 20)
 
 
-def give_memory_back() -> None:
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def yield_to_the_network() -> None:
     """For the compute thread: where cores are few, a packet should not wait for its time slice."""
     if sys.platform == "linux":  # elsewhere a priority is the whole process's

@@ -7,7 +7,7 @@ import logging
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +25,7 @@ from hecopipe.rpc.envelope import Body
 from hecopipe.spec import TrainSpec
 from hecopipe.status import SCHEDULER
 from hecopipe.threads import ComputeThread
+from hecopipe.weight_files import write_index
 
 if TYPE_CHECKING:
     from hecopipe.node.hardware import Hardware
@@ -75,11 +76,21 @@ class Session(ABC):
         self.weight_bytes, self.failure = 0, Failure("")
         self._found: dict[str, Path] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
-        self._ended = False
+        self._ended = self._has_layers = False
+        self.different_copy = ""
 
     async def find_files(self) -> list[FileRef]:
         """The model's files that are not to be had here."""
         return await self._once(self._find_files)
+
+    async def take_layers(self, layers: Sequence[FileRef]) -> list[FileRef]:
+        """In place of the model's weights. Returns what is still missing."""
+        await self.find_files()
+        settings = (file for file in self._model.files if file.name == "config.json")
+        own = (file for file in usable(layers) if file.name.endswith(".safetensors"))
+        self._model, self._has_layers = replace(self._model, files=(*settings, *own)), True
+        await self._compute.call(self._search)
+        return self._missing()
 
     @property
     @abstractmethod
@@ -113,26 +124,32 @@ class Session(ABC):
 
     async def _find_files(self) -> list[FileRef]:
         await self._compute.call(self._search)
-        return [file for file in self._model.files if file.name not in self._found]
+        return self._missing()
 
     def _search(self) -> None:
+        """It downloads nothing: the whole model would cross the same Wi-Fi as its own layers."""
         from hecopipe.model import hub
 
         model = self._model
-        folders: list[Path] = []
-        if model.revision and not all(map(self._store.find, model.files)):
-            try:
-                folders.append(hub.download(model.name, model.revision, weights=True))
-            except HecopipeError as error:
-                log.info("%s; the scheduler will send it", error)
+        folders = hub.cached(model.name, model.revision) if model.revision else []
         paths = {file.name: self._store.find(file, *folders) for file in model.files}
         self._found = {name: path for name, path in paths.items() if path}
+        if self._missing() and (different := self._store.different_copy(model.files)):
+            log.warning("%s is not this model's, and is not used", different)
+            self.different_copy = different
+
+    def _missing(self) -> list[FileRef]:
+        return [file for file in self._model.files if file.name not in self._found]
 
     async def _model_folder(self) -> Path:
         """Once all its files are here."""
-        for file in await self.find_files():
+        await self.find_files()
+        for file in self._missing():
             self._found[file.name] = await self.exchange.files.wait(file)
-        check_index(folder := link_folder(self._folder / "model", self._found))
+        folder = link_folder(self._folder / "model", self._found)
+        if self._has_layers:
+            write_index(folder)
+        check_index(folder)
         return folder
 
     async def _chore(self, work: Callable[[], T]) -> T:

@@ -7,10 +7,12 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
+from hecopipe.errors import SetbackError
 from hecopipe.files import FileRef
 from hecopipe.link.probe import probe
 from hecopipe.model_files import ModelRef
-from hecopipe.node.session import Assignment
+from hecopipe.node.serving_session import ServingSession
+from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.node.stage_session import StageSession
 from hecopipe.plan import Plan
 from hecopipe.rpc.convert import from_message, to_fields
@@ -43,9 +45,7 @@ class StageService:
         self, request: pb.MeasureLinkRequest, context: Context
     ) -> pb.MeasureLinkResponse:
         async with answering(context):
-            settings = self._node.settings
-            is_node = request.peer != SCHEDULER
-            address = settings.trust.parse(request.address) if is_node else settings.scheduler
+            address = self._node.address_of(request.peer, request.address)
             carrier = parse_spec({"carrier": request.carrier}).carrier
             with closing(self._node.endpoint.open(request.peer, address, carrier)) as link:
                 return pb.MeasureLinkResponse(**to_fields(await probe(link)))
@@ -72,14 +72,23 @@ class StageService:
             )
             plan = from_message(Plan, request.plan)
             parts = [from_message(FileRef, each) for each in request.parts]
-            session = self._node.join(
-                assignment, lambda node: StageSession(assignment, node, plan, parts)
-            )
-            return pb.OpenResponse(missing=to_fields(await session.find_files()))
+
+            def begin(node: Facilities) -> Session:
+                if request.serves:
+                    return ServingSession(assignment, node, plan)
+                return StageSession(assignment, node, plan, parts)
+
+            session = self._node.join(assignment, begin)
+            if layers := [from_message(FileRef, each) for each in request.layers]:
+                return pb.OpenResponse(missing=to_fields(await session.take_layers(layers)))
+            missing = await session.find_files()
+            return pb.OpenResponse(missing=to_fields(missing), different=session.different_copy)
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadResponse:
         async with answering(context):
-            session = self._node.session(request.epoch, StageSession)
+            session = self._node.session(request.epoch, Session)  # type: ignore[type-abstract]
+            if not isinstance(session, StageSession | ServingSession):
+                raise SetbackError(f"epoch {request.epoch} is a worker's")
             compute = await session.load()
             return pb.LoadResponse(
                 weight_bytes=session.weight_bytes, compute=compute, state_bytes=session.state_bytes

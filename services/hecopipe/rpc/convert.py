@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -41,5 +42,7 @@ def _read(value: Any) -> Any:
         }
     if isinstance(value, int | float | str | bytes):
         return value
+    if isinstance(value, Mapping):
+        return dict(value)
     items = list(value)
     return [_read(each) for each in items] if items and isinstance(items[0], Message) else items

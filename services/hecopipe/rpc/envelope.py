@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from hecopipe.errors import InputError, PeerError
 from hecopipe.files import FilePiece
 from hecopipe.gradcode import messages as coded
-from hecopipe.pipeline import messages
+from hecopipe.pipeline import decoding, messages
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.v1 import envelope_pb2
 
@@ -22,6 +22,8 @@ Body = (
     | coded.Notice
     | coded.Taken
     | coded.Reply
+    | decoding.Question
+    | decoding.Answer
     | FilePiece
 )
 
@@ -41,6 +43,10 @@ _KINDS: dict[str, type[Body]] = {
     "notice": coded.Notice,
     "taken": coded.Taken,
     "reply": coded.Reply,
+    "decode": decoding.Decode,
+    "call": decoding.Call,
+    "answer": decoding.Answer,
+    "forget": decoding.Forget,
 }
 _FIELDS = {kind: field for field, kind in _KINDS.items()}
 

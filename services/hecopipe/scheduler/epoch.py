@@ -22,6 +22,7 @@ from hecopipe.scheduler.keeping.origin import Origin
 from hecopipe.scheduler.keeping.stage_keeper import StageKeeper
 from hecopipe.scheduler.rounds import Batch, RoundFeeder
 from hecopipe.scheduler.stage_client import StageClient
+from hecopipe.scheduler.supply import Supply
 from hecopipe.scheduler.tasks import Alarm, all_of
 from hecopipe.status import SCHEDULER
 
@@ -66,7 +67,7 @@ class Epoch:
             self._receive,
             failure.ring,
         )
-        values_per_step = self._spec.batch_size * workload.seq_len * workload.weights.width
+        values_per_step = self._spec.batch_size * workload.seq_len * workload.model.weights.width
         self.feeder = RoundFeeder(plan, self.exchange.send)
         self.adviser = Adviser(plan, self._spec, values_per_step, self.exchange.send)
         self.keeper = StageKeeper(job, number, self._stages, self.exchange.parts, failure)
@@ -76,7 +77,11 @@ class Epoch:
         self._advising: asyncio.Task[Any] | None = None
 
     async def load(self, model: ModelRef) -> None:
-        await all_of(self._open(node, model) for node in self.nodes.values())
+        job, what = self._job, (self.number, model, self._workload.model, self._spec, self.plan)
+        supply = Supply(
+            *what, self._addresses, self.exchange, job.note, lambda text: job.update(detail=text)
+        )
+        await all_of(supply.open(node, self.needs.get(n, ())) for n, node in self.nodes.items())
         if self._moves:
             size = sum(file.size for files in self._moves.values() for file in files)
             self._job.update(detail=f"moving {size / 1e6:,.1f} MB of the checkpoint")
@@ -108,11 +113,6 @@ class Epoch:
         self.keeper.close()
         self.exchange.close()
 
-    async def _open(self, node: StageClient, model: ModelRef) -> None:
-        parts = self.needs.get(node.name, ())
-        missing = await node.open(self.number, model, self._spec, self.plan, self._addresses, parts)
-        await node.send_model(self.exchange, self._workload.model_folder, missing, self._job.note)
-
     async def _move(self, giver: str, heir: str, files: list[FileRef]) -> None:
         if giver == SCHEDULER:
             await self.exchange.send_parts(heir, files)
@@ -124,7 +124,8 @@ class Epoch:
         weight_bytes, compute, self.state_bytes[stage.name] = await stage.load(self.number)
         self.load_s = max(self.load_s, time.monotonic() - started)
         layers = plan.layers_of(stage.name)
-        self._job.note(f"{stage.name}: {layers} ({weight_bytes / 1e6:,.0f} MB, {compute} compute)")
+        how = f"{compute} compute{', recomputing' * plan.recompute}"
+        self._job.note(f"{stage.name}: {layers} ({weight_bytes / 1e6:,.0f} MB, {how})")
         return {
             "node": stage.name,
             "layers": layers,

@@ -23,6 +23,10 @@ class ImageWorkload(Workload):
     def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
         super().__init__(job, model_folder, config_json, store)
         request, spec = job.request, job.request.spec
+        if spec.recompute or spec.frozen != "auto" or spec.names_columns:
+            raise InputError(
+                "--frozen, --recompute and the --*-column flags are for language models"
+            )
         self._check_spec(spec)
         lr = DEFAULT_IMAGE_LR if spec.lr is None else spec.lr
         self.spec = spec.model_copy(update={"full": True, "lr": lr})

@@ -12,12 +12,14 @@ from typing import Any
 
 from hecopipe.checkpoint.manifest import Part
 from hecopipe.checkpoint.vault import Vault
+from hecopipe.plan import Plan
 from hecopipe.request import JobRequest
 from hecopipe.scheduler.keeping.cadence import Cadence
 from hecopipe.scheduler.keeping.catalog import Catalog
 from hecopipe.scheduler.pace import PaceWindow
 from hecopipe.scheduler.store import JobStore, StoredJob
 from hecopipe.scheduler.tasks import Alarm
+from hecopipe.spec import TrainSpec
 from hecopipe.status import Exposure, JobState, JobStatus, JobUpdate, StepMetrics
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ class Job:
         self._stored, self._store, self.totals = stored, store, stored.totals
         self.folder, self.results_folder = folder, folder / "results"
         self.catalog = Catalog(stored.status.id, vault)
-        self.cadence = Cadence(stored.request.spec, stored.status.exposure)
+        self.cadence = Cadence(self.spec, stored.status.exposure)
         self.last_step: StepMetrics | None = None
         self.recent = PaceWindow(self.totals)
         self.should_stop = asyncio.Event()
@@ -44,6 +46,11 @@ class Job:
     @property
     def request(self) -> JobRequest:
         return self._stored.request
+
+    @property
+    def spec(self) -> TrainSpec:
+        asked = self.request.spec
+        return asked if asked.has_layout else asked.model_copy(update=self.totals.layout)
 
     @property
     def status(self) -> JobStatus:
@@ -65,7 +72,7 @@ class Job:
         status = replace(status, steps=request.spec.steps or self.status.steps)
         await self._store.enqueue(StoredJob(request, status, totals, []))
         stored.request, stored.status, stored.notes = request, status, []
-        self.cadence, self.store_failure = Cadence(request.spec, exposure), Alarm()
+        self.cadence, self.store_failure = Cadence(self.spec, exposure), Alarm()
         self.recent = PaceWindow(totals)
         self.should_stop.clear()
 
@@ -74,6 +81,12 @@ class Job:
         model = replace(self.request.model, revision=revision)
         self._stored.request = replace(self.request, model=model)
         await self.flush()
+
+    def settle(self, layout: dict[str, bool | int | str], plan: Plan | None) -> None:
+        """The nodes of `plan` are then preferred."""
+        self.totals.layout = layout
+        self.cadence = Cadence(self.spec, self.status.exposure)
+        self.update(plan=plan)
 
     def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
         if changes or (state, detail) != (self.status.state, self.status.detail):

@@ -33,9 +33,10 @@ _HAS_WORK_TO_SAVE = (JobState.TRAINING, JobState.EVALUATING, JobState.EXPORTING)
 
 
 class Jobs:
-    def __init__(self, state: Path, runner: Runner) -> None:
+    def __init__(self, state: Path, runner: Runner, turn: asyncio.Lock) -> None:
+        """Whoever has the `turn` has the nodes."""
         self._folder, self._runner, self._store = state / "jobs", runner, JobStore(state)
-        self._turn = asyncio.Lock()
+        self._turn = turn
         self._changing = asyncio.Lock()  # the set of jobs
         self._jobs = {each.status.id: self._job(each) for each in self._store.found}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -71,6 +72,8 @@ class Jobs:
     async def resume(self, job_id: str, request: JobRequest) -> None:
         job = self.get(job_id)
         request.check_resumes(job.request)
+        if job.spec.workers and (request.spec.wanted_stages or request.spec.pipeline):
+            raise InputError("cannot resume: the run was on workers. Leave out --stages")
         async with self._changing:
             state = self.get(job_id).status.state
             if state is JobState.DONE:
@@ -86,6 +89,10 @@ class Jobs:
         if job_id not in self._jobs:
             raise NotFoundError(f"the scheduler knows no job {job_id[:20]!r}: see `hecopipe jobs`")
         return self._jobs[job_id]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
 
     def all(self) -> list[Job]:
         return list(self._jobs.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,17 +16,18 @@ from hecopipe.files import FileRef
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.link.link import GIVE_UP_S
-from hecopipe.model_files import ModelRef
 from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.errors import error_from_status
 from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.tasks import all_of
+from hecopipe.status import size
 
 Client = TypeVar("Client", bound="NodeClient")
 
 _CLOSE_TIMEOUT_S = 2.0
+_QUICK_BYTES = 5_000_000
 
 
 class NodeClient:
@@ -41,14 +42,20 @@ class NodeClient:
         return cls(member.name, member.address, endpoint.route(member.name, member.address))
 
     async def send_model(
-        self, exchange: Exchange, folder: Path, missing: list[FileRef], note: Callable[[str], None]
+        self,
+        exchange: Exchange,
+        missing: Mapping[FileRef, Path],
+        note: Callable[[str], None],
+        progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         exchange.connect(self.name)
+        sent, total = 0, sum(file.size for file in missing)
         if missing:
-            megabytes = sum(file.size for file in missing) / 1e6
-            note(f"sending the model ({megabytes:,.1f} MB) to node {self.name}")
-        for file in missing:
-            await exchange.send_file(self.name, folder / file.name, file)
+            note(f"sending the model ({size(total)}) to node {self.name}")
+        for file, path in missing.items():
+            await exchange.send_file(self.name, path, file)
+            if total > _QUICK_BYTES:
+                progress(f"node {self.name} has {size(sent := sent + file.size)} of {size(total)}")
 
     async def _call(self, method: str, request: Message) -> Any:
         """Every method is safe to repeat, so a broken connection only means another try."""
@@ -71,10 +78,10 @@ class NodeClient:
             await asyncio.sleep(retry.PAUSE_S)
 
 
-def files_named(model: ModelRef, named: Iterable[Any]) -> list[FileRef]:
-    """Only the model's own: a node does not choose what it is sent."""
+def files_named(offered: Iterable[FileRef], named: Iterable[Any]) -> list[FileRef]:
+    """Only those offered: a node does not choose what it is sent."""
     hashes = {file.sha256 for file in named}
-    return [file for file in model.files if file.sha256 in hashes]
+    return [file for file in offered if file.sha256 in hashes]
 
 
 async def try_to_close(calls: Iterable[Awaitable[None]]) -> None:

@@ -40,13 +40,14 @@ class PipelineRun:
         job: Job,
         workload: TextWorkload,
         model: ModelRef,
+        planning: Planning,
         registry: Registry,
         endpoint: Endpoint,
     ) -> None:
         self._job, self._workload, self._model = job, workload, model
         self._registry, self._endpoint = registry, endpoint
-        self._roster = Roster(job, registry, workload.blocks)
-        self._planning = Planning(workload, job.totals)
+        self._roster = Roster(job, registry, workload.model.blocks)
+        self._planning = planning
         self._meter, self._history = Meter(job.totals), History(job, workload.steps)
         self._steps = PipelineSteps(job, workload, self._meter, self._history)
         self._epoch: Epoch | None = None
@@ -119,7 +120,7 @@ class PipelineRun:
         self._planning.use({member.name: nodes[member.name] for member in members}, members)
         plan, self._better_plan = self._better_plan, None
         if plan is None or set(plan.nodes) != {member.name for member in members}:
-            is_free = self._roster.has_had_room or not job.request.spec.wanted_stages
+            is_free = self._roster.has_had_room or not job.spec.wanted_stages
             steps_left = self._workload.steps - job.status.step
             plan = await self._planning.plan(job.status.plan, steps_left, may_leave_out=is_free)
         self._roster.keep_to(plan)
@@ -192,6 +193,7 @@ class PipelineRun:
         plan = {
             "replans": self._job.totals.replans,
             "microbatches": epoch.plan.microbatches,
+            "recompute": epoch.plan.recompute,
             "stages": [s | {"busy_share": meter.busy_share(s["node"])} for s in epoch.stages],
         }
         return meter.summary() | self._history.summary(spec) | plan

@@ -85,6 +85,9 @@ class Registry:
     def status(self) -> tuple[NodeStatus, ...]:
         return tuple(map(self._status_of, self._by_name()))
 
+    def present(self) -> list[Member]:
+        return [member for member in self._by_name() if member.state != "silent"]
+
     def idle(self, role: str) -> list[Member]:
         """In the order of their names."""
         fit = (m for m in self._by_name() if m.info.role in ("", role) and not m.info.is_leaving)

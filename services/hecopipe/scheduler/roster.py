@@ -41,7 +41,7 @@ class Roster:
 
     def __init__(self, job: Job, registry: Registry, blocks: int) -> None:
         self._job, self._registry = job, registry
-        wanted, last_plan = job.request.spec.wanted_stages, job.status.plan
+        wanted, last_plan = job.spec.wanted_stages, job.status.plan
         self._least = wanted or (len(last_plan.nodes) if last_plan else 1)
         self._most, self._blocks = wanted or blocks, blocks
         self.members: list[Member] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -15,10 +16,14 @@ from hecopipe.model_files import ModelRef
 from hecopipe.scheduler import model_source
 from hecopipe.scheduler.coded.course import prepare_course
 from hecopipe.scheduler.coded.run import CodedRun
+from hecopipe.scheduler.foresight import choose_layout
 from hecopipe.scheduler.history import Trained
 from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.paths import warn_of_paths
 from hecopipe.scheduler.pipeline_run import PipelineRun
-from hecopipe.scheduler.registry import Registry
+from hecopipe.scheduler.planning import Planning
+from hecopipe.scheduler.registry import NodeLostError, Registry
+from hecopipe.scheduler.tasks import unless
 from hecopipe.scheduler.workload import Workload, read_workload
 from hecopipe.status import JobState
 from hecopipe.threads import ComputeThread
@@ -29,13 +34,25 @@ if TYPE_CHECKING:
 
 class Runner:
     def __init__(
-        self, state: Path, store: FileStore, registry: Registry, endpoint: Endpoint
+        self,
+        state: Path,
+        store: FileStore,
+        registry: Registry,
+        endpoint: Endpoint,
+        compute: ComputeThread,
     ) -> None:
         self._store, self.vault, self._token_cache = store, Vault(state), state / "tokens"
         self._registry, self._endpoint = registry, endpoint
-        self._compute = ComputeThread()
+        self._compute = compute
 
     async def run(self, job: Job) -> tuple[FileRef, ...]:
+        between_nodes = not job.spec.workers
+        warnings = warn_of_paths(
+            self._registry, self._endpoint, job.note, between_nodes=between_nodes
+        )
+        return await unless(self._run(job), warnings)
+
+    async def _run(self, job: Job) -> tuple[FileRef, ...]:
         """Each time from the request: all that a job keeps between runs is its checkpoints."""
         call, model = self._compute.call, job.request.model
         job.enter(JobState.CHECKING, "checking the model and reading the data")
@@ -51,6 +68,7 @@ class Runner:
         job.enter(JobState.PREPARING, "getting the model's weights")
         complete = await call(lambda: model_source.complete(model, folder))
         await job.pin_revision(complete.revision)
+        await call(workload.study_weights)
 
         trained = await self._train(job, workload, complete)
         job.enter(JobState.EXPORTING, "writing the model")
@@ -60,7 +78,13 @@ class Runner:
         registry, endpoint, compute = self._registry, self._endpoint, self._compute
         if not job.request.spec.workers:
             text = cast("TextWorkload", workload)
-            return await PipelineRun(job, text, model, registry, endpoint).run()
+            planning = Planning(text.model, text.spec, job.totals, text.mean_row / text.seq_len)
+            while not (job.spec.has_layout or job.has_trained):
+                with suppress(NodeLostError):
+                    await choose_layout(job, planning, len(text.train), registry, endpoint)
+            if not job.spec.workers:
+                return await PipelineRun(job, text, model, planning, registry, endpoint).run()
+            workload.spec = workload.spec.model_copy(update=job.totals.layout)
         job.enter(JobState.PREPARING, "loading the weights and partitioning the data")
         course = await compute.call(lambda: prepare_course(job, workload, model))
         return await CodedRun(job, course, registry, endpoint, compute).run()

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from hecopipe import machine
 from hecopipe.errors import InputError, LimitError
 from hecopipe.files import PIECE_BYTES, FileRef, FileStore
 from hecopipe.link import endpoint
@@ -18,10 +19,16 @@ from hecopipe.rpc.errors import Context, NotFoundError, answering
 from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
 from hecopipe.scheduler import metrics
+from hecopipe.scheduler.foresight import foresee, study
 from hecopipe.scheduler.jobs import Jobs
+from hecopipe.scheduler.paths import check_paths
 from hecopipe.scheduler.registry import Registry
 from hecopipe.scheduler.runner import Runner
+from hecopipe.scheduler.serving.host import Host
+from hecopipe.scheduler.serving.service import ServingService
+from hecopipe.spec import TrainSpec
 from hecopipe.status import DEFAULT_GRACE_S, SCHEDULER, ClusterStatus, NodeInfo
+from hecopipe.threads import ComputeThread
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
@@ -48,8 +55,11 @@ class Scheduler:
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(settings.trust, settings.grace_s)
         self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
-        runner = Runner(settings.state, self._store, self._registry, self._endpoint)
-        self._jobs = Jobs(settings.state, runner)
+        self._compute, turn = ComputeThread(), asyncio.Lock()
+        parts = self._store, self._registry, self._endpoint, self._compute
+        self._jobs = Jobs(settings.state, Runner(settings.state, *parts), turn)
+        self._host = Host(*parts, turn, lambda: self._jobs.is_busy)
+        self._services = [SERVICE, endpoint.SERVICE, ServingService(self._host, self._server).NAME]
         self._streams = Quota(MOST_STREAMS, "uploads, downloads and watchers")
         if settings.metrics_listen:
             metrics.serve_metrics(
@@ -60,7 +70,7 @@ class Scheduler:
 
     async def run(self, on_listening: Callable[[Address], None]) -> None:
         """Serve until cancelled."""
-        await self._server.start([SERVICE, endpoint.SERVICE])
+        await self._server.start(self._services)
         try:
             self._jobs.carry_on()
             await self._server.set_health(ready=True)
@@ -145,6 +155,23 @@ class Scheduler:
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(**to_fields(self._status()))
 
+    async def PlanJob(self, request: pb.PlanJobRequest, context: Context) -> pb.PlanJobResponse:
+        async with answering(context), self._host.nodes_alone():
+            spec = from_message(TrainSpec, request.spec)
+            planning = await self._compute.call(
+                lambda: study(request.model, request.config_json, spec)
+            )
+            members = self._registry.idle("stage")
+            forecast = await foresee(planning, members, self._registry, self._endpoint)
+            return pb.PlanJobResponse(**to_fields(forecast))
+
+    async def CheckPaths(
+        self, request: pb.CheckPathsRequest, context: Context
+    ) -> pb.CheckPathsResponse:
+        async with answering(context), self._streams.taken():
+            checks = await check_paths(self._registry.present(), self._endpoint, by_udp=True)
+            return pb.CheckPathsResponse(checks=to_fields(checks), versions=machine.versions())
+
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
@@ -158,7 +185,7 @@ class Scheduler:
     def _status(self) -> ClusterStatus:
         nodes, jobs = self._registry.status(), self._jobs.all()
         job = next((job for job in jobs if not job.status.state.is_final), None)
-        pace = job.recent.pace(job.status, job.request.spec, nodes) if job else None
+        pace = job.recent.pace(job.status, job.spec, nodes) if job else None
         return ClusterStatus(nodes, tuple(job.status for job in jobs), self._endpoint.stats(), pace)
 
     async def _read_request(self, request: pb.SubmitJobRequest | pb.ResumeJobRequest) -> JobRequest:

@@ -41,7 +41,11 @@ class StageClient(NodeClient):
         plan: Plan,
         addresses: Mapping[str, Address],
         parts: Sequence[FileRef],
-    ) -> list[FileRef]:
+        *,
+        layers: Sequence[FileRef] = (),
+        serves: bool = False,
+    ) -> tuple[list[FileRef], str]:
+        """What it lacks, and a file of its own copy that differs."""
         request = pb.OpenRequest(
             epoch=epoch,
             model=to_fields(model),
@@ -49,8 +53,11 @@ class StageClient(NodeClient):
             plan=to_fields(plan),
             addresses={name: str(address) for name, address in addresses.items()},
             parts=to_fields(parts),
+            layers=to_fields(layers),
+            serves=serves,
         )
-        return files_named(model, (await self._call("Open", request)).missing)
+        response = await self._call("Open", request)
+        return files_named((*model.files, *layers), response.missing), response.different[:300]
 
     async def send_parts(
         self, epoch: int, peer: StageClient | None, files: Sequence[FileRef], rate_mbit: float = 0.0

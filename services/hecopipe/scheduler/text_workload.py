@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,9 +16,9 @@ from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
-from hecopipe.model.config import parse_config
 from hecopipe.plan import Plan
 from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.language_model import LanguageModel
 from hecopipe.scheduler.workload import Workload
 from hecopipe.spec import TrainSpec
 from hecopipe.training.lessons import Lessons
@@ -35,10 +34,11 @@ class TextWorkload(Workload):
     ) -> None:
         super().__init__(job, model_folder, config_json, store)
         request, self._scratch = job.request, job.folder
-        self._config = parse_config(config_json)
-        self.blocks: int = self._config.num_hidden_layers
-        self._check_spec(request.spec)
-        self._lessons = Lessons(model_folder, self._config, self._name, request.spec, token_cache)
+        self.model = LanguageModel(self._name, config_json)
+        self.model.check_spec(request.spec)
+        self._lessons = Lessons(
+            model_folder, self.model.config, self._name, request.spec, token_cache
+        )
         corpora = [self._read(file) for file in (request.data, request.eval_data) if file]
         self.remarks = [remark for each in corpora for remark in self._lessons.remarks(each)]
         self._chats, self.mean_row = corpora[0].counts.uses_template, corpora[0].mean_row
@@ -57,33 +57,31 @@ class TextWorkload(Workload):
         self._check_rows(request.data.name)
 
     def check_architecture(self) -> None:
-        from hecopipe.model.anatomy import count_weights
-        from hecopipe.model.parity import checked_anatomy
+        self.model.check_architecture()
 
-        self._anatomy = checked_anatomy(self._config)
-        self.weights = count_weights(self._config, self._anatomy)
-        gc.collect()
-        gc.freeze()  # later full collections would stall the links
+    def study_weights(self) -> None:
+        self.model.study_files(self.model_folder, self._scratch)
+        self.spec = self.model.filled(self.spec)
 
     def load_learner(self, spec: TrainSpec) -> Learner:
         from hecopipe.training.coded.text import TextLearner
 
-        cpu = torch.device("cpu")
-        return TextLearner(self.model_folder, self._config, self._anatomy, spec, cpu)
+        folder, model = self.model_folder if spec.full else None, self.model
+        return TextLearner(folder, model.config, model.anatomy, spec, torch.device("cpu"))
 
     def parts_for(self, plan: Plan, node: str, parts: Iterable[Part]) -> list[FileRef]:
-        holds = partial(self._anatomy.holds, plan.segments_of(node))
+        holds = partial(self.model.anatomy.holds, plan.segments_of(node))
         return [part.file for part in parts if any(map(holds, part.parameters))]
 
     def export_master(self, master: Master, out: Path) -> None:
-        plan, path = Plan.whole(self.blocks), self._scratch / "trained.safetensors"
+        plan, path = Plan.whole(self.model.blocks), self._scratch / "trained.safetensors"
         save_file({name: each.detach().clone() for name, each in master.trained.items()}, path)
         self.export(plan, {plan.nodes[0]: path}, out)
 
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
         from hecopipe.model.export import export_adapter, export_model
 
-        config, anatomy, spec = self._config, self._anatomy, self.spec
+        config, anatomy, spec = self.model.config, self.model.anatomy, self.spec
         export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
         self._lessons.tokenizer.save(out / "model", with_template=self._chats)
         if not spec.full:
@@ -99,16 +97,3 @@ class TextWorkload(Workload):
             f"{self._name} is a language model, and {file.name} is not text: give a text file, "
             "or an image classifier such as microsoft/resnet-18"
         )
-
-    def _check_spec(self, spec: TrainSpec) -> None:
-        if spec.image_size:
-            raise InputError("--image-size is for image classifiers: leave it out")
-        if (spec.wanted_stages or 1) > self.blocks:
-            raise InputError(
-                f"{spec.wanted_stages} stages are too many for {self._name}, which has "
-                f"{self.blocks} blocks: use --stages {self.blocks} or fewer"
-            )
-        if spec.split and sum(spec.split) != self.blocks:
-            raise InputError(
-                f"--split adds up to {sum(spec.split)} blocks, but {self._name} has {self.blocks}"
-            )

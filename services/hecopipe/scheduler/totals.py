@@ -38,6 +38,8 @@ class Totals:
     replans: int = 0
     # A lossless run keeps to its first plan's, since they decide how sums are rounded.
     microbatches: int | None = None
+    # What was added to the spec of a job that named neither stages nor workers.
+    layout: dict[str, bool | int | str] = field(default_factory=dict)
     # By the wall clock, which alone outlives the process; 0 once the job has ended.
     last_step_at: float = 0.0
     # Times that the scheduler has died since the job last gained a step.

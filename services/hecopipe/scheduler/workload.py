@@ -13,6 +13,7 @@ from hecopipe.data.examples import Examples
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
 from hecopipe.gradcode.messages import Lesson
+from hecopipe.model_files import read_config
 from hecopipe.scheduler.job import Job
 from hecopipe.spec import TrainSpec
 
@@ -45,9 +46,12 @@ class Workload(ABC):
     @abstractmethod
     def check_architecture(self) -> None: ...
 
+    def study_weights(self) -> None:  # noqa: B027
+        """Once they are here."""
+
     @abstractmethod
     def load_learner(self, spec: TrainSpec) -> Learner:
-        """On the processor, as a worker would have it."""
+        """On the processor, with what a worker would train."""
 
     @abstractmethod
     def export_master(self, master: Master, out: Path) -> None: ...
@@ -68,7 +72,7 @@ class Workload(ABC):
 
 
 def read_workload(job: Job, model_folder: Path, store: FileStore, token_cache: Path) -> Workload:
-    from hecopipe.model.config import is_classifier, read_config
+    from hecopipe.model.config import is_classifier
 
     config_json = read_config(model_folder, job.request.model.name)
     if is_classifier(config_json):

@@ -25,6 +25,7 @@ from transformers import PreTrainedConfig
 
 from hecopipe.errors import PeerError
 from hecopipe.model.anatomy import Anatomy
+from hecopipe.model.compact import stored_bytes
 from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import add_lora
@@ -72,11 +73,11 @@ class Stage:
     ) -> None:
         self._plan, self._node, self._spec, self._device = plan, node, spec, device
         self._send, self._coder = send, FlowCoder(spec, device, advised_bits)
-        model = load_segments(folder, config, anatomy, plan.segments_of(node), device)
+        model = load_segments(folder, config, anatomy, plan.segments_of(node), device, spec.frozen)
         if not spec.full:
             add_lora(model, anatomy, spec)
-        self.model = CutModel(model, anatomy)
-        self.weight_bytes: int = sum(p.numel() * p.element_size() for p in model.parameters())
+        self.model = CutModel(model, anatomy, recomputes=plan.recompute)
+        self.weight_bytes: int = sum(map(stored_bytes, model.parameters()))
         self._optimizer = Optimizer(dict(model.named_parameters()), spec)
         # Without its copy of a tied embedding, if the first node has the original.
         self._own = {

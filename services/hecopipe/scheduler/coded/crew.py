@@ -170,7 +170,8 @@ class Crew:
     async def _work(self, hand: Hand) -> None:
         course, client, workload = self._course, hand.client, self._course.workload
         missing = await client.open(self._epoch, course.model, course.spec, workload.lesson)
-        await client.send_model(self.exchange, workload.model_folder, missing, self._job.note)
+        paths = {file: workload.model_folder / file.name for file in missing}
+        await client.send_model(self.exchange, paths, self._job.note)
         hand.loaded = await client.load(self._epoch)
         version = course.master.version
         known = version if hand.loaded.checksum == version.checksum else None

@@ -30,7 +30,7 @@ class WorkerClient(NodeClient):
         request = pb.WorkerOpenRequest(
             epoch=epoch, model=to_fields(model), spec=to_fields(spec), lesson=to_fields(lesson)
         )
-        return files_named(model, (await self._call("Open", request)).missing)
+        return files_named(model.files, (await self._call("Open", request)).missing)
 
     async def load(self, epoch: int) -> Loaded:
         response = await self._call("Load", pb.WorkerLoadRequest(epoch=epoch))

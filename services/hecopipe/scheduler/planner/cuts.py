@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from hecopipe.plan import Plan, Segment, Weights
 from hecopipe.scheduler.planner.problem import Problem
@@ -25,7 +25,12 @@ def wants_ring(spec: TrainSpec, weights: Weights, seq_len: int) -> bool:
 
 
 def make_plan(
-    split: Mapping[str, int], *, ring: bool, microbatches: int = 1, per_stage: int = 2
+    split: Mapping[str, int],
+    *,
+    ring: bool,
+    microbatches: int = 1,
+    per_stage: int = 2,
+    recompute: bool = False,
 ) -> Plan:
     """`per_stage` microbatches are in flight for each later stage. Textbook 1F1B has one, which
     assumes free links."""
@@ -38,7 +43,7 @@ def make_plan(
     segments[-1] = replace(segments[-1], head=True)
     last = len(segments) - 1
     limited = (replace(s, in_flight=per_stage * (last - i) + 1) for i, s in enumerate(segments))
-    return Plan(tuple(limited), microbatches)
+    return Plan(tuple(limited), microbatches, recompute)
 
 
 def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
@@ -50,16 +55,25 @@ def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
         part = Segment(node, 0, split[node] + 1, node == order[0], node == head_node)
         return problem.compute_s(part, tokens)
 
-    def fits_one_more(node: str) -> bool:
-        grown = split | {node: split[node] + 1}
-        leanest = make_plan(grown, ring=problem.ring, microbatches=problem.rows, per_stage=1)
-        return problem.nodes[node].machine not in problem.memory_short(leanest)
+    def fitting(nodes: Sequence[str], per_stage: int, recompute: bool) -> Iterator[str]:
+        for node in nodes:
+            grown = split | {node: split[node] + 1}
+            lean = make_plan(
+                grown,
+                ring=problem.ring,
+                microbatches=problem.rows,
+                per_stage=per_stage,
+                recompute=recompute,
+            )
+            if node not in problem.memory_short(lean):
+                yield node
 
     # Only the head is work enough for a node. Each further block goes where it hurts least.
     split = {node: int(node != head_node or len(order) == 1) for node in order}
     for _ in range(problem.weights.blocks - sum(split.values())):
         by_load = sorted(order, key=load_with_one_more_s)
-        split[next(filter(fits_one_more, by_load), by_load[0])] += 1
+        roomy, tight = fitting(by_load, 1, problem.recompute), fitting(by_load, 0, True)
+        split[next(chain(roomy, tight, by_load))] += 1
     return split
 
 

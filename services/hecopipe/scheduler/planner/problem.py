@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from hecopipe.plan import Capacity, PathSpeed, Plan, Segment, Weights
+from hecopipe.plan import LOGITS_PER_CHUNK, Capacity, PathSpeed, Plan, Segment, Weights
+from hecopipe.status import size
 
 # Short timings on a busy machine, or on a radio, are this uncertain.
 _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0
-# A weight in fp32; when it is trained, its gradient and AdamW's two moments as well.
-_FROZEN_BYTES, _TRAINED_BYTES = 4, 16
+# A weight in fp32, its gradient, and AdamW's two moments.
+_TRAINED_BYTES = 16
+# In fp32: the logits, their softmax, and the gradient of each.
+_LOGIT_BYTES = 16
+# Of what one block keeps, how much more a backward pass holds for a moment.
+_PASSING_SHARE = 1.0
+# The share of both passes that is the forward one, under LoRA; a little less with --full.
+_RECOMPUTED_SHARE = 0.45
 
 Paths = Mapping[frozenset[str], PathSpeed]
 
@@ -28,15 +34,26 @@ class Problem:
     gradient_bits: float
     nodes: Mapping[str, Capacity]
     paths: Paths
+    frozen_bytes: int = 4
+    rank: int = 0
+    recompute: bool = False  # whether it is asked for
+    fill: float = 1.0  # the mean row's length, over the longest's
+    cache_bytes: int = 0  # for each block, where the model only generates
+
+    @property
+    def step_tokens(self) -> float:
+        return self.rows * self.seq_len * self.fill
 
     def tokens(self, microbatches: int) -> int:
         """Of the largest microbatch."""
         return -(-self.rows // microbatches) * self.seq_len
 
-    def compute_s(self, segment: Segment, tokens: float) -> float:
+    def compute_s(self, segment: Segment, tokens: float, recompute: bool = False) -> float:
         """One microbatch, forward and backward."""
         node = self.nodes[segment.node]
-        per_token = node.block_s * (segment.end - segment.start)
+        per_token = (
+            node.block_s * (segment.end - segment.start) * (1 + _RECOMPUTED_SHARE * recompute)
+        )
         per_token += node.embedding_s * segment.embeds + node.head_s * segment.head
         return per_token * (tokens + node.call_tokens)
 
@@ -51,22 +68,59 @@ class Problem:
             tokens * self.weights.width * (self.gradient_bits if backward else self.activation_bits)
         )
 
-    def memory_short(self, plan: Plan) -> dict[str, float]:
-        """Bytes that the plan lacks, by machine; empty if it fits."""
-        lacking: Counter[str] = Counter()
-        for node in self.nodes.values():
-            lacking[node.machine] = -node.memory_bytes
-        for name in plan.nodes:
-            lacking[self.nodes[name].machine] += self.memory_bytes(plan, name)
-        return dict(+lacking)
+    def trained_values(self, segments: Sequence[Segment]) -> int:
+        blocks = sum(each.end - each.start for each in segments)
+        return (
+            self.weights.held(segments) if self.full else blocks * self.weights.adapter * self.rank
+        )
 
     def memory_bytes(self, plan: Plan, node: str) -> int:
-        segments, tokens = plan.segments_of(node), self.tokens(plan.microbatches)
-        kept = sum((s.end - s.start) * min(s.in_flight, plan.microbatches) for s in segments)
-        weight_bytes = _TRAINED_BYTES if self.full else _FROZEN_BYTES
-        return weight_bytes * self.weights.held(segments) + int(
-            kept * tokens * self.nodes[node].kept_bytes
+        """At its peak, beyond what an idle node takes."""
+        segments, tokens, weights = (
+            plan.segments_of(node),
+            self.tokens(plan.microbatches),
+            self.weights,
         )
+        frozen = 0 if self.full else self.frozen_bytes * weights.held(segments)
+        if self.cache_bytes:
+            return frozen + self.cache_bytes * sum(each.end - each.start for each in segments)
+        passes = sum((s.end - s.start) * min(s.in_flight, plan.microbatches) for s in segments)
+        block_bytes = self.nodes[node].kept_bytes
+        kept = passes * 4 * weights.width + block_bytes if plan.recompute else passes * block_bytes
+        logits = min(tokens * weights.vocabulary, LOGITS_PER_CHUNK) * any(s.head for s in segments)
+        working = (
+            tokens * (kept + _PASSING_SHARE * block_bytes * bool(passes)) + _LOGIT_BYTES * logits
+        )
+        return frozen + _TRAINED_BYTES * self.trained_values(segments) + int(working)
+
+    def memory_short(self, plan: Plan) -> dict[str, float]:
+        return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})
+
+    def short_of(self, needs: Mapping[str, int]) -> dict[str, float]:
+        """Bytes that are lacking, by the name of a node that lacks them; empty if all fit."""
+        short: dict[str, float] = {}
+        for name, need in needs.items():
+            node, together = self.nodes[name], sum(self._sharing(needs, name).values())
+            if (lack := max(together - node.memory_bytes, need - (node.budget_bytes or need))) > 0:
+                short[name] = lack
+        return short
+
+    def explain(self, needs: Mapping[str, int], name: str) -> str:
+        """Need against have, for a node that is short."""
+        node, sharing = self.nodes[name], self._sharing(needs, name)
+        if 0 < node.budget_bytes < needs[name]:
+            budget = size(node.budget_bytes)
+            return f"{name} would need {size(needs[name])} and its --memory is {budget}"
+        need = size(sum(sharing.values()))
+        return (
+            f"{', '.join(sharing)} would need {need} and there is {size(node.memory_bytes)} to use"
+        )
+
+    def _sharing(self, needs: Mapping[str, int], name: str) -> dict[str, int]:
+        machine = self.nodes[name].machine
+        return {
+            other: need for other, need in needs.items() if self.nodes[other].machine == machine
+        }
 
 
 def even_nodes(nodes: Mapping[str, Capacity]) -> dict[str, Capacity]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations, pairwise, permutations, product
 
 from hecopipe.errors import HecopipeError
@@ -19,7 +20,7 @@ _MOST_MICROBATCHES_PER_STAGE = 8
 
 class NoRoomError(HecopipeError):
     def __init__(self, need: str) -> None:
-        way_out = "Add a device, lower --seq-len, or try it anyway with --split"
+        way_out = "Add a device, lower --seq-len, or use --frozen int8"
         super().__init__(f"the model does not fit: {need}. {way_out}")
         self.need = need
 
@@ -27,26 +28,39 @@ class NoRoomError(HecopipeError):
 def best_plan(
     problem: Problem, split: Mapping[str, int] | None = None, microbatches: int | None = None
 ) -> Plan:
-    """A given `split`, which also fixes the order, and given `microbatches` are honoured."""
+    """A given `split`, which also fixes the order, and given `microbatches` are honoured.
+    A split is tried even if memory seems short, though not beyond a node's budget."""
     chosen = split or _best_split(problem)
     counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(chosen))
 
-    def plans(counts: Sequence[int], depths: Sequence[int]) -> list[Plan]:
+    def plans(counts: Sequence[int], depths: Sequence[int], recompute: bool) -> list[Plan]:
+        make = partial(
+            make_plan, chosen, ring=problem.ring, recompute=recompute or problem.recompute
+        )
         return [
-            make_plan(chosen, ring=problem.ring, microbatches=count, per_stage=depth)
-            for count, depth in product(counts, depths)
+            make(microbatches=count, per_stage=depth) for count, depth in product(counts, depths)
         ]
 
     # Fewer than two per stage leave no slack for a link's bad moment, so only memory forces that.
-    for depths in ((2, 3, 5), (1,), (0,)):
-        if fitting := [plan for plan in plans(counts, depths) if not problem.memory_short(plan)]:
+    for rivals in (
+        plans(counts, (2, 3, 5), False),
+        plans(counts, (1,), False),
+        plans(counts, (0,), False) + plans(counts, (2, 1, 0), True),
+    ):
+        if fitting := [plan for plan in rivals if not problem.memory_short(plan)]:
             seconds = [step_seconds(problem, plan) for plan in fitting]
             good_s = _SCHEDULE_GAIN * min(seconds)
             return next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
-    (leanest,) = plans(counts[-1:], [0])
-    if split:
-        return leanest
-    raise _too_large(problem, leanest)
+    (leanest,) = plans(counts[-1:], [0], True)
+    needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
+    short = [
+        n
+        for n in problem.short_of(needs)
+        if not split or 0 < problem.nodes[n].budget_bytes < needs[n]
+    ]
+    if short:
+        raise NoRoomError(problem.explain(needs, short[0]))
+    return leanest
 
 
 def _best_split(problem: Problem) -> dict[str, int]:
@@ -92,13 +106,3 @@ def _microbatch_counts(rows: int, stages: int) -> list[int]:
     doubling = (1 << power for power in range(rows.bit_length()))
     divisors = (n for n in range(1, _MOST_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
     return sorted(n for n in {*doubling, *divisors, rows} if n >= min(stages, rows))
-
-
-def _too_large(problem: Problem, plan: Plan) -> NoRoomError:
-    machine = next(iter(problem.memory_short(plan)))
-    names = [name for name, node in problem.nodes.items() if node.machine == machine]
-    need = sum(problem.memory_bytes(plan, name) for name in names)
-    return NoRoomError(
-        f"{', '.join(names)} would need {need / 1e9:.2f} GB and there is "
-        f"{problem.nodes[names[0]].memory_bytes / 1e9:.2f} GB to use"
-    )

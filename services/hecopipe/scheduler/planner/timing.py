@@ -18,7 +18,7 @@ _MESSAGE_S = 0.008
 def step_seconds(problem: Problem, plan: Plan) -> float:
     """All links are taken to share one channel, as on one Wi-Fi network."""
     microbatches, nodes = plan.microbatches, plan.nodes
-    tokens = problem.rows * problem.seq_len / microbatches
+    tokens = problem.step_tokens / microbatches
     orders = {node: PassOrder(plan, node, microbatches, trains=True) for node in nodes}
     arrived: dict[str, set[Pass]] = {node: set() for node in nodes}
     slots = {node.machine: node.slots for node in problem.nodes.values()}
@@ -35,7 +35,9 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
                 slots[machine] -= 1
                 idle.remove(node)
                 share = 1 - _FORWARD_SHARE if which.backward else _FORWARD_SHARE
-                took_s = share * problem.compute_s(plan.segments[which.segment], tokens)
+                took_s = share * problem.compute_s(
+                    plan.segments[which.segment], tokens, plan.recompute
+                )
                 heapq.heappush(events, (now + took_s + _MESSAGE_S, next(number), node, which, True))
 
     start_passes()

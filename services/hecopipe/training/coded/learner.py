@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hecopipe.model.compact import stored_bytes
 from hecopipe.model.device import Precision
 from hecopipe.spec import TrainSpec
 
@@ -44,7 +45,7 @@ class Learner(ABC):
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
         ]
         self.statistics = _joined(b for n in self._norms for b in (n.running_mean, n.running_var))
-        self.weight_bytes: int = sum(p.numel() * p.element_size() for p in model.parameters())
+        self.weight_bytes: int = sum(map(stored_bytes, model.parameters()))
         self.precision = Precision.for_training(device, spec)
 
     def gradient(

@@ -14,32 +14,35 @@ from hecopipe.model.anatomy import Anatomy
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import add_lora, set_dropout
+from hecopipe.model.lora import adapters_alone, add_lora, set_dropout
 from hecopipe.model.loss import head_loss
 from hecopipe.plan import Plan
-from hecopipe.spec import DEFAULT_SEQ_LEN, TrainSpec
+from hecopipe.spec import DEFAULT_SEQ_LEN, WORKER_PASS_TOKENS, TrainSpec
 from hecopipe.training.coded.learner import Learner, Score
-
-_TOKENS_PER_PASS = 512
 
 
 class TextLearner(Learner):
     def __init__(
         self,
-        folder: Path,
+        folder: Path | None,
         config: PreTrainedConfig,
         anatomy: Anatomy,
         spec: TrainSpec,
         device: torch.device,
     ) -> None:
-        model = load_segments(folder, config, anatomy, Plan.whole(anatomy.blocks).segments, device)
-        if not spec.full:
-            add_lora(model, anatomy, spec)
+        """Without a `folder` it has only the adapters, which is all that the scheduler needs."""
+        if folder is None:
+            model = adapters_alone(config, anatomy, spec)
+        else:
+            whole = Plan.whole(anatomy.blocks).segments
+            model = load_segments(folder, config, anatomy, whole, device, spec.frozen)
+            if not spec.full:
+                add_lora(model, anatomy, spec)
         super().__init__(model, spec, device)
-        self._cut = CutModel(model, anatomy)  # before the head, to compute the loss in chunks
+        self._cut = CutModel(model, anatomy, recomputes=spec.recompute)
 
     def _rows_per_pass(self) -> int:
-        return max(1, _TOKENS_PER_PASS // (self._spec.seq_len or DEFAULT_SEQ_LEN))
+        return max(1, WORKER_PASS_TOKENS // (self._spec.seq_len or DEFAULT_SEQ_LEN))
 
     def _learn(
         self, rows: Sequence[bytes], scale: float, seed: int, statistics: torch.Tensor

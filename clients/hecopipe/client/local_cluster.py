@@ -40,6 +40,11 @@ class Local:
     scenario: Scenario | None = None
     image: str | None = None  # for a container each, in place of processes
 
+    @property
+    def carrier(self) -> str:
+        """Within one machine nothing is lost, and a stream costs half of what datagrams do."""
+        return "auto" if self.scenario else "grpc"
+
 
 class LocalCluster:
     def __init__(
@@ -80,11 +85,14 @@ class LocalCluster:
         self._start_all([SCHEDULER])
         return replace(self._addresses[SCHEDULER], certs=read_certs(self._certs))
 
+    def start_nodes(self) -> None:
+        self._has_nodes = True
+        self._start_all(self._nodes)
+
     def follow(self, job: JobStatus) -> None:
         """Nodes start once the job is checked: until then they would only delay an error."""
         if not self._has_nodes and JobState.CHECKING < job.state < JobState.DONE:
-            self._has_nodes = True
-            self._start_all(self._nodes)
+            self.start_nodes()
         if job.step > self._furthest_step:
             self._furthest_step, self._deaths = job.step, Counter()
         if self._relay and job.state is JobState.TRAINING and not self._has_trained:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hecopipe.cli.options import overlay
-from hecopipe.client.local import Local
+from hecopipe.client.local_cluster import Local
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.client.training import Start
@@ -18,12 +18,38 @@ from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.spec import Count, TrainSpec, explain, parse_spec
 
-_LOCAL_ONLY = ("device", "threads", "scenario", "containers")
 _THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")
 
+# A flag also overrides the settings that it contradicts, of a file or of the run that is resumed.
+_DISPLACES = {
+    "steps": ("epochs",),
+    "epochs": ("steps",),
+    "full": ("lora_rank", "lora_dropout", "frozen"),
+    "lora_rank": ("full",),
+    "stages": ("split", "workers", "stragglers", "scheme", "copies"),
+    "split": ("stages", "workers", "stragglers", "scheme", "copies"),
+    "workers": ("stages", "split", "pipeline"),
+    "pipeline": ("workers", "stragglers", "scheme", "copies"),
+    "scheme": ("copies",),
+    "codec": ("activation_bits", "gradient_bits", "tolerance"),
+}
 
-class RunOptions(BaseModel):
+
+class LocalOptions(BaseModel):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Count | None = None
+    scenario: str | None = None
+    containers: str | None = None
+
+    def local(self) -> Local:
+        if self.scenario and self.containers:
+            raise InputError("--scenario emulates links on loopback, which --containers lack")
+        scenario = None if self.scenario is None else load_scenario(self.scenario)
+        return Local(self.device, self.threads, scenario, self.containers)
+
+
+class RunOptions(LocalOptions):
     model: str
     data: Path
     out: Path
@@ -31,10 +57,6 @@ class RunOptions(BaseModel):
     scheduler: str | None = None
     certs: Path | None = None
     insecure: bool = False
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    threads: Count | None = None
-    scenario: str | None = None
-    containers: str | None = None
     dashboard: bool = False
     overwrite: bool = False
     resume: bool = False
@@ -55,13 +77,39 @@ class RunOptions(BaseModel):
         if not self.scheduler:
             if self.detach:
                 raise InputError("a local run ends with this command: --detach needs --scheduler")
-            if self.scenario and self.containers:
-                raise InputError("--scenario emulates links on loopback, which --containers lack")
-            scenario = None if self.scenario is None else load_scenario(self.scenario)
-            return Local(self.device, self.threads, scenario, self.containers)
-        for name in self.model_fields_set.intersection(_LOCAL_ONLY):
+            return self.local()
+        for name in self.model_fields_set.intersection(LocalOptions.model_fields):
             raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
         return Trust.of(self.certs, insecure=self.insecure).parse(self.scheduler)
+
+
+def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(earlier)
+    for name, value in given.items():
+        if options.get(name) != value and value not in ("adaptive", "is-gc"):
+            for displaced in _DISPLACES.get(name, ()):
+                options.pop(displaced, None)
+    return options | dict(given)
+
+
+def as_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A program's, as the command line would give them."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+
+
+def as_spec(arguments: Mapping[str, Any]) -> TrainSpec:
+    options = as_options(arguments)
+    if isinstance(options.get("split"), str):
+        options["split"] = options["split"].split(",")
+    return parse_spec(options)
+
+
+def parse_local(options: Mapping[str, Any]) -> Local:
+    try:
+        return LocalOptions.model_validate(options).local()
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
 
 
 def with_earlier(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,9 +146,7 @@ def parse_options(options: Mapping[str, Any]) -> tuple[RunOptions, TrainSpec]:
     if missing:
         raise InputError(f"missing {' and '.join(missing)}; see `hecopipe train --help`")
     for_job = {k: v for k, v in options.items() if k not in RunOptions.model_fields}
-    if isinstance(for_job.get("split"), str):
-        for_job["split"] = for_job["split"].split(",")
     try:
-        return RunOptions.model_validate(options), parse_spec(for_job)
+        return RunOptions.model_validate(options), as_spec(for_job)
     except ValidationError as error:
         raise InputError(explain(error)) from None

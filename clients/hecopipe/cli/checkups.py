@@ -1,0 +1,126 @@
+"""What `doctor` looks at."""
+
+from __future__ import annotations
+
+import platform
+import stat
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+
+from hecopipe import client, machine
+from hecopipe.errors import InputError
+from hecopipe.rpc.certs import read_certs
+from hecopipe.status import NodeStatus, duration
+
+_RENEW_WITHIN = timedelta(days=14)
+_SLOW_ROUND_TRIP_S = 0.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "warning", "problem"]
+    text: str
+
+
+def examine(scheduler: str | None, certs: Path | None, insecure: bool) -> Iterator[Finding]:
+    yield Finding("ok", f"here: Python {platform.python_version()}, {_listed(machine.versions())}")
+    try:
+        if certs:
+            yield from _certificates(certs)
+        if scheduler:
+            with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
+                yield from _cluster(cluster, scheduler)
+        else:
+            yield from _own_device()
+    except InputError as error:
+        yield Finding("problem", str(error))
+    if insecure and not certs:
+        yield Finding("warning", "with --insecure, anyone on the network can read and run jobs")
+
+
+def _own_device() -> Iterator[Finding]:
+    from hecopipe.model.device import choose_device, unused_gpu
+
+    kind = choose_device("auto").type
+    if kind == "cpu" and (advice := unused_gpu()):
+        yield Finding("warning", f"this machine: {advice}")
+    free = f"{machine.cores()} cores and {machine.free_memory_bytes() / 1e9:.1f} GB free"
+    yield Finding("ok", f"a node here would compute on {kind}, with {free}")
+    yield Finding("ok", "add --scheduler to check a cluster and its links")
+
+
+def _certificates(folder: Path) -> Iterator[Finding]:
+    certs, now = read_certs(folder), datetime.now(timezone.utc)
+    chain, authorities = map(x509.load_pem_x509_certificates, (certs.certificate, certs.authority))
+    own = chain[0]
+    if not any(_has_signed(each, chain[-1]) for each in authorities):
+        yield Finding(
+            "problem", f"{folder}: ca.crt did not sign tls.crt. Copy all three files again"
+        )
+    elif not own.not_valid_before_utc <= now <= own.not_valid_after_utc:
+        span = f"{own.not_valid_before_utc:%Y-%m-%d} to {own.not_valid_after_utc:%Y-%m-%d}"
+        yield Finding("problem", f"{folder}: tls.crt holds from {span}. Renew it, or set the clock")
+    elif own.not_valid_after_utc - now < _RENEW_WITHIN:
+        yield Finding("warning", f"{folder}: tls.crt ends on {own.not_valid_after_utc:%Y-%m-%d}")
+    else:
+        yield Finding("ok", f"certificates in {folder}, by {own.issuer.rfc4514_string()}")
+    if all(each.stat().st_mode & stat.S_IROTH for each in (folder, folder / "tls.key")):
+        yield Finding("warning", f"every user here can read {folder / 'tls.key'}: chmod 600 it")
+
+
+def _has_signed(authority: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def _cluster(cluster: client.Cluster, address: str) -> Iterator[Finding]:
+    nodes = cluster.status().nodes
+    checks, versions = cluster.check_paths()
+    yield Finding("ok", f"the scheduler at {address}: {_listed(versions)}")
+    if versions.get("hecopipe") != machine.versions().get("hecopipe"):
+        yield Finding("warning", "it has another HeCoPipe than this machine: install one version")
+    if not nodes:
+        yield Finding(
+            "problem", "no node has joined: start one with `hecopipe node --scheduler ...`"
+        )
+    for node in nodes:
+        yield from _node(node, versions)
+    for check in sorted(checks, key=lambda each: bool(each.trouble)):
+        path = f"{check.sender} > {check.peer}: gRPC and UDP, {check.rtt_s * 1e3:.0f} ms"
+        if check.trouble:
+            yield Finding("problem" if check.grpc_problem else "warning", check.trouble)
+        elif check.rtt_s > _SLOW_ROUND_TRIP_S:
+            yield Finding("warning", f"{path}. That is slow: is Wi-Fi power saving on?")
+        else:
+            yield Finding("ok", path)
+
+
+def _node(node: NodeStatus, expected: Mapping[str, str]) -> Iterator[Finding]:
+    info = node.info
+    name = f"node {info.name}"
+    if node.state in ("silent", "lost"):
+        yield Finding("problem", f"{name} has been silent for {duration(node.silent_s)}: is it on?")
+        return
+    if node.state == "stuck":
+        yield Finding("problem", f"{name} is stuck in one operation: start it again")
+    yield Finding("ok", f"{name} at {info.address}: {info.device}, {_listed(info.versions)}")
+    if info.advice:
+        yield Finding("warning", f"{name}: {info.advice}")
+    for package in ("hecopipe", "transformers"):
+        own, theirs = info.versions.get(package, ""), expected.get(package, "")
+        if own.split(".")[:2] != theirs.split(".")[:2]:
+            problem = f"{name} has {package} {own}, and the scheduler {theirs}: install one version"
+            yield Finding("problem" if package == "hecopipe" else "warning", problem)
+
+
+def _listed(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))

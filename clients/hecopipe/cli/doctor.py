@@ -1,0 +1,41 @@
+"""`hecopipe doctor`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from hecopipe.cli.options import CertsFolder, Insecure, service_option
+from hecopipe.cli.terminal import printable
+from hecopipe.errors import HecopipeError
+
+
+def doctor(
+    scheduler: Annotated[
+        str | None,
+        service_option(
+            "scheduler",
+            "The cluster to check.",
+            metavar="HOST:PORT",
+            show_default="only this machine",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    certs: CertsFolder = None,
+    insecure: Insecure = False,
+) -> None:
+    """Check versions, devices, certificates and each link, and say what to fix."""
+    from hecopipe.cli.checkups import Finding, examine
+
+    findings: list[Finding] = []
+    for finding in examine(scheduler, certs, insecure):
+        findings.append(finding)
+        if not as_json:
+            print(printable(f"{finding.verdict:<8}{finding.text}"), flush=True)
+    if as_json:
+        print(json.dumps(list(map(asdict, findings)), indent=2))
+    if count := sum(each.verdict == "problem" for each in findings):
+        raise HecopipeError(f"{count} problem{'s' * (count > 1)} to fix")

@@ -1,0 +1,143 @@
+"""A running cluster, or one that is started on this machine."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hecopipe.client.job import Job
+from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.forecast import Forecast, PathCheck
+from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
+from hecopipe.status import ClusterStatus
+
+if TYPE_CHECKING:
+    from hecopipe.client.model import Model
+
+AnyPath = str | os.PathLike[str]
+
+
+def connect(
+    scheduler: str = DEFAULT_SCHEDULER, *, certs: AnyPath | None = None, insecure: bool = False
+) -> Cluster:
+    """`scheduler` is HOST:PORT. Nothing is sent yet."""
+    folder = Path(certs).expanduser() if certs else None
+    return Cluster(Trust.of(folder, insecure=insecure).parse(scheduler))
+
+
+def local(
+    nodes: int = 4,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    scenario: str | None = None,
+    model: AnyPath | None = None,
+) -> Cluster:
+    """Start a scheduler and `nodes` as child processes. They end, with their jobs, when it is
+    closed. If `model` is a folder, they read it where it is, and need no copy."""
+    from hecopipe.client.inputs import model_folder
+    from hecopipe.client.local_cluster import LocalCluster
+    from hecopipe.client.options import as_options, parse_local
+    from hecopipe.client.run_folder import RunFolder
+    from hecopipe.spec import parse_spec
+
+    where = parse_local(as_options({"device": device, "threads": threads, "scenario": scenario}))
+    spec, lent = parse_spec({"stages": nodes}), model_folder(os.fspath(model)) if model else None
+    with ExitStack() as stack:
+        folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(folder.close)
+        services = LocalCluster(where, spec, folder, lent, lambda _: None)
+        stack.callback(services.close)
+        cluster = Cluster(services.start_scheduler(), services.check, where.carrier)
+        stack.callback(cluster._client.close)
+        services.start_nodes()
+        while sum(node.state == "idle" for node in cluster.status().nodes) < nodes:
+            services.check()
+            time.sleep(0.1)
+        cluster._on_close = stack.pop_all().close
+        return cluster
+
+
+class Cluster:
+    """From `connect` or `local`. Close it, or use it in a `with`. Threads may share it."""
+
+    def __init__(
+        self, address: Address, check: Callable[[], None] = lambda: None, carrier: str = "auto"
+    ) -> None:
+        self._address, self._carrier = address, carrier
+        self._client = SchedulerClient(address, check)
+        self._on_close: Callable[[], None] = self._client.close
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._on_close()
+
+    def status(self) -> ClusterStatus:
+        """The nodes and the jobs, with the fields of GetStatusResponse."""
+        return self._client.status()
+
+    def job(self, job_id: str) -> Job:
+        return Job(self._client.job(job_id).id, self._client, self._address)
+
+    def submit(
+        self, model: AnyPath, data: AnyPath, *, eval_data: AnyPath | None = None, **options: Any
+    ) -> Job:
+        """Upload, and queue a job. The options are those of `train` that say how to train."""
+        from hecopipe.client.inputs import Inputs
+        from hecopipe.client.options import as_spec
+        from hecopipe.request import JobRequest, new_job_id
+
+        spec, job_id = as_spec({"carrier": self._carrier} | options), new_job_id()
+        self.status()
+        with tempfile.TemporaryDirectory() as scratch:
+            held_out = Path(eval_data) if eval_data else None
+            inputs = Inputs.find(os.fspath(model), Path(data), held_out, spec, Path(scratch))
+            self._client.upload(inputs.paths, lambda *_: None)
+        self._client.submit(job_id, JobRequest(inputs.model, inputs.data, inputs.eval_data, spec))
+        return Job(job_id, self._client, self._address)
+
+    def plan(self, model: AnyPath, **options: Any) -> Forecast:
+        """Compare the ways to run a job with these options, with the fields of PlanJobResponse."""
+        from hecopipe.client.inputs import model_folder
+        from hecopipe.client.options import as_spec
+        from hecopipe.model_files import read_config
+
+        name, spec = os.fspath(model), as_spec({"carrier": self._carrier} | options)
+        config_json = read_config(folder, name) if (folder := model_folder(name)) else ""
+        self.status()
+        return self._client.plan(name, config_json, spec)
+
+    def check_paths(self) -> tuple[list[PathCheck], dict[str, str]]:
+        """Try each direction between the services. Also returns the scheduler's versions."""
+        self.status()
+        return self._client.check_paths()
+
+    def load(
+        self,
+        model: AnyPath,
+        *,
+        stages: int | None = None,
+        codec: str = "fp32",
+        frozen: str = "auto",
+        carrier: str | None = None,
+        cache_tokens: int | None = None,
+        on_progress: Callable[[str], None] = lambda _: None,
+    ) -> Model:
+        """Put a model on the stages: a name on huggingface.co, a folder, or a finished run's."""
+        from hecopipe.client.model import Model
+        from hecopipe.serve_spec import ServeSpec, parse
+
+        options = {"stages": stages, "codec": codec, "frozen": frozen, "cache_tokens": cache_tokens}
+        spec = parse(ServeSpec, options | {"carrier": carrier or self._carrier})
+        self.status()
+        return Model(os.fspath(model), spec, self._client, on_progress)

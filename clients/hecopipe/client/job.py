@@ -1,0 +1,50 @@
+"""A job on a cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.errors import HecopipeError, InputError
+from hecopipe.rpc.address import Address
+from hecopipe.status import JobState, JobStatus, StepMetrics
+
+
+class Job:
+    """From `Cluster.submit` or `Cluster.job`. It goes on when this program ends."""
+
+    def __init__(self, job_id: str, client: SchedulerClient, address: Address) -> None:
+        self.id, self._client, self._address = job_id, client, address
+
+    def status(self) -> JobStatus:
+        """With the fields of Job in scheduler.proto."""
+        return self._client.job(self.id)
+
+    def watch(self, on_note: Callable[[str], None] = lambda _: None) -> Iterator[StepMetrics]:
+        """Each step from the first, as in metrics.jsonl, to the end. Raises if the job failed."""
+        for update in self._client.watch(self.id, 0, 0):
+            for note in update.notes:
+                on_note(note)
+            yield from update.steps
+        if (job := update.job).state is JobState.FAILED:
+            raise (InputError if job.bad_input else HecopipeError)(job.detail)
+
+    def stop(self) -> None:
+        """Waits for its checkpoint."""
+        self._client.stop(self.id)
+
+    def fetch(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
+        """Wait for its end, write what a run leaves into `out`, and return its summary."""
+        from hecopipe.client import training
+        from hecopipe.client.following import Quiet
+        from hecopipe.client.run_folder import RunRecord
+
+        record = RunRecord(self.id, {"scheduler": str(self._address)})
+        return training.attach(self._address, record, Path(out), Quiet(), overwrite=overwrite)
+
+    def delete(self) -> None:
+        """Free its results and checkpoints on the cluster. It must have ended."""
+        self._client.delete(self.id)

@@ -1,0 +1,175 @@
+"""A model that is loaded across a cluster's stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hecopipe.client.inputs import find_model
+from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.errors import HecopipeError, InputError
+from hecopipe.pipeline.decoding import Array
+from hecopipe.plan import Plan
+from hecopipe.rpc import retry
+from hecopipe.rpc.arrays import ArrayParts, array_parts
+from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.rpc.errors import NotFoundError, error_from_status
+from hecopipe.serve_spec import GenerateSpec, ServeSpec, parse
+from hecopipe.status import size
+from hecopipe.v1 import serving_pb2 as pb
+from hecopipe.v1 import serving_pb2_grpc
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # what it adds; empty while a character is incomplete
+    finish: str  # of the last: "end", "stop" or "length"
+
+
+class Model:
+    """From `Cluster.load`. If the cluster has unloaded it meanwhile, a call loads it again."""
+
+    def __init__(
+        self, name: str, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
+    ) -> None:
+        self._reference, folder = find_model(name)
+        self._spec, self._say = spec, say
+        self._stub = serving_pb2_grpc.ServingStub(client.channel)
+        paths = {file: folder / file.name for file in self._reference.files if folder}
+        client.upload(paths, lambda sent, total: say(f"uploading {size(total)}"))
+        self._load()
+
+    @property
+    def stages(self) -> list[Stage]:
+        """As they are now: a lost node changes them."""
+        plan = self._load()
+        return [Stage(self, plan, index) for index in range(len(plan.segments))]
+
+    def generate(
+        self, prompt: str | Sequence[Mapping[str, str]] | Sequence[int], **options: Any
+    ) -> str:
+        """All of `stream`'s text."""
+        return "".join(token.text for token in self.stream(prompt, **options))
+
+    def stream(
+        self,
+        prompt: str | Sequence[Mapping[str, str]] | Sequence[int],
+        *,
+        max_new_tokens: int = 100,
+        raw: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> Iterator[Token]:
+        """The tokens that follow a text, a list of {"role", "content"}, or a list of token ids.
+
+        It is greedy unless told otherwise. A text is a user's turn if the model has a chat
+        template, unless `raw`.
+        """
+        is_chat = not isinstance(prompt, str) and any(isinstance(each, Mapping) for each in prompt)
+        kind = "prompt" if isinstance(prompt, str) else "messages" if is_chat else "tokens"
+        options = {
+            kind: prompt, "raw": raw, "max_new_tokens": max_new_tokens, "temperature": temperature,
+            "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty, "seed": seed,
+            "stop": [stop] if isinstance(stop, str) else stop,
+        }  # fmt: skip
+        spec = to_fields(parse(GenerateSpec, options))
+        answers = self._calling(
+            lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=spec))
+        )
+        return (Token(each.token, each.text, each.finish) for each in answers)
+
+    def unload(self) -> None:
+        """A job, another model or ten idle minutes do that too."""
+        with _explained():
+            self._stub.UnloadModel(pb.UnloadModelRequest(model_id=self._id))
+
+    def _load(self) -> Plan:
+        request = pb.LoadModelRequest(model=to_fields(self._reference), spec=to_fields(self._spec))
+        with _explained():
+            for response in self._stub.LoadModel(request):
+                if response.progress:
+                    self._say(response.progress)
+        self._id: str = response.model_id
+        return from_message(Plan, response.plan)
+
+    def _calling(self, call: Callable[[], Any]) -> Iterator[Any]:
+        for may_load in (True, False):
+            stream, has_begun = call(), False
+            try:
+                with _explained():
+                    for response in stream:
+                        has_begun = True
+                        yield response
+                return
+            except NotFoundError:
+                if has_begun or not may_load:
+                    raise
+                self._load()
+            finally:
+                stream.cancel()
+
+
+class Stage:
+    """Some layers of a `Model`, on one node. Calls change no weight, and keep nothing."""
+
+    def __init__(self, model: Model, plan: Plan, index: int) -> None:
+        self._model, self._index, self._segment = model, index, plan.segments[index]
+        self.node, self.layers = self._segment.node, str(self._segment)
+
+    def forward(self, inputs: ArrayLike) -> NDArray[np.float32]:
+        """The first stage takes token ids, as (rows, tokens). The others take the output of the one
+        before, as (rows, tokens, channels). The last returns logits."""
+        return self._call(inputs, None)
+
+    def backward(self, inputs: ArrayLike, gradient: ArrayLike) -> NDArray[np.float32]:
+        """From a loss's gradient for `forward(inputs)`, its gradient for `inputs`: or, on the first
+        stage, for their embeddings."""
+        return self._call(inputs, gradient)
+
+    def _call(self, inputs: ArrayLike, gradient: ArrayLike | None) -> NDArray[np.float32]:
+        model, given = self._model, _as_array(inputs)
+        wanted = None if gradient is None else _as_array(gradient)
+
+        def requests() -> Iterator[pb.CallStageRequest]:
+            yield pb.CallStageRequest(
+                model_id=model._id, stage=self._index, layers=to_fields(self._segment)
+            )
+            yield from (pb.CallStageRequest(inputs=part) for part in array_parts(given))
+            yield from (
+                pb.CallStageRequest(gradient=p) for p in (array_parts(wanted) if wanted else ())
+            )
+
+        parts = ArrayParts()
+        for response in model._calling(lambda: model._stub.CallStage(requests())):
+            parts.add(response.result)
+        result = parts.joined()
+        assert result is not None
+        return result.values().astype(np.float32, copy=False)
+
+
+def _as_array(values: ArrayLike) -> Array:
+    try:
+        return Array.of(np.asarray(values))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"that is no array of numbers: {error}") from None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        if retry.is_broken(error):
+            raise HecopipeError("lost the scheduler: try again once it is back") from None
+        raise error_from_status(error) from None

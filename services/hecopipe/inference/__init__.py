@@ -1,0 +1,1 @@
+"""Generating with a model that is split into stages."""

@@ -1,0 +1,29 @@
+"""From logits to a token, as transformers would choose it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+
+from hecopipe.pipeline.decoding import Sampling
+from hecopipe.seeds import derive_seed
+
+
+def sample(logits: torch.Tensor, seen: Sequence[int], sampling: Sampling) -> int:
+    """The same seed and place give the same draw, so a lost stage changes nothing."""
+    scores: Any = logits.float().cpu().view(1, -1)
+    tokens: Any = torch.tensor([seen])
+    if sampling.repetition_penalty != 1:
+        scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(tokens, scores)
+    if not sampling.temperature:
+        return int(scores.argmax())
+    scores = (scores - scores.max()).double() / sampling.temperature
+    if sampling.top_k:
+        scores = TopKLogitsWarper(sampling.top_k)(tokens, scores)
+    if sampling.top_p < 1:
+        scores = TopPLogitsWarper(sampling.top_p)(tokens, scores)
+    generator = torch.Generator().manual_seed(derive_seed(sampling.seed, "token", len(seen)))
+    return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))

@@ -1,0 +1,130 @@
+"""A node's part in generating: a question in, and the next stage's question or the answer out."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from hecopipe import codec
+from hecopipe.errors import InputError, describe
+from hecopipe.inference.sampling import sample
+from hecopipe.model.compact import stored_bytes
+from hecopipe.model.config import context_length
+from hecopipe.model.cut import CutModel
+from hecopipe.pipeline.decoding import (
+    MOST_REQUESTS,
+    SEQUENCE_LIFE_S,
+    Answer,
+    Array,
+    Call,
+    Decode,
+    Forget,
+    Question,
+    check_array_bytes,
+)
+from hecopipe.plan import Segment
+from hecopipe.spec import CodecName
+
+
+@dataclass
+class _Sequence:
+    cache: Any
+    tokens: list[int] = field(default_factory=list)
+    used_at: float = 0.0
+
+
+class ServingStage:
+    def __init__(
+        self, model: CutModel, segment: Segment, codec_name: CodecName, device: torch.device
+    ) -> None:
+        self._model, self._segment, self._codec, self._device = model, segment, codec_name, device
+        model.model.requires_grad_(False)
+        self.weight_bytes = sum(map(stored_bytes, model.model.parameters()))
+        self._sequences: dict[int, _Sequence] = {}  # the one used last, last
+
+    def answer(self, question: Question) -> Decode | Answer | None:
+        """One request's failure, such as running out of memory, is not the others'."""
+        if isinstance(question, Forget):
+            self._sequences.pop(question.sequence, None)
+            return None
+        try:
+            return self._decode(question) if isinstance(question, Decode) else self._call(question)
+        except Exception as error:
+            is_bad_input = isinstance(error, InputError)
+            return Answer(question.sequence, error=describe(error), is_bad_input=is_bad_input)
+
+    def expire(self) -> None:
+        """Those whose end this stage was not told of."""
+        for number, sequence in list(self._sequences.items()):
+            is_old = time.monotonic() - sequence.used_at > SEQUENCE_LIFE_S
+            if is_old or len(self._sequences) > MOST_REQUESTS:
+                del self._sequences[number]
+
+    @torch.no_grad()
+    def _decode(self, work: Decode) -> Decode | Answer:
+        segment, sequence = self._segment, self._sequences.pop(work.sequence, None)
+        if not work.position:
+            sequence = _Sequence(self._model.new_cache() if work.is_cached else None)
+        if sequence is None or len(sequence.tokens) != work.position:
+            return Answer(work.sequence, has_expired=True)
+        if segment.embeds:
+            inputs = torch.tensor([work.tokens], device=self._device)
+        else:
+            inputs = codec.decode(work.payload, self._device)
+        hidden = self._model.hidden(inputs, segment.start, segment.end, cache=sequence.cache)
+        sequence.tokens += work.tokens
+        if work.is_cached:
+            sequence.used_at, self._sequences[work.sequence] = time.monotonic(), sequence
+            self.expire()
+        if not segment.head:
+            return replace(work, payload=codec.encode(hidden, self._codec))
+        if work.sampling is None:
+            return Answer(work.sequence)
+        logits = self._model.logits(hidden[:, -1])
+        return Answer(work.sequence, sample(logits, sequence.tokens, work.sampling))
+
+    def _call(self, call: Call) -> Answer:
+        """The backward pass runs the forward one again, so that nothing is kept between calls."""
+        segment, inputs = self._segment, self._checked(call.inputs)
+        with torch.set_grad_enabled(call.gradient is not None):
+            if segment.embeds:
+                inputs = self._model.hidden(inputs, 0, 0)
+            inputs.requires_grad_(call.gradient is not None)
+            output = self._model.hidden(inputs, segment.start, segment.end)
+            if segment.head:
+                output = self._model.logits(output.flatten(0, 1)).unflatten(0, output.shape[:2])
+        if call.gradient is not None:
+            if (call.gradient.shape, call.gradient.dtype) != (tuple(output.shape), "float32"):
+                raise InputError(
+                    f"the gradient must be floats of the output's {tuple(output.shape)}"
+                )
+            gradient = torch.from_numpy(call.gradient.values()).to(self._device)
+            (output,) = torch.autograd.grad(output, inputs, gradient)
+        return Answer(call.sequence, result=Array.of(output.detach().cpu().numpy()))
+
+    def _checked(self, array: Array) -> torch.Tensor:
+        values, config = torch.from_numpy(array.values()), self._model.model.config
+        if self._segment.embeds:
+            is_fit = array.dtype == "int64" and values.ndim == 2 and values.numel() > 0
+            if not (is_fit and 0 <= values.min() <= values.max() < config.vocab_size):
+                raise InputError(
+                    f"the first stage takes (rows, tokens) of ids under {config.vocab_size}"
+                )
+        elif (
+            array.dtype != "float32"
+            or array.shape[2:] != (config.hidden_size,)
+            or not values.numel()
+        ):
+            raise InputError(f"this stage takes floats of (rows, tokens, {config.hidden_size})")
+        rows, length = array.shape[:2]
+        if length > (context := context_length(config) or length):
+            raise InputError(
+                f"a row of {length} tokens is longer than the model's context of {context}"
+            )
+        check_array_bytes(
+            4 * rows * length * (config.vocab_size if self._segment.head else config.hidden_size)
+        )
+        return values.to(self._device)

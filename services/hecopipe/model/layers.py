@@ -1,0 +1,63 @@
+"""A model's weights as a file for each layer, so that a node is sent only its own."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from hecopipe.files import FileRef
+from hecopipe.model.anatomy import Anatomy, skeleton
+from hecopipe.plan import Segment
+from hecopipe.weight_files import StoredTensor, copy_tensors, stored_tensors
+
+
+class LayerFiles:
+    """Each is written into `folder` when it is first wanted."""
+
+    def __init__(
+        self, base: Path, config: PreTrainedConfig, anatomy: Anatomy, folder: Path
+    ) -> None:
+        self.folder, self._anatomy = folder, anatomy
+        self._tensors: dict[str, list[StoredTensor]] = defaultdict(list)
+        self._written: dict[str, FileRef] = {}
+        self._writing = threading.Lock()
+        # Names in a file need not be the modules': they may lack a prefix, or be older ones.
+        in_block = re.compile(rf"(?:^|\.){re.escape(anatomy.blocks_path.split('.')[-1])}\.(\d+)\.")
+        outer = [name for name in skeleton(config).state_dict() if anatomy.block_of(name) is None]
+        tensors = stored_tensors(base)
+        is_known = any(in_block.search(each.name) for each in tensors)
+        for tensor in tensors:
+            if block := in_block.search(tensor.name):
+                layer = f"block-{int(block[1]):03d}"
+            else:
+                layer = self._end_of(tensor.name, outer) if is_known else "all"
+            self._tensors[layer].append(tensor)
+
+    def of(self, segments: Sequence[Segment]) -> list[FileRef]:
+        wanted = {"all", *(f"block-{b:03d}" for s in segments for b in range(s.start, s.end))}
+        wanted |= {"embedding", "ends"} if any(each.embeds for each in segments) else set()
+        wanted |= {"head", "ends"} if any(each.head for each in segments) else set()
+        return [self._file(layer) for layer in sorted(wanted & self._tensors.keys())]
+
+    def _end_of(self, stored: str, outer: Sequence[str]) -> str:
+        names = [name for name in outer if f".{name}".endswith(f".{stored}")]
+        is_early, is_late = (
+            any(self._anatomy.holds([end], name) for name in names)
+            for end in (Segment("", 0, 0, embeds=True), Segment("", 0, 0, head=True))
+        )
+        return "ends" if is_early == is_late else "embedding" if is_early else "head"
+
+    def _file(self, layer: str) -> FileRef:
+        with self._writing:
+            if layer not in self._written:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                copy_tensors(
+                    self._tensors[layer], path := self.folder / f"model-{layer}.safetensors"
+                )
+                self._written[layer] = FileRef.of(path)
+            return self._written[layer]

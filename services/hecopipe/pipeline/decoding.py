@@ -1,0 +1,88 @@
+"""What stages and the scheduler tell each other to generate. envelope.proto explains it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hecopipe.errors import InputError, LimitError
+
+MOST_REQUESTS = 64
+MOST_ARRAY_BYTES = 256 << 20
+SEQUENCE_LIFE_S = 120.0
+_KINDS = {"float32": "<f4", "int64": "<i8"}
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: tuple[int, ...]
+    dtype: str
+    data: bytes
+
+    @classmethod
+    def of(cls, values: NDArray[np.generic]) -> Array:
+        dtype = "int64" if np.issubdtype(values.dtype, np.integer) else "float32"
+        check_array_bytes(values.size * np.dtype(dtype).itemsize)
+        return cls(values.shape, dtype, values.astype(_KINDS[dtype], copy=False).tobytes())
+
+    def values(self) -> NDArray[np.generic]:
+        if self.dtype not in _KINDS:
+            raise InputError(f"an array is of float32 or int64, and not of {self.dtype[:20]!r}")
+        kind = np.dtype(_KINDS[self.dtype])
+        if len(self.shape) > 8 or math.prod(self.shape) * kind.itemsize != len(self.data):
+            raise InputError(
+                f"{len(self.data):,} bytes are no {self.dtype} array of {self.shape[:8]}"
+            )
+        return np.frombuffer(bytearray(self.data), kind).reshape(self.shape)
+
+
+def check_array_bytes(count: int) -> None:
+    if count > MOST_ARRAY_BYTES:
+        raise LimitError(f"an array may have {MOST_ARRAY_BYTES >> 20} MiB: pass fewer rows")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Decode:
+    sequence: int
+    position: int
+    tokens: tuple[int, ...]
+    sampling: Sampling | None = None
+    is_cached: bool = True
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Call:
+    sequence: int
+    inputs: Array
+    gradient: Array | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    sequence: int
+    token: int = 0
+    result: Array | None = None
+    has_expired: bool = False
+    error: str = ""
+    is_bad_input: bool = False
+
+
+@dataclass(frozen=True)
+class Forget:
+    sequence: int
+
+
+Question = Decode | Call | Forget

@@ -1,0 +1,52 @@
+"""What the scheduler knows of a language model without loading it. For the compute thread."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+
+from hecopipe.errors import InputError
+from hecopipe.model.anatomy import count_weights
+from hecopipe.model.config import parse_config
+from hecopipe.model.layers import LayerFiles
+from hecopipe.model.parity import checked_anatomy
+from hecopipe.spec import TrainSpec
+from hecopipe.weight_files import stored_form
+
+_FORMS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+
+class LanguageModel:
+    def __init__(self, name: str, config_json: str) -> None:
+        self.name, self.config_json, self.config = name, config_json, parse_config(config_json)
+        self.blocks: int = self.config.num_hidden_layers
+        self._form = _FORMS.get(str(self.config.dtype), "fp32")
+
+    def check_spec(self, spec: TrainSpec) -> None:
+        if spec.image_size:
+            raise InputError("--image-size is for image classifiers: leave it out")
+        if (spec.wanted_stages or 1) > self.blocks:
+            raise InputError(
+                f"{spec.wanted_stages} stages are too many for {self.name}, which has "
+                f"{self.blocks} blocks: use --stages {self.blocks} or fewer"
+            )
+        if spec.split and sum(spec.split) != self.blocks:
+            raise InputError(
+                f"--split adds up to {sum(spec.split)} blocks, but {self.name} has {self.blocks}"
+            )
+
+    def check_architecture(self) -> None:
+        self.anatomy = checked_anatomy(self.config)
+        self.weights = count_weights(self.config, self.anatomy)
+        gc.collect()
+        gc.freeze()  # later full collections would stall the links
+
+    def study_files(self, folder: Path, scratch: Path) -> None:
+        """Until then, config.json's word is taken for how the weights are stored."""
+        self.folder, self._form = folder, stored_form(folder)
+        self.layers = LayerFiles(folder, self.config, self.anatomy, scratch / "layers")
+
+    def filled(self, spec: TrainSpec) -> TrainSpec:
+        if spec.frozen != "auto":
+            return spec
+        return spec.model_copy(update={"frozen": "fp32" if spec.full else self._form})

@@ -1,0 +1,83 @@
+"""The ways to run a job on some nodes, with the speed and the memory of each."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from hecopipe.forecast import Forecast, Placement, Way
+from hecopipe.plan import PathSpeed, Plan, Segment
+from hecopipe.scheduler.planner.problem import Problem
+from hecopipe.scheduler.planner.search import NoRoomError, best_plan
+from hecopipe.scheduler.planner.timing import step_seconds
+from hecopipe.spec import WORKER_PASS_TOKENS, TrainSpec
+
+# Less is within the error of the forecast, and the simpler way stays.
+_GAIN = 1.15
+# For each trained value and worker: its bits down and up on a slow link, and coding them.
+_WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
+_ROUND_S = 0.02
+
+
+def compare(
+    problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed], most_workers: int
+) -> Forecast:
+    """`uplinks` are those of the nodes that can be workers."""
+    alone = [_pipeline(problem, spec, [name], "one device") for name in problem.nodes]
+    ways = [max(alone, key=lambda way: way.tokens_per_s)]
+    stages = list(problem.nodes)[: spec.wanted_stages or problem.weights.blocks]
+    if len(stages) > 1:
+        ways.append(_pipeline(problem, spec, stages, "pipeline"))
+    if len(workers := list(uplinks)[: spec.workers or most_workers]) > 1:
+        ways.append(_workers(problem, spec, {name: uplinks[name] for name in workers}))
+    best = ways[0]
+    for way in ways[1:]:
+        if way.tokens_per_s > _GAIN * best.tokens_per_s:
+            best = way
+    return Forecast(tuple(ways), best.kind if best.tokens_per_s else "")
+
+
+def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str) -> Way:
+    problem = replace(problem, nodes={name: problem.nodes[name] for name in names})
+    split = dict(zip(names, spec.split, strict=True)) if len(spec.split) == len(names) else None
+    try:
+        plan = best_plan(problem, split, spec.microbatches)
+    except NoRoomError as error:
+        return Way(kind, obstacle=error.need)
+    places = (
+        _place(problem, n, plan.layers_of(n), problem.memory_bytes(plan, n)) for n in plan.nodes
+    )
+    return Way(kind, problem.step_tokens / step_seconds(problem, plan), tuple(places), plan=plan)
+
+
+def _workers(problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed]) -> Way:
+    """Each waits for all, as `dgd` does."""
+    rows = math.ceil(problem.rows / len(uplinks))
+    passes = math.ceil(rows / max(1, WORKER_PASS_TOKENS // problem.seq_len))
+    own = replace(problem, rows=rows)
+    trained = problem.trained_values([Segment("", 0, problem.weights.blocks, True, True)])
+    needs, compute_s = {}, {}
+    for name in uplinks:
+        whole = Segment(name, 0, problem.weights.blocks, embeds=True, head=True)
+        plan = Plan((whole,), passes, problem.recompute)
+        # A worker has no optimizer, and about as much in the updates that it is sent.
+        needs[name] = own.memory_bytes(plan, name)
+        compute_s[name] = passes * own.compute_s(whole, own.step_tokens / passes, plan.recompute)
+    if short := problem.short_of(needs):
+        return Way("workers", obstacle=problem.explain(needs, next(iter(short))))
+    shared_s: dict[str, float] = defaultdict(float)
+    for name, seconds in compute_s.items():
+        shared_s[problem.nodes[name].machine] += seconds / problem.nodes[name].slots
+    bits = 2 * spec.target_bits(backward=True) if spec.codec != "adaptive" else _WORKER_BITS
+    step_s = max(*compute_s.values(), *shared_s.values()) + _ROUND_S
+    step_s += max(path.rtt_s for path in uplinks.values())
+    step_s += trained * sum(_WORKER_VALUE_S + bits * 1e-6 / p.rate_mbit for p in uplinks.values())
+    places = tuple(_place(problem, name, "all", need) for name, need in needs.items())
+    return Way("workers", problem.step_tokens / step_s, places)
+
+
+def _place(problem: Problem, name: str, layers: str, need_bytes: int) -> Placement:
+    node = problem.nodes[name]
+    return Placement(name, layers, need_bytes, node.room_bytes, node.idle_bytes)

@@ -1,0 +1,1 @@
+"""A model that is loaded across the stages, to generate with."""

@@ -1,0 +1,156 @@
+"""A model on its stages: one plan after another, for as long as it is wanted."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, NoReturn
+
+from hecopipe.errors import HecopipeError, InputError, SetbackError
+from hecopipe.files import FileStore
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.link.exchange import Exchange
+from hecopipe.pipeline.decoding import Answer, Call, Decode, Forget
+from hecopipe.pipeline.messages import Failure
+from hecopipe.plan import Plan
+from hecopipe.rpc.envelope import Body
+from hecopipe.scheduler.node_client import try_to_close
+from hecopipe.scheduler.registry import Member, Registry
+from hecopipe.scheduler.stage_client import StageClient
+from hecopipe.scheduler.supply import Supply
+from hecopipe.scheduler.tasks import Alarm, all_of, unless
+
+if TYPE_CHECKING:
+    from hecopipe.scheduler.serving.served import Served
+
+_MOST_SETBACKS = 5  # without an answer between them
+_POLL_S = 0.1
+
+
+class Interrupted(Exception):
+    """The plan has ended, and with it the stages' caches."""
+
+
+class Deployment:
+    def __init__(
+        self,
+        served: Served,
+        registry: Registry,
+        endpoint: Endpoint,
+        store: FileStore,
+        say: Callable[[str], None],
+    ) -> None:
+        self.served, self._planning, self._say = served, served.planning(), say
+        self._registry, self._endpoint, self._store = registry, endpoint, store
+        self.plan: Plan | None = None
+        self.is_ready = asyncio.Event()
+        self._exchange: Exchange | None = None
+        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+        self._sequences, self._setbacks = count(1), 0
+
+    async def keep(self) -> NoReturn:
+        while True:
+            members = await self._muster()
+            try:
+                await self._serve_on(members)
+            except SetbackError as error:
+                self._setbacks += 1
+                if self._setbacks >= _MOST_SETBACKS:
+                    raise HecopipeError(
+                        f"{error}, and so {_MOST_SETBACKS} times in a row"
+                    ) from None
+                self._say(f"{error}: loading the stages again")
+                self._planning.doubt(error.node)
+                await self._registry.call_roll(members)
+
+    def new_sequence(self) -> int:
+        return next(self._sequences)
+
+    async def ask(self, question: Decode | Call, stage: int = 0) -> Answer:
+        """It must be ready."""
+        assert self.plan and self._exchange
+        answered = self._awaited[question.sequence] = asyncio.get_running_loop().create_future()
+        try:
+            self._exchange.send(self.plan.nodes[stage], question)
+            answer: Answer = await answered
+        finally:
+            del self._awaited[question.sequence]
+        if answer.error:
+            raise (InputError if answer.is_bad_input else HecopipeError)(answer.error)
+        self._setbacks = 0
+        return answer
+
+    def forget(self, sequence: int) -> None:
+        if self.plan and self._exchange:
+            for node in self.plan.nodes:
+                self._exchange.send(node, Forget(sequence))
+
+    async def _muster(self) -> list[Member]:
+        """Once it has been loaded, any that are left will do."""
+        wanted, began = self.served.spec.stages, time.monotonic()
+        least = 1 if self.plan else wanted or 1
+        while len(idle := self._registry.idle("stage")) < least:
+            if self.plan and time.monotonic() - began > self._registry.grace_s:
+                raise HecopipeError("all nodes are lost")
+            self._say(f"waiting for nodes: {len(idle)} of {least} are here")
+            await asyncio.sleep(_POLL_S)
+        idle.sort(key=lambda member: not (self.plan and member.name in self.plan.nodes))
+        return idle[: wanted or self.served.model.blocks]
+
+    async def _serve_on(self, members: list[Member]) -> None:
+        epoch, failure = self._registry.new_epoch(), Alarm()
+        nodes = {member.name: StageClient.of(member, self._endpoint) for member in members}
+        addresses = {name: node.address for name, node in nodes.items()}
+
+        def receive(sender: str, body: Body, release: Callable[[], None]) -> None:
+            release()
+            if isinstance(body, Failure):
+                failure.ring(body.error(sender))
+            elif isinstance(body, Answer):
+                answered = self._awaited.get(body.sequence)
+                if answered and not answered.done():
+                    answered.set_result(body)
+
+        carrier = self.served.spec.carrier
+        exchange = Exchange(
+            self._endpoint, epoch, addresses, carrier, self._store, None, receive, failure.ring
+        )
+        for member in members:
+            member.epoch = epoch
+        try:
+            work = self._load_and_hold(epoch, members, nodes, exchange)
+            await unless(work, self._registry.watch(members, self._say), failure.wait())
+        finally:
+            self.is_ready.clear()
+            self._exchange = None
+            for answered in (each for each in self._awaited.values() if not each.done()):
+                answered.set_exception(Interrupted())
+            exchange.close()
+            there = [member.name for member in members if member.state != "silent"]
+            for member in members:
+                member.epoch = 0
+            await try_to_close(nodes[name].close(epoch) for name in there)
+
+    async def _load_and_hold(
+        self,
+        epoch: int,
+        members: Sequence[Member],
+        nodes: dict[str, StageClient],
+        exchange: Exchange,
+    ) -> None:
+        served, say = self.served, self._say
+        say("measuring the nodes and links")
+        self._planning.use(nodes, members)
+        may_leave_out = bool(self.plan or not served.spec.stages)
+        plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
+        say("loading the stages")
+        addresses = {name: nodes[name].address for name in plan.nodes}
+        what = epoch, served.reference, served.model, served.spec, plan, addresses
+        supply = Supply(*what, exchange, say, say, serves=True)
+        await all_of(supply.open(nodes[name]) for name in plan.nodes)
+        await all_of(nodes[name].load(epoch) for name in plan.nodes)
+        self.plan, self._exchange = plan, exchange
+        self.is_ready.set()
+        await asyncio.Event().wait()

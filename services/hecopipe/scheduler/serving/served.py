@@ -1,0 +1,51 @@
+"""A model, checked and ready to be put on stages. For the compute thread."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hecopipe.files import FileStore
+from hecopipe.inference.wording import Wording
+from hecopipe.model.parity import can_cache
+from hecopipe.model_files import ModelRef, read_config
+from hecopipe.plan import Plan
+from hecopipe.scheduler import model_source
+from hecopipe.scheduler.language_model import LanguageModel
+from hecopipe.scheduler.planning import Planning
+from hecopipe.scheduler.totals import Totals
+from hecopipe.serve_spec import ServeSpec
+from hecopipe.spec import TrainSpec
+
+# Widening a weight takes longer than using it for one token.
+_WIDE_UP_TO_VALUES = 500_000_000
+# The planner balances the stages as for a small training step.
+_ROWS, _TOKENS = 4, 16
+
+
+class Served:
+    def __init__(
+        self, reference: ModelRef, asked: ServeSpec, store: FileStore, scratch: Path
+    ) -> None:
+        folder = model_source.settings_folder(reference, store, scratch)
+        self.model = model = LanguageModel(reference.name, read_config(folder, reference.name))
+        settings = asked.model_dump(exclude={"cache_tokens"})
+        spec = TrainSpec(batch_size=_ROWS, microbatches=_ROWS, seq_len=_TOKENS, **settings)
+        model.check_spec(spec)
+        self.wording = Wording(folder, model.config)
+        model.check_architecture()
+        self.is_cached = can_cache(model.config, model.anatomy)
+        self.reference = model_source.complete(reference, folder)
+        model.study_files(folder, scratch)
+        is_small = model.weights.held(Plan.whole(model.blocks).segments) <= _WIDE_UP_TO_VALUES
+        if spec.frozen == "auto" and is_small:
+            spec = spec.model_copy(update={"frozen": "fp32"})
+        self.spec, self.cache_tokens = model.filled(spec), asked.cache_tokens
+
+    def planning(self) -> Planning:
+        config = self.model.config
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        token_bytes = 2 * 4 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
+        return Planning(
+            self.model, self.spec, Totals(), cache_bytes=token_bytes * self.cache_tokens
+        )
