@@ -188,6 +188,7 @@ class Pace:
     cause: str = ""
     nodes: tuple[NodePace, ...] = ()
     flows: tuple[FlowPace, ...] = ()
+    counts_images: bool = False
 
 
 @dataclass(frozen=True)

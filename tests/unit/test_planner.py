@@ -123,17 +123,20 @@ def test_a_node_that_is_short_of_memory_gets_less():
     assert not posed.memory_short(plan)
 
 
-def test_memory_bounds_the_microbatches_in_flight():
+def test_memory_bounds_the_microbatches_in_flight_and_then_calls_for_recomputing():
     tight = node(memory_bytes=440_000_000, kept_bytes=100_000)
     posed = problem(*[tight] * 4)
     plan = best_plan(posed, {"a": 4, "b": 4, "c": 4, "d": 0})
-    assert plan.segments[0].in_flight < 7
     assert not posed.memory_short(plan)
+    assert posed.memory_short(replace(plan, recompute=False))
+    roomier = problem(*[replace(tight, memory_bytes=560_000_000)] * 4)
+    plan = best_plan(roomier, {"a": 4, "b": 4, "c": 4, "d": 0})
+    assert (plan.segments[0].in_flight, plan.recompute) == (4, False)
 
 
 def test_a_model_that_fits_nowhere_is_refused_with_the_figures():
     posed = problem(*[node(machine="one", memory_bytes=400_000_000)] * 2)
-    with pytest.raises(HecopipeError, match=r"a, b would need 0.65 GB and there is 0.40 GB"):
+    with pytest.raises(HecopipeError, match=r"a, b would need 658 MB and there is 400 MB"):
         best_plan(posed)
 
 

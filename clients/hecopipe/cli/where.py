@@ -49,7 +49,7 @@ def cluster(
     given = {name: value for name, value in local_options.items() if value is not None}
     if not scheduler:
         say(f"starting {nodes or LOCAL_STAGES} nodes here")
-        return client.local_cluster(nodes or LOCAL_STAGES, model=model, **given)
+        return client.local(nodes or LOCAL_STAGES, model=model, **given)
     for name in given:
         raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
     return client.connect(scheduler, certs=certs, insecure=insecure)

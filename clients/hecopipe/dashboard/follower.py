@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.errors import HecopipeError
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.status import ClusterStatus, JobState, JobStatus, JobUpdate, StepMetrics
+from hecopipe.status import ClusterStatus, JobState, JobStatus, JobUpdate, LinkStats, StepMetrics
 
-_LINK_SAMPLES, _MOST_EVENTS = 90, 200
+_LINK_SAMPLES, _QUEUE_SAMPLES, _MOST_EVENTS = 90, 10, 200
 
 
 @dataclass
@@ -34,6 +34,23 @@ class JobHistory:
         self.known_notes += len(update.notes)
 
 
+class LinkHistory:
+    def __init__(self) -> None:
+        self.rates_mbit: deque[float] = deque(maxlen=_LINK_SAMPLES)
+        self._queued: deque[tuple[float, float]] = deque(maxlen=_QUEUE_SAMPLES)
+
+    @property
+    def queue_bytes(self) -> float:
+        """A mean, since at most moments even a full link's queue is empty."""
+        (then, byte_s_then), (now, byte_s) = self._queued[0], self._queued[-1]
+        return max(0.0, byte_s - byte_s_then) / (now - then or 1)
+
+    def add(self, link: LinkStats) -> LinkHistory:
+        self.rates_mbit.append(link.rate_mbit)
+        self._queued.append((time.monotonic(), link.queue_byte_s))
+        return self
+
+
 class ClusterFollower:
     """The job that it shows is the running one, or else the last. That stays once it is deleted."""
 
@@ -41,7 +58,7 @@ class ClusterFollower:
         self._client = client
         self.cluster = ClusterStatus((), ())
         self.job: JobHistory | None = None
-        self.rates_mbit: dict[tuple[str, str], deque[float]] = {}
+        self.links: dict[tuple[str, str], LinkHistory] = {}
         self.trouble = ""
 
     def refresh(self) -> None:
@@ -52,12 +69,10 @@ class ClusterFollower:
         except HecopipeError as error:
             self.trouble = str(error)
             return
-        self.trouble, known = "", self.rates_mbit
-        self.rates_mbit = {}
-        for sender, link in self.cluster.links:
-            rates = known.get((sender, link.peer)) or deque(maxlen=_LINK_SAMPLES)
-            rates.append(link.rate_mbit)
-            self.rates_mbit[sender, link.peer] = rates
+        self.trouble, now = "", {(sender, link.peer): link for sender, link in self.cluster.links}
+        self.links = {
+            ends: self.links.get(ends, LinkHistory()).add(link) for ends, link in now.items()
+        }
 
     def _follow_job(self) -> None:
         jobs, shown = self.cluster.jobs, self.job

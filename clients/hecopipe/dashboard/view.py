@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hecopipe.dashboard.follower import ClusterFollower, JobHistory
+from hecopipe.dashboard.follower import ClusterFollower, JobHistory, LinkHistory
 from hecopipe.status import ClusterStatus, LinkStats, NodeStatus, Pace
 
 _MOST_POINTS = 300
@@ -19,9 +19,9 @@ def view(follower: ClusterFollower) -> dict[str, Any]:
     order = {name: index for index, name in enumerate(plan.nodes if plan else ())}
     nodes = sorted(cluster.nodes, key=lambda node: order.get(node.info.name, len(order)))
     links: list[dict[str, Any]] = [
-        _link(sender, link, pace) | {"rates_mbit": list(follower.rates_mbit[sender, link.peer])}
+        _link(sender, link, follower.links[sender, link.peer], pace)
         for sender, link in cluster.links
-        if (sender, link.peer) in follower.rates_mbit
+        if (sender, link.peer) in follower.links
     ]
     links.sort(key=lambda link: [order.get(link[end], -1) for end in ("sender", "peer")])
     return {
@@ -50,6 +50,7 @@ def _job(job: JobHistory, cluster: ClusterStatus, pace: Pace) -> dict[str, Any]:
         "step": status.step,
         "steps": status.steps,
         "tokens_per_s": pace.tokens_per_s,
+        "counts_images": pace.counts_images,
         "loss": last.loss if last else None,
         "losses": _thinned(job.losses),
         "precision": last.reason if last else "",
@@ -74,11 +75,14 @@ def _node(node: NodeStatus, cluster: ClusterStatus, pace: Pace) -> dict[str, Any
     }
 
 
-def _link(sender: str, link: LinkStats, pace: Pace) -> dict[str, Any]:
+def _link(sender: str, link: LinkStats, history: LinkHistory, pace: Pace) -> dict[str, Any]:
     flows = [each for each in pace.flows if (each.sender, each.peer) == (sender, link.peer)]
-    fields = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "queue_bytes", "trouble")
+    fields = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "trouble")
     tensors = [{"kind": each.tensors, "bits": each.bits} for each in flows]
-    return {"sender": sender, "tensors": tensors} | {name: getattr(link, name) for name in fields}
+    past = {"rates_mbit": list(history.rates_mbit), "queue_bytes": history.queue_bytes}
+    return {"sender": sender, "tensors": tensors, **past} | {
+        name: getattr(link, name) for name in fields
+    }
 
 
 def _thinned(losses: Sequence[float]) -> list[tuple[int, float]]:

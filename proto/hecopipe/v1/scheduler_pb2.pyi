@@ -762,10 +762,13 @@ class Pace(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
     FLOWS_FIELD_NUMBER: builtins.int
+    COUNTS_IMAGES_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     tokens_per_s: builtins.float
     cause: builtins.str
     """What holds it back, in words for a person."""
+    counts_images: builtins.bool
+    """Its tokens are a classifier's images."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodePace]: ...
     @property
@@ -778,8 +781,9 @@ class Pace(google.protobuf.message.Message):
         cause: builtins.str = ...,
         nodes: collections.abc.Iterable[global___NodePace] | None = ...,
         flows: collections.abc.Iterable[global___FlowPace] | None = ...,
+        counts_images: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "flows", b"flows", "job_id", b"job_id", "nodes", b"nodes", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "counts_images", b"counts_images", "flows", b"flows", "job_id", b"job_id", "nodes", b"nodes", "tokens_per_s", b"tokens_per_s"]) -> None: ...
 
 global___Pace = Pace
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hecopipe import machine
+from hecopipe.data.image_files import is_packed_images
 from hecopipe.errors import InputError, LimitError
 from hecopipe.files import PIECE_BYTES, FileRef, FileStore
 from hecopipe.link import endpoint
@@ -186,6 +187,8 @@ class Scheduler:
         nodes, jobs = self._registry.status(), self._jobs.all()
         job = next((job for job in jobs if not job.status.state.is_final), None)
         pace = job.recent.pace(job.status, job.spec, nodes) if job else None
+        if job and pace and is_packed_images(job.request.data.name):
+            pace = replace(pace, counts_images=True)
         return ClusterStatus(nodes, tuple(job.status for job in jobs), self._endpoint.stats(), pace)
 
     async def _read_request(self, request: pb.SubmitJobRequest | pb.ResumeJobRequest) -> JobRequest:

@@ -41,7 +41,8 @@ function showJob(job, queued) {
     fill("cause", "Start one with hecopipe train --scheduler.");
     return;
   }
-  fill("model", job.model);
+  fill("model", job.model.replace(/^\/.*\//, ""));  // of a folder, only its name
+  byId("model").title = job.model;
   fill("state", job.state);
   byId("state").className = `badge ${TONES[job.state] ?? "quiet"}`;
   fill("job", `job ${job.id}${queued ? `, and ${queued} queued` : ""}`);
@@ -49,7 +50,7 @@ function showJob(job, queued) {
   const figures = [
     ["Step", job.steps ? `${number(job.step)} / ${number(job.steps)}` : "–"],
     ["Loss", job.loss === null ? "–" : number(job.loss, 3)],
-    ["Tokens or images a second", job.tokens_per_s ? number(job.tokens_per_s) : "–"],
+    [`${job.counts_images ? "Images" : "Tokens"} a second`, job.tokens_per_s ? number(job.tokens_per_s) : "–"],
     ["A lost device would cost", job.is_running && job.step ? duration(job.at_risk_s) : "–"],
   ];
   fill("figures", ...figures.map(([name, value]) =>
