@@ -24,8 +24,6 @@ spec:
             - {name: HECOPIPE_LISTEN, value: "0.0.0.0:7471"}
             - {name: HECOPIPE_HEALTH_LISTEN, value: "0.0.0.0:7479"}
             - {name: HF_HOME, value: /state/models}
-          envFrom:
-            - secretRef: {name: hugging-face, optional: true}
           ports:
             - {name: grpc, containerPort: 7471, protocol: TCP}
             - {name: udp, containerPort: 7471, protocol: UDP}

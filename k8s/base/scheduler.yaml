@@ -26,9 +26,6 @@ spec:
       labels: {app.kubernetes.io/component: scheduler}
     spec:
       terminationGracePeriodSeconds: 120 # for the last checkpoint
-      tolerations: # or five minutes of radio silence would evict it
-        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute}
-        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
       containers:
         - name: scheduler
           image: hecopipe

@@ -9,6 +9,11 @@ patches:
     patch: |
       - {op: add, path: /spec/template/spec/automountServiceAccountToken, value: false}
       - {op: add, path: /spec/template/spec/enableServiceLinks, value: false}
+      - op: add # or five minutes of radio silence would evict it
+        path: /spec/template/spec/tolerations
+        value:
+          - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute}
+          - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
       - op: add
         path: /spec/template/spec/securityContext
         value:

@@ -43,6 +43,7 @@ class Plan:
     segments: tuple[Segment, ...]
     microbatches: int = 1
     recompute: bool = False
+    frugal: bool = False
 
     @classmethod
     def whole(cls, blocks: int) -> Plan:

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from hecopipe.data.corpus import CUT, SKIPPED
 from hecopipe.data.rows import PackedRows, hold_out_evenly
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 from hecopipe.model.config import parse_config
+from hecopipe.model.export import add_end_tokens
 from hecopipe.model_files import read_config
 from hecopipe.pipeline.messages import NO_TARGET
 from hecopipe.spec import parse_spec
@@ -110,6 +111,21 @@ def test_a_template_that_drops_earlier_thoughts(tmp_path):
         template="{% for m in messages %}{{ " + content + " }}<|end|>{% endfor %}",
     )
     assert reader.shown() == "a<|end|>[b<|end|>]c<|end|>[<think>y</think>d<|end|>]"
+
+
+def test_empty_thoughts_that_a_template_adds_are_taught(tmp_path):
+    template = TEMPLATE.replace(
+        "{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
+    )
+    shown = Reader(tmp_path, chat("a", "b"), template=template).shown()
+    assert shown.endswith("assistant\n[<think></think>b<|end|>]")
+
+
+def test_a_token_that_closes_replies_comes_to_stop_the_model(tmp_path):
+    reader = Reader(tmp_path, chat("a", "b"), template=TEMPLATE.replace("<|end|>", "<s>"))
+    config = parse_config(read_config(reader.model, "m"))
+    add_end_tokens(reader.model, config, reader.corpus().counts.closing_tokens)
+    assert GenerationConfig.from_pretrained(reader.model).eos_token_id == [2, 0]
 
 
 def test_a_users_spelling_of_a_special_token_stays_text(tmp_path):

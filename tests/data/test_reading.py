@@ -73,7 +73,9 @@ TEXTS = {
     "tsv": table(delimiter="\t"),
     "bars": table(delimiter="|"),
     "all quoted": table(quoting=csv.QUOTE_ALL),
-    "title": 'My "FAQ", 2024,\n\n' + table(),
+    "title": 'My "FAQ" of 2024,\n\n' + table(),
+    "a title that could be a header": "Content,\n" + table(),
+    "a header of two lines": table([("question", "answer", "Notes\n(own, if any)"), *PAIRS]),
     "excel's hint": "sep=;\n" + table(delimiter=";"),
     "headers": table([(" Question ", "ANSWER"), *PAIRS]),
     "empty rows": table([("question", "answer"), (), ("", ""), *PAIRS, (" ", "")]),
@@ -159,7 +161,15 @@ def test_each_shape_in_each_format(read, record, options, expected):
 
 def test_further_forms(read):
     assert read(lines([CHAT, CHAT])) == read(json.dumps([CHAT, CHAT]), "d.json") == [SAID, SAID]
-    assert read('["a", "b"]', "d.json") == ["a", "b"]
+    assert (
+        read('["a", "b"]', "d.json") == read('[{"content": "a"}, {"content": "b"}]') == ["a", "b"]
+    )
+    assert read(lines([{"id": 1, "turns": CHAT}])) == [SAID]
+    assert read('[{"role": "hr", "q": "U", "a": "A", "conversation": "7"}]') == [SAID[1:]]
+    assert read(lines([{"q": "U", "a": "A", "history": [["U", "A"]]}])) == [SAID[1:] * 2]
+    assert read("q,a,notes\nU,A\nU,A\n", "d.txt") == [SAID[1:]] * 2
+    assert read("x,y\nq,a\nU,A\n", "d.csv") == ["d.csv, line 1: it is above the header", SAID[1:]]
+    assert read("„groß“ ist's".encode("cp1252")) == ["„groß“ ist's"]
     parts = [{"role": "assistant", "content": [{"type": "text", "text": "A"}]}]
     assert read(lines([{"messages": CHAT[:2] + parts}])) == [SAID]
     assert read("text\none, two\n", "d.csv") == ["one, two"]
@@ -178,6 +188,8 @@ def test_further_forms(read):
         "Question, answer\nand so it went\nall day\n",
         "name,age\nAda,36\n",
         "PAR1 is a protein\n",
+        "My notes\nabout the\nbody",
+        "# FAQ\n| Question | Answer |\n|---|---|\n| U | A |\n",
     ],
 )
 def test_text_stays_text(read, text):
@@ -228,6 +240,10 @@ GOOD, LONG = '{"text": "a"}\n', "x" * (MOST_RECORD_CHARACTERS + 1)
         ("d.json", '[{"text": "a"},\n', "line 2: the file ends inside an array"),
         ("d.json", "[]", "d.json is empty"),
         ("d.csv", "q,a\n", "d.csv is empty"),
+        ("d.csv", "id,type\n1,title\n3,body\n4,title\n", "line 1: it has 'id', 'type', and not"),
+        ("d.csv", "question,A,B\nU,1,2\n", "line 1: it has 'question', 'A', 'B', and not"),
+        ("d.tsv", 'q\ta\nU\t"A\nV\t27"\n', "line 2: a cell opens with"),
+        ("d.jsonl", lines(CHAT), "line 1: it is one turn"),
         ("d.csv", 'q,a\n"1\n2",3\nU,A, and B\n', "line 4: it has 3 cells, and the header 2"),
         ("d.csv", 'q,a\nU,A\nU,"A\nU,A\n', "line 3: a quoted cell is not closed"),
         ("d.csv", "Title\nFrage;Antwort\nU;A\n", "line 2: it has 'Frage', 'Antwort', and not"),
@@ -266,6 +282,8 @@ CELLS = st.text('ab ,;\t"\n\\{}é界', min_size=1).filter(str.strip)
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1), st.sampled_from(",;\t"))
 def test_any_cell_survives(read, pairs, separator):
+    if separator == "\t":  # a cell with tabs and lines may be rows, which is refused
+        pairs = [(q.replace("\t", " "), a.replace("\t", " ")) for q, a in pairs]
     expected = [[("user", q), ("assistant", a)] for q, a in pairs]
     assert read(table([("prompt", "reply"), *pairs], delimiter=separator), "d.csv") == expected
     assert read(json.dumps([{"q": q, "a": a} for q, a in pairs])) == expected

@@ -1,5 +1,7 @@
 """`hecopipe train --containers`."""
 
+import shutil
+
 import pytest
 
 from hecopipe.bench.runs import read_summary
@@ -50,6 +52,17 @@ def test_containers_end_with_a_client_that_is_killed(engine, image, home, train)
     result = hecopipe("train", "--resume", "--out=run")
     assert result.returncode == 0, result.stderr
     assert not engine.containers.list(all=True, filters={"label": LABEL})
+
+
+def test_a_model_by_name_comes_from_the_users_cache(image, home, train, monkeypatch):
+    repository = home / "cache/hub/models--someone--tiny"
+    shutil.copytree(home / "model", repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    options = "--model=someone/tiny", "--steps=1", "--stages=1", f"--containers={image}"
+    result = hecopipe(*train, "--out=run", *options)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_image_that_is_not_there_is_named(engine, train):

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from hecopipe import client
 from hecopipe.bench.runs import read_summary
 from support.chat import write_chat_model
-from support.cluster import assert_refused, hecopipe
+from support.cluster import assert_refused, hecopipe, wait_until
 from support.daemons import ROOT, output
 from support.models import LIVELY, greedy, load, write_model
 
@@ -121,6 +121,17 @@ def test_a_lost_stages_cache_is_rebuilt(trapped, model):
         with pytest.raises(client.HecopipeError, match="ask for the stages again"):
             first.forward([PROMPT])
         loaded.unload()
+
+
+def test_two_clients_take_turns_and_one_that_lacks_nodes_makes_way(api, model, tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        got = pool.map(lambda stages: ids(api.load(model, stages=stages), PROMPT, 3), (1, 2))
+        assert list(got) == [greedy(model, PROMPT, 3)] * 2
+        deep, said = write_model(tmp_path, "llama", num_hidden_layers=5), []
+        waiting = pool.submit(api.load, deep, stages=5, on_progress=said.append)
+        wait_until(lambda: "waiting for nodes: 4 of 5 are here" in said, "it to wait")
+        assert api.plan(model).best
+        assert "wanted for other work" in str(waiting.exception())
 
 
 def test_a_job_takes_the_nodes_and_the_model_comes_back(api, model, text_file):

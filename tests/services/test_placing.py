@@ -47,11 +47,9 @@ def test_plan_compares_the_ways_and_a_job_takes_the_best(cluster, tiny_gpt2, tex
 def test_a_job_keeps_to_the_workers_that_it_chose(
     own, undisturbed_run, tiny_gpt2, text_file, tmp_path
 ):
-    own.start_scheduler(patch="from hecopipe.scheduler.planner import forecast\nforecast._GAIN = 0")
     for name in "ab":
-        own.start_node(name)
-    own.wait_for_nodes(2)
-    out, options = tmp_path / "out", (*LOSSLESS, "--steps=150")
+        own.start_node(name, "--role=worker")
+    out, options = tmp_path / "out", (*LOSSLESS, "--steps=100")
     files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={out}"
     hecopipe("train", f"--scheduler={own.scheduler}", *files, "--seq-len=16", *options, "--detach")
     wait_until(lambda: own.job().step, "a step")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hecopipe.bench.runs import print_header, print_row
 from hecopipe.codec import Rotator, Unrotator, decode, encode
-from hecopipe.node.process import keep_freed_memory
+from hecopipe.node.process import tune_allocator
 from hecopipe.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS
 
 
@@ -22,7 +22,7 @@ def main(
     """Each case codes one flow of `tensors` tensors, so that finding rotations counts too."""
     activations, gradients = zip(*_middle_tensors(model, data, rows, tensors), strict=True)
     torch.set_num_threads(1)
-    keep_freed_memory()
+    tune_allocator(frugal=False)
     print_header(
         "Tensor", "Precision", "Rotation", "Bits per value", "Encode, MB/s", "Decode, MB/s"
     )

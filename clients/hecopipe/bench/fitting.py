@@ -25,7 +25,9 @@ def write_large_llama(folder: Path) -> None:
     """TinyLlama's shape, 1.1 billion weights: random, in bf16, and in shards."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     config = LlamaConfig(
         vocab_size=32_000, hidden_size=2048, intermediate_size=5632, num_hidden_layers=22,
         num_attention_heads=32, num_key_value_heads=4, dtype="bfloat16",
@@ -38,7 +40,9 @@ def write_large_llama(folder: Path) -> None:
     mini.byte_tokenizer().save_pretrained(folder)
 
 
-def main(name: str, text: Path, ways: list[str] = ["pipeline"], frozen: str = "auto") -> None:  # noqa: B006
+def main(
+    name: str, text: Path, ways: list[str] | None = None, frozen: str = "auto", memory: str = ""
+) -> None:
     """NAME is mini, gpt2 or 1b. For mini and 1b no node has the model, and each is sent its layers.
     A way is pipeline, workers or 'one device'."""
     with ExitStack() as stack:
@@ -48,22 +52,30 @@ def main(name: str, text: Path, ways: list[str] = ["pipeline"], frozen: str = "a
             (mini.write_mini if name == "mini" else write_large_llama)(Path(model))
             print(f"On disk: {size(sum(each.stat().st_size for each in Path(model).iterdir()))}")
         (glimpse := folder / "held-out.txt").write_text(text.read_text()[-100:])
-        for way in ways:
+        for way in ways or ["pipeline"]:
             options = (
                 f"--model={model}",
                 f"--data={text}",
                 f"--eval-data={glimpse}",
                 f"--steps={_STEPS[name]}",
             )
-            _measure(folder / way, model, way, frozen, options)
+            _measure(folder / way, model, way, frozen, memory, options)
 
 
-def _measure(folder: Path, model: str, kind: str, frozen: str, options: tuple[str, ...]) -> None:
+def _measure(
+    folder: Path, model: str, kind: str, frozen: str, memory: str, options: tuple[str, ...]
+) -> None:
     with ExitStack() as stack:
         services = {"scheduler": _start(stack, folder, "scheduler", "scheduler")}
         address = str(services["scheduler"].read_address())
         for name in _NODES:
-            arguments = "node", f"--scheduler={address}", f"--name={name}", "--threads=1"
+            arguments = (
+                "node",
+                f"--scheduler={address}",
+                f"--name={name}",
+                "--threads=1",
+                f"--memory={memory}",
+            )
             services[name] = _start(stack, folder, name, *arguments)
         cluster = stack.enter_context(client.connect(address))
         while len(cluster.status().nodes) < len(_NODES):

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 from hecopipe.bench.airlink import enter_namespace
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.data.batches import training_batch
-from hecopipe.node.process import keep_freed_memory
+from hecopipe.node.process import tune_allocator
 from hecopipe.spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def run_rank(module: str, rank: Rank, namespace: str | None, pipe: Connection) -
     with rank.log.open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    keep_freed_memory()  # as a node does
+    tune_allocator(frugal=False)  # as a node does
     if namespace:
         enter_namespace(namespace)
     os.environ["GLOO_SOCKET_IFNAME"] = "air0" if namespace else "lo"

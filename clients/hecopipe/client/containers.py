@@ -14,6 +14,7 @@ from typing import Any
 import docker
 from docker.errors import DockerException, ImageNotFound
 from docker.types import Mount
+from huggingface_hub import get_token
 
 from hecopipe.client.service import STOP_TIMEOUT_S, Launch, exit_error
 from hecopipe.errors import HecopipeError, InputError
@@ -23,7 +24,7 @@ from hecopipe.rpc.address import Address
 LABEL = "hecopipe.run"
 _PORT = 7470
 _KILLED = 137
-_PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 class Containers:
@@ -52,7 +53,10 @@ class Containers:
         if not is_scheduler:
             arguments.append(f"--scheduler={self._name}-scheduler:{_PORT}")
         published = ("127.0.0.1", launch.address.port if launch.address else 0)
-        writable, environment = [launch.state, hub_cache()], {"HF_HUB_CACHE": str(hub_cache())}
+        writable = [launch.state, hub_cache()]
+        environment = {"HF_HUB_CACHE": str(hub_cache()), "HF_HOME": "/tmp/huggingface"}
+        if is_scheduler and (token := get_token()):
+            environment["HF_TOKEN"] = token
         for folder in writable:
             folder.mkdir(parents=True, exist_ok=True)
         is_rootless = "name=rootless" in (self._info.get("SecurityOptions") or ())

@@ -393,10 +393,13 @@ class Plan(google.protobuf.message.Message):
     SEGMENTS_FIELD_NUMBER: builtins.int
     MICROBATCHES_FIELD_NUMBER: builtins.int
     RECOMPUTE_FIELD_NUMBER: builtins.int
+    FRUGAL_FIELD_NUMBER: builtins.int
     microbatches: builtins.int
     """Parts that a batch travels in."""
     recompute: builtins.bool
     """As in TrainSpec."""
+    frugal: builtins.bool
+    """Nodes give freed memory back at once, which costs some time."""
     @property
     def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """In the order of the forward pass."""
@@ -407,8 +410,9 @@ class Plan(google.protobuf.message.Message):
         segments: collections.abc.Iterable[global___Segment] | None = ...,
         microbatches: builtins.int = ...,
         recompute: builtins.bool = ...,
+        frugal: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["microbatches", b"microbatches", "recompute", b"recompute", "segments", b"segments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frugal", b"frugal", "microbatches", b"microbatches", "recompute", b"recompute", "segments", b"segments"]) -> None: ...
 
 global___Plan = Plan
 

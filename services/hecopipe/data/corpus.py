@@ -32,6 +32,7 @@ class Counts:
     median_tokens: int = 0
     longest_tokens: int = 0
     uses_template: bool = False
+    closing_tokens: list[int] = field(default_factory=list)  # that end a reply in the template
     skipped: int = 0
     cut: int = 0
 

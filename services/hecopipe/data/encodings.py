@@ -24,6 +24,7 @@ _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]"
     rb"|[A-Za-z][\x83\x87\x88\xa1\xa3\xa5\xaf\xb3\xb9\xbc\xbe\xbf\xd7\xf7][a-z\xe0-\xff]"
 )
+_SURELY_UTF_8, _STRAY_BYTE = re.compile("[\x80-\u017f\u2000-\u20ff]"), re.compile("[\udc80-\udcff]")
 
 
 def declared_encoding(head: bytes) -> str | None:
@@ -42,14 +43,16 @@ def find_encoding(source: Source) -> str:
 
 
 def _is_western(source: Source) -> bool:
-    """It has bytes that are no UTF-8, none that are, and they look like a Western language's."""
-    decoder, has_high_bytes = codecs.getincrementaldecoder(UTF_8)("ignore"), False
+    """A pair of its characters, as in „groß“, may be valid UTF-8 by chance, but few are."""
+    decoder = codecs.getincrementaldecoder(UTF_8)("surrogateescape")
+    valid = invalid = 0
     with source.open() as file:
         while raw := file.read(_READ_BYTES):
-            if not decoder.decode(raw).isascii():
+            if (text := decoder.decode(raw)).isascii():
+                continue
+            if _SURELY_UTF_8.search(text) or _NOT_WESTERN.search(raw):
                 return False
-            if not raw.isascii():
-                has_high_bytes = True
-                if _NOT_WESTERN.search(raw):
-                    return False
-    return has_high_bytes
+            invalid += (stray := len(_STRAY_BYTE.findall(text)))
+            valid += len(text) - len(text.encode("ascii", "ignore")) - stray
+    invalid += len(decoder.decode(b"", final=True))
+    return invalid >= max(1, valid)

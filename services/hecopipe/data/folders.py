@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hecopipe.data.encodings import declared_encoding
-from hecopipe.data.image_files import is_image, is_litter
+from hecopipe.data.image_files import CIFAR_LABELS, is_image, is_litter
 from hecopipe.data.sources import (
     HEAD_BYTES,
     LEFT_OUT,
@@ -21,17 +21,8 @@ from hecopipe.data.sources import (
 from hecopipe.errors import InputError
 
 _TEXT_SUFFIXES = {
-    ".txt",
-    ".md",
-    ".rst",
-    ".json",
-    ".jsonl",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".gz",
-    ".zst",
-}
+    ".txt", ".md", ".rst", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".zst",
+}  # fmt: skip
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying)(\.\w+)?|dataset_infos?\.json|desktop\.ini|~\$.*", re.IGNORECASE
 )
@@ -44,7 +35,11 @@ def pack_folder(folder: Path, archive: Path) -> bool:
         raise InputError(f"{folder} is a folder with no files")
     texts = [n for n in names if n.suffix.lower() in _TEXT_SUFFIXES]
     texts = [n for n in texts if not _ABOUT_THE_DATA.fullmatch(n.name)]
-    is_of_images = sum(map(is_image, names)) >= max(1, len(texts) - 2)
+    images = list(filter(is_image, names))
+    has_classes = len({each.parent for each in images}) > 1 or CIFAR_LABELS in {
+        t.name for t in texts
+    }
+    is_of_images = len(images) >= (len(texts) - 2 if has_classes else 2 * len(texts) + 1)
     with tarfile.open(archive, "w") as packed:
         for name in names:
             path, entry = folder / name, tarfile.TarInfo(name.as_posix())

@@ -10,8 +10,12 @@ from typing import Any
 from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Place
 
 _BETWEEN = re.compile(r"[\s,]*")
-_OPENS_WITH_A_TURN = re.compile(r'\[\s*\{\s*"(role|content|from|value)"', re.IGNORECASE)
-_LOOK_AHEAD = 1024
+_OPENS_WITH_A_TURN = re.compile(
+    r'\[\s*\{\s*("(content|value)"\s*:\s*"([^"\\]|\\.)*"\s*,\s*)?'
+    r'"(role|from)"\s*:\s*"(system|user|human|assistant|gpt)"',
+    re.IGNORECASE,
+)
+_LOOK_AHEAD = 1 << 16
 _decode = json.JSONDecoder().raw_decode
 
 

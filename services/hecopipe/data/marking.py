@@ -75,6 +75,8 @@ def chat_script(
             lacks_end = closing is None
     if not (taught or opens_reply):
         raise InputError("the model's chat template leaves out the replies")
+    if taught:
+        taught[-1] = _reply_start(turns[:-1], text, taught[-1][0], vocabulary), taught[-1][1]
     return Script(
         text if opens_reply else text[: taught[-1][1]], taught, [*spans.values()], lacks_end
     )
@@ -102,6 +104,14 @@ def mark_all(
         flags = np.concatenate([np.zeros(len(before), bool), is_taught, np.ones(len(after), bool)])
         marked.append((before + tokens + after, flags))
     return marked
+
+
+def _reply_start(before: Sequence[Turn], text: str, start: int, vocabulary: Vocabulary) -> int:
+    """What a template adds before the last reply, like empty thoughts, is the model's to say."""
+    said = [turn[:2] for turn in before]
+    opening = vocabulary.render(said, opens_reply=True) if said else text
+    has_more = text.startswith(opening) and text[len(opening) : start].strip()
+    return len(opening) if has_more and opening != vocabulary.render(said) else start
 
 
 def _marked(index: int, content: str) -> str:

@@ -15,9 +15,10 @@ from hecopipe.data import tables
 from hecopipe.data.encodings import UTF_8, declared_encoding, find_encoding
 from hecopipe.data.json_records import json_records
 from hecopipe.data.samples import Document, Place, Sample, Skipped
-from hecopipe.data.shapes import Shape, find_shape, has_shape, no_shape
+from hecopipe.data.shapes import Shape, find_shape, known_fields, no_shape
 from hecopipe.data.sources import PARQUET, Source, sources_in, why_no_data
 from hecopipe.data.text import between_words, decoded
+from hecopipe.data.turns import is_turn
 from hecopipe.errors import InputError
 from hecopipe.spec import DataSpec
 
@@ -62,7 +63,7 @@ class Reading:
         pieces = decoded(source, encoding)
         head = next(pieces)
         saved_as = "" if encoding == UTF_8 else f" in {encoding}"
-        header = tables.find_header(head, partial(has_shape, spec=spec))
+        header = tables.find_header(head, partial(known_fields, spec=spec))
         whole = chain([head], pieces)
         match spec.data_format or self._format(source, head, header):
             case "json":
@@ -78,7 +79,7 @@ class Reading:
         is_named = self._spec.names_columns
         if _OPENS_AS_JSON.match(head):
             fields = list(dict.fromkeys(_FIELD_NAME.findall(head)))
-            is_known = has_shape(fields, self._spec) or "role" in fields
+            is_known = known_fields(fields, self._spec) or "role" in fields
             if is_known or is_named or source.suffix in _TABLE_SUFFIXES:
                 return "json"
         if header and tables.is_regular(head, header):
@@ -107,7 +108,9 @@ class Reading:
                 yield Skipped(place, "it is empty")
             elif found := self._shape_of(tuple(value)):
                 yield self._counted(found[0].sample(place, value), f"{kind}: {found[1]}")
-            elif inner := _wrapped_records(value, place):
+            elif (inner := _wrapped_records(value)) and is_turn(inner[0]):
+                yield from self._of_json(iter([(place, inner)]), kind)
+            elif inner and not place.record:
                 numbered = ((place._replace(record=n), each) for n, each in enumerate(inner, 1))
                 yield from self._of_json(numbered, kind)
             else:
@@ -119,6 +122,8 @@ class Reading:
         shape = find_shape(header.names, self._spec, Place(name, header.line))
         separators = tables.SEPARATORS.get(header.separator)
         kind = f"a table{f' with {separators}' if separators else ''}{saved_as}: {shape}"
+        for line in header.rows_above:
+            yield Skipped(Place(name, line), "it is above the header")
         for place, cells in tables.table_rows(pieces, name, header):
             if cells == header.names:
                 yield Skipped(place, "it repeats the header")
@@ -148,13 +153,12 @@ class Reading:
 
     def _counted(self, sample: Sample, kind: str) -> Sample:
         if not isinstance(sample, Skipped):
-            self.kinds[
-                kind if kind in self.kinds or len(self.kinds) < _MOST_KINDS else "other"
-            ] += 1
+            has_room = kind in self.kinds or len(self.kinds) < _MOST_KINDS
+            self.kinds[kind if has_room else "other"] += 1
         return sample
 
     def _no_header(self, head: str, name: str) -> InputError:
-        header = tables.find_header(head, lambda names: sum(map(bool, names)) > 1)
+        header = tables.find_header(head, lambda names: 2 * (sum(map(bool, names)) > 1))
         header = header or tables.find_header(head, any)
         names, line = (header.names, header.line) if header else ([], 1)
         problem = no_shape(names, self._spec, Place(name, line))
@@ -169,8 +173,8 @@ def nothing_left(name: str, first_skipped: Skipped | None) -> InputError:
     )
 
 
-def _wrapped_records(value: dict[str, Any], place: Place) -> list[Any]:
+def _wrapped_records(value: dict[str, Any]) -> list[Any]:
     """As in {"version": 1, "data": [...]}."""
     lists = [each for each in value.values() if isinstance(each, list) and each]
     lists = [each for each in lists if isinstance(each[0], dict)]
-    return lists[0] if len(lists) == 1 and not place.record else []
+    return lists[0] if len(lists) == 1 else []

@@ -16,32 +16,26 @@ from hecopipe.data.samples import (
     Skipped,
     Turn,
 )
-from hecopipe.data.turns import Unusable, checked_text, read_turns
+from hecopipe.data.turns import Unusable, checked_text, is_turn, read_history, read_turns
 from hecopipe.errors import InputError
 from hecopipe.spec import DataSpec
 
 # A field is known by any of these names. The first wins over the rest.
 _NAMES = {
-    "messages": ("messages", "conversations", "conversation", "chat", "dialogue"),
+    "messages": ("messages", "conversations"),
+    "chat": ("conversation", "chat", "dialogue"),
     "prompt": ("prompt", "instruction", "question", "questions", "query", "input", "user", "q"),
-    "completion": (
-        "completion",
-        "output",
-        "response",
-        "answer",
-        "answers",
-        "reply",
-        "assistant",
-        "a",
-    ),
+    "completion": ("completion", "output", "response", "answer", "answers", "reply", "assistant"),
     "text": ("text", "content", "document", "body"),
     "context": ("input", "context"),
     "system": ("system", "system_prompt"),
+    "history": ("history",),
 }
 # The first that a record has is its shape: what it needs, and what it may have as well.
 _SHAPES = (
     (("messages",), ("system",)),
-    (("prompt", "completion"), ("context", "system")),
+    (("prompt", "completion"), ("context", "system", "history")),
+    (("chat",), ("system",)),
     (("text",), ()),
 )
 _SHOWN_NAMES = 12
@@ -72,25 +66,35 @@ class Shape:
             return found if found.strip() else ""
 
         if "text" in self.fields:
+            if is_turn(record):
+                raise place.error('it is one turn: put each conversation in a list, as "messages"')
             if len(whole := text("text")) > MOST_RECORD_CHARACTERS:
                 raise place.too_long()
             return Document(place, [whole])
         turns = [Turn("system", system)] if (system := text("system", is_needed=False)) else []
-        if name := self.fields.get("messages"):
+        if name := self.fields.get("messages") or self.fields.get("chat"):
             said = read_turns(record[name], name.strip(), place)
             dialogue = Dialogue(place, (*(turns if said[0].role != "system" else ()), *said))
         else:
             question = "\n\n".join(filter(None, (text("prompt"), text("context", is_needed=False))))
-            turns += Turn("user", question), Turn("assistant", text("completion"), is_taught=True)
+            earlier = read_history(record.get(self.fields.get("history", "")), place)
+            turns += (
+                *earlier,
+                Turn("user", question),
+                Turn("assistant", text("completion"), is_taught=True),
+            )
             is_verbatim = _plain(self.fields["prompt"]) == "prompt" or question[-1].isspace()
-            dialogue = Dialogue(place, tuple(turns), "" if is_verbatim else "\n")
+            dialogue = Dialogue(
+                place, tuple(turns), None if earlier else "" if is_verbatim else "\n"
+            )
         if sum(len(turn.content) for turn in dialogue.turns) > MOST_RECORD_CHARACTERS:
             raise place.too_long()
         return dialogue
 
 
-def has_shape(names: Sequence[str], spec: DataSpec) -> bool:
-    return _candidates(names, spec) is not None
+def known_fields(names: Sequence[str], spec: DataSpec) -> int:
+    """How many make a shape; 0 if there is none."""
+    return len(_candidates(names, spec) or ())
 
 
 def find_shape(names: Sequence[str], spec: DataSpec, place: Place) -> Shape:
@@ -130,6 +134,8 @@ def _candidates(names: Sequence[str], spec: DataSpec) -> dict[str, list[str]] | 
         first, *others = [_plain(given[part])] if part in given else _NAMES[part]
         if part == "prompt" and "input" in others and len({*map(_plain, free)} & {*others}) > 1:
             others.remove("input")  # it is then Alpaca's
+        if part == "completion" and "q" in map(_plain, names) and part not in given:
+            others.append("a")  # which is otherwise one of several choices
         exact = [name for name in free if _plain(name) == first]
         return exact or [name for name in free if _plain(name) in others]
 

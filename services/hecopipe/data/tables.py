@@ -6,7 +6,7 @@ import csv
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 
 from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Place
 from hecopipe.errors import InputError
@@ -18,46 +18,70 @@ _TITLE_LINES, _SAMPLED_ROWS = 30, 20
 
 @dataclass(frozen=True)
 class Header:
-    line: int
+    line: int  # its last
     separator: str
     names: list[str]
     is_spaced: bool  # after each separator
+    rows_above: tuple[int, ...]  # the lines of a title that are as wide as it is
 
 
-def find_header(head: str, is_header: Callable[[Sequence[str]], bool]) -> Header | None:
-    """The first line that names the columns. What is above it is a title."""
-    lines = ((number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip())
-    candidates = product(islice(lines, _TITLE_LINES), (*SEPARATORS, _NO_SEPARATOR))
-    for (number, line), separator in candidates:
-        if (separator in line or separator == _NO_SEPARATOR) and len(line) < 100_000:
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if is_header(names):
-                return Header(number, separator, names, f"{separator} " in line)
-    return None
+def find_header(head: str, fields_in: Callable[[Sequence[str]], int]) -> Header | None:
+    """The first line that names the columns. One known word may also be a title, or a cell."""
+    found = None
+    for header in _rows_as_headers(head):
+        if (fields := fields_in(header.names)) > 1:
+            return header
+        if fields and not (found or header.rows_above):
+            if _filled(header.names) > 1:
+                return header
+            found = header
+    return found
+
+
+def _rows_as_headers(head: str) -> Iterator[Header]:
+    csv.field_size_limit(2 * MOST_RECORD_CHARACTERS)
+    lines = head.split("\n")
+    widths: dict[int, int] = {}
+    for index in islice((i for i, line in enumerate(lines) if line.strip()), _TITLE_LINES):
+        line, widest = lines[index], 0
+        for separator in (*(each for each in SEPARATORS if each in line), _NO_SEPARATOR):
+            following = (each + "\n" for each in lines[index : index + _TITLE_LINES])
+            reader = csv.reader(following, delimiter=separator, skipinitialspace=True)
+            names = next(reader)
+            above = tuple(n for n, width in widths.items() if width >= max(2, _filled(names)))
+            yield Header(index + reader.line_num, separator, names, f"{separator} " in line, above)
+            widest = max(widest, _filled(names))
+        widths[index + 1] = widest
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def is_regular(head: str, header: Header) -> bool:
-    """Whether a table follows, and not prose that happens to begin like one."""
+    """Whether a table follows, and not prose that happens to begin like one, or Markdown."""
     rows = table_rows(iter([head[: head.rfind("\n") + 1] or head]), "", header, padded=False)
-    widths = []
+    widths: list[int] = []
     try:
         for _, cells in islice(rows, _SAMPLED_ROWS):
+            if not widths and not "".join(cells).strip(":- "):
+                return False
             widths.append(len(cells))
     except InputError:
         widths.append(0)
     has_columns = len(header.names) > 1 or '\n"[{' in head
-    return has_columns and widths.count(len(header.names)) > 0.6 * len(widths)
+    full = sum(width >= min(2, len(header.names)) for width in widths)
+    return has_columns and full > 0.6 * len(widths)
 
 
 def table_rows(
     pieces: Iterator[str], name: str, header: Header, *, padded: bool = True
 ) -> Iterator[tuple[Place, list[str]]]:
     """Those below the header that have anything in them."""
-    csv.field_size_limit(2 * MOST_RECORD_CHARACTERS)
     lines, width = _Lines(pieces, name), len(header.names)
     for _ in range(header.line):
         lines.begin_row()
-        next(lines)
+        next(lines, None)
     reader = csv.reader(
         lines, delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True
     )
@@ -69,6 +93,8 @@ def table_rows(
             return
         except csv.Error:
             cells = _unquoted(lines.keep_first_only(), header, place)
+        if header.separator == "\t" and lines.are_rows(width):
+            raise place.error('a cell opens with ", and takes in whole rows: double that quote')
         if any(cell.strip() for cell in cells[width:]):
             raise place.error(
                 f"it has {len(cells)} cells, and the header {width}: put quotes around a cell "
@@ -117,6 +143,11 @@ class _Lines:
         self._row_line += len(self._row)
         self._row, self._row_size = [], 0
         return Place(self._name, self._row_line)
+
+    def are_rows(self, width: int) -> bool:
+        """Whether this row's lines would each make a row, and no doubled quote says otherwise."""
+        fit = (line.count("\t") == width - 1 and '""' not in line for line in self._row)
+        return min(len(self._row), width) > 1 and all(fit)
 
     def keep_first_only(self) -> str:
         self._ahead.extendleft(reversed(self._row[1:]))

@@ -104,7 +104,9 @@ class _Writer:
             self._files[corpus.STREAM].write(stream.tobytes())
             self.counts.stream_tokens += len(stream)
         marked = mark_all([script for _, script in scripts], self._vocabulary)
-        for (place, _), (tokens, is_taught) in zip(scripts, marked, strict=True):
+        for (place, script), (tokens, is_taught) in zip(scripts, marked, strict=True):
+            if not script.lacks_end and tokens[-1] not in self.counts.closing_tokens:
+                self.counts.closing_tokens.append(tokens[-1])
             self._write_row(place, tokens, is_taught.nonzero()[0].tolist())
 
     def _write_row(self, place: Place, tokens: list[int], taught: list[int]) -> None:

@@ -44,6 +44,24 @@ def checked_text(value: Any, what: str, place: Place) -> str:
     return value
 
 
+def is_turn(value: Any) -> bool:
+    role = value.get("role") or value.get("from") if isinstance(value, dict) else None
+    is_known = isinstance(role, str) and role.strip().lower() in {*_ROLES, *_TOOL_ROLES}
+    return is_known and bool(value.keys() & {"content", "value"})
+
+
+def read_history(value: Any, place: Place) -> list[Turn]:
+    """Alpaca's earlier exchanges. Text under that name is some other column."""
+    value = _parsed(value) if isinstance(value, str) else value
+    turns = []
+    for pair in value if isinstance(value, list) else ():
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise place.error("the field 'history' must be a list of [prompt, reply]")
+        asked, answered = (checked_text(each, "'history'", place) for each in pair)
+        turns += [Turn("user", asked), Turn("assistant", answered, bool(answered.strip()))]
+    return turns
+
+
 def read_turns(value: Any, name: str, place: Place) -> list[Turn]:
     """Up to the last one that is taught."""
     if isinstance(value, str):

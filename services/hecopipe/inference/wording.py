@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig
 
 from hecopipe.data.marking import chat_script, mark_all
 from hecopipe.data.samples import Turn
 from hecopipe.errors import InputError
-from hecopipe.model.config import context_length
+from hecopipe.model.config import context_length, end_tokens, generation_settings
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.pipeline.decoding import Sampling
 from hecopipe.serve_spec import GenerateSpec
@@ -27,9 +24,7 @@ _MOST_CHARACTERS_PER_TOKEN = 100
 class Wording:
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
         self._tokenizer, self._config = Tokenizer(folder, config.vocab_size), config
-        self._usual: dict[str, Any] = {}
-        with suppress(OSError, ValueError, TypeError):
-            self._usual = dict(json.loads((folder / "generation_config.json").read_bytes()))
+        self._usual = generation_settings(folder)
         self.context = context_length(config) or 2**31
 
     def begin(self, spec: GenerateSpec, most_tokens: int) -> Continuation:
@@ -48,9 +43,7 @@ class Wording:
         prompt = self._prompt(spec, turns)
         if len(prompt) >= most:
             raise too_long
-        ends = self._usual.get("eos_token_id", getattr(self._config, "eos_token_id", None))
-        ends = ends if isinstance(ends, list) else [ends]
-        ends = {each for each in ends if isinstance(each, int)}
+        ends = set(end_tokens(self._usual, self._config))
         ends.update(tokenizer.end if turns or not ends else ())
         count = min(spec.max_new_tokens, most - len(prompt))
         context = [] if turns else prompt[-_CONTEXT_TOKENS:]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -72,6 +73,17 @@ def model_class(config: PreTrainedConfig) -> Any:
 def context_length(config: PreTrainedConfig) -> int | None:
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     return next((each for each in lengths if isinstance(each, int) and each > 0), None)
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+    return {}
+
+
+def end_tokens(generation: dict[str, Any], config: PreTrainedConfig) -> list[int]:
+    ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+    return [each for each in (ends if isinstance(ends, list) else [ends]) if isinstance(each, int)]
 
 
 def with_vocabulary(config: PreTrainedConfig, most: int) -> PreTrainedConfig:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import gc
+import json
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from hecopipe import machine
 from hecopipe.errors import PeerError
 from hecopipe.model.anatomy import Anatomy, count_weights, skeleton
 from hecopipe.model.compact import Compact
-from hecopipe.model.config import model_class
+from hecopipe.model.config import end_tokens, generation_settings, model_class
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import adapter_key, add_lora, lora_config, lora_targets
 from hecopipe.plan import Plan, Segment, Weights
@@ -66,6 +67,14 @@ def export_model(
     config.save_pretrained(out)
     if (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", out / "generation_config.json")
+
+
+def add_end_tokens(model: Path, config: PreTrainedConfig, tokens: Sequence[int]) -> None:
+    """A base model's chat template may end a reply with a token that does not stop `generate`."""
+    known = end_tokens(settings := generation_settings(model), config)
+    if new := [token for token in tokens if token not in known]:
+        settings["eos_token_id"] = known + new
+        (model / "generation_config.json").write_text(json.dumps(settings, indent=2))
 
 
 def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:

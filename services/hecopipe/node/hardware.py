@@ -35,7 +35,7 @@ from hecopipe.training.stage import Send, Stage
 
 class Hardware:
     def __init__(self, device: str, threads: int | None, budget_bytes: int) -> None:
-        process.keep_freed_memory()
+        process.tune_allocator(frugal=bool(budget_bytes))
         process.yield_to_the_network()
         self.device, self._budget_bytes = choose_device(device), budget_bytes
         self.advice = unused_gpu() if device == "auto" and self.device.type == "cpu" else ""
@@ -77,6 +77,7 @@ class Hardware:
     ) -> Stage:
         config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
         device = self.device
+        process.tune_allocator(frugal=plan.frugal)
         return Stage(folder, config, anatomy, plan, node, spec, device, send, advised_bits, save)
 
     def load_serving(self, folder: Path, segment: Segment, spec: TrainSpec) -> ServingStage:
@@ -101,6 +102,7 @@ class Hardware:
 
     def free_memory(self) -> None:
         gc.collect()  # the gates on a model's blocks make cycles
+        process.tune_allocator(frugal=bool(self._budget_bytes))
         machine.give_memory_back()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -30,6 +30,7 @@ from hecopipe.rpc.channel import hints_at_certs, open_channel
 from hecopipe.rpc.convert import to_fields
 from hecopipe.rpc.errors import error_from_status
 from hecopipe.rpc.server import Server
+from hecopipe.rpc.udp_port import Where, resolve
 from hecopipe.status import SCHEDULER, NodeInfo, check_node_name
 from hecopipe.threads import ComputeThread
 from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
@@ -78,13 +79,15 @@ class Node:
         self._is_registered: bool | None = None  # until the first try
         self._discarding: asyncio.Future[None] | None = None
         self._incarnation = secrets.randbits(53)
+        self._scheduler_socket: tuple[socket.AddressFamily, Where] | None = None
         self._progress = 0
         self._hardware: Hardware | None = None
         self._session: Session | None = None
         self.compute = ComputeThread(self._advance)
         self._services = [endpoint.SERVICE, NodeService(self, self._server).NAME]
+        stage_service = StageService(self, self._server)  # a worker is measured through it too
         if settings.role != "worker":
-            self._services.append(StageService(self, self._server).NAME)
+            self._services.append(stage_service.NAME)
         if settings.role != "stage":
             self._services.append(WorkerService(self, self._server).NAME)
 
@@ -228,13 +231,18 @@ class Node:
         listening = self._server.address
         if self.settings.advertise or not listening.is_wildcard:
             return self.settings.advertise or listening
-        host = await asyncio.to_thread(_own_host_towards, self.settings.scheduler)
-        return Address(host, listening.port)
+        # Not for each heartbeat: a name server that is out of reach must not silence the node.
+        if self._scheduler_socket is None or not self._is_registered:
+            try:
+                self._scheduler_socket = await asyncio.to_thread(resolve, self.settings.scheduler)
+            except OSError:
+                if self._scheduler_socket is None:
+                    raise
+        return Address(_own_host_towards(*self._scheduler_socket), listening.port)
 
 
-def _own_host_towards(peer: Address) -> str:
+def _own_host_towards(family: socket.AddressFamily, where: Where) -> str:
     """Connecting a UDP socket sends nothing, but makes the kernel choose the route."""
-    family, kind, _, _, where = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(where)
         return str(probe.getsockname()[0])

@@ -12,13 +12,14 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _COMPUTE_NICENESS = 5
 
 
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each pass would fault all its tensors in again."""
+def tune_allocator(*, frugal: bool) -> None:
+    """If glibc hands large blocks back at once, each pass faults all its tensors in again. If it
+    keeps them, they lie so scattered that activations take twice their size."""
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10 if frugal else 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 4 << 20 if frugal else 256 << 20)
+        mallopt(_M_TOP_PAD, 1 << 20 if frugal else 64 << 20)
 
 
 def yield_to_the_network() -> None:

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hecopipe.errors import SetbackError
+from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.files import FileRef
 from hecopipe.link.probe import probe
 from hecopipe.model_files import ModelRef
@@ -61,6 +61,8 @@ class StageService:
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
             settings = self._node.settings
+            if settings.role == "worker":
+                raise HecopipeError("it has --role worker")
             addresses = {
                 name: settings.trust.parse(text) for name, text in request.addresses.items()
             }

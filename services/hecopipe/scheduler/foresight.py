@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Sequence
 
+from hecopipe import machine
 from hecopipe.errors import InputError
 from hecopipe.forecast import Forecast
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.model_files import read_config
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.planner.forecast import compare
+from hecopipe.scheduler.planner.search import NoRoomError
 from hecopipe.scheduler.planning import Planning
 from hecopipe.scheduler.registry import Member, Registry
 from hecopipe.scheduler.roster import gather_nodes
@@ -19,6 +22,8 @@ from hecopipe.scheduler.tasks import unless
 from hecopipe.scheduler.totals import Totals
 from hecopipe.spec import DEFAULT_SEQ_LEN, MOST_WORKERS, TrainSpec
 from hecopipe.status import JobState
+
+_SETTLED_S = 5.0
 
 
 def study(name: str, config_json: str, spec: TrainSpec) -> Planning:
@@ -44,18 +49,19 @@ async def foresee(
 ) -> Forecast:
     """`rows` is how many the data has."""
     spec = planning.spec
-    if len(members) < (wanted := spec.wanted_stages or spec.workers or 1):
-        raise InputError(
-            f"{len(members)} nodes that can be stages are idle, and {wanted} are needed"
-        )
+    stages = [member.name for member in members if member.info.role != "worker"]
+    workers = [m.name for m in members if m.info.role != "stage" and not spec.activation_bits]
+    able = workers if spec.workers else stages if spec.wanted_stages else members
+    if len(able) < (wanted := spec.wanted_stages or spec.workers or 1):
+        raise InputError(f"{len(able)} nodes for that are idle, and {wanted} are needed")
 
     async def measure() -> Forecast:
         planning.use({m.name: StageClient.of(m, endpoint) for m in members}, members)
         problem = await planning.measure()
-        may_work = [m.name for m in members if not (m.info.role or spec.activation_bits)]
-        uplinks = {name: await planning.path(name, None) for name in may_work}
-        most_workers = min(spec.batch_size, rows, MOST_WORKERS)
-        return await asyncio.to_thread(compare, problem, spec, uplinks, most_workers)
+        chosen = workers[: spec.workers or min(spec.batch_size, rows, MOST_WORKERS)]
+        uplinks = {name: await planning.path(name, None) for name in chosen}
+        own_bytes = machine.free_memory_bytes()
+        return await asyncio.to_thread(compare, problem, spec, stages, uplinks, own_bytes)
 
     return await unless(measure(), registry.watch(members, lambda _: None))
 
@@ -64,18 +70,24 @@ async def choose_layout(
     job: Job, planning: Planning, rows: int, registry: Registry, endpoint: Endpoint
 ) -> None:
     """Once for a job. Workers get `dgd`, whose steps are a pipeline's."""
-    members = await gather_nodes(job, registry.grace_s, lambda: registry.idle("stage"), 1)
+    while True:
+        members = await gather_nodes(job, registry.grace_s, registry.idle, 1)
+        if time.monotonic() - max(member.joined_at for member in members) > _SETTLED_S:
+            break
+        job.enter(JobState.WAITING, "waiting a moment, since nodes are still joining")
+        await asyncio.sleep(_SETTLED_S / 20)
     way = None
-    if len(members) > 1:
+    if len(members) > 1 or members[0].info.role == "worker":
         job.enter(JobState.LOADING, "comparing the ways to run it")
         forecast = await foresee(planning, members, registry, endpoint, rows)
         way = forecast.way(forecast.best)
+        if not way and [each.kind for each in forecast.ways] == ["workers"]:
+            raise NoRoomError(forecast.ways[0].obstacle)
     if way:
         speeds = (f"{each.tokens_per_s:,.0f} on {each}" for each in forecast.ways if each.places)
         job.note(f"expected tokens/s: {', '.join(speeds)}. Taking {way}")
+    nodes = [place.node for place in way.places] if way else []
     if way and way.kind == "workers":
-        job.settle({"workers": len(way.places), "scheme": "dgd", "stragglers": 0}, None)
-    elif way and way.kind == "one device":
-        job.settle({"stages": 1}, way.plan)
+        job.settle({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
     else:
-        job.settle({"pipeline": True}, None)
+        job.settle({"stages": 1} if way and way.kind == "one device" else {"pipeline": True}, nodes)

@@ -12,7 +12,6 @@ from typing import Any
 
 from hecopipe.checkpoint.manifest import Part
 from hecopipe.checkpoint.vault import Vault
-from hecopipe.plan import Plan
 from hecopipe.request import JobRequest
 from hecopipe.scheduler.keeping.cadence import Cadence
 from hecopipe.scheduler.keeping.catalog import Catalog
@@ -67,6 +66,8 @@ class Job:
         totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
         totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
         totals.crashes = 0
+        if not self.has_trained:
+            totals.layout, totals.favourites = {}, []
         exposure = Exposure(step, self.catalog.replica_step(step))
         status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
         status = replace(status, steps=request.spec.steps or self.status.steps)
@@ -82,11 +83,10 @@ class Job:
         self._stored.request = replace(self.request, model=model)
         await self.flush()
 
-    def settle(self, layout: dict[str, bool | int | str], plan: Plan | None) -> None:
-        """The nodes of `plan` are then preferred."""
-        self.totals.layout = layout
+    def settle(self, layout: dict[str, bool | int | str], nodes: Iterable[str]) -> None:
+        self.totals.layout, self.totals.favourites = layout, list(nodes)
         self.cadence = Cadence(self.spec, self.status.exposure)
-        self.update(plan=plan)
+        self.update()
 
     def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
         if changes or (state, detail) != (self.status.state, self.status.detail):

@@ -72,7 +72,11 @@ class Jobs:
     async def resume(self, job_id: str, request: JobRequest) -> None:
         job = self.get(job_id)
         request.check_resumes(job.request)
-        if job.spec.workers and (request.spec.wanted_stages or request.spec.pipeline):
+        if (
+            job.has_trained
+            and job.spec.workers
+            and (request.spec.wanted_stages or request.spec.pipeline)
+        ):
             raise InputError("cannot resume: the run was on workers. Leave out --stages")
         async with self._changing:
             state = self.get(job_id).status.state

@@ -54,6 +54,7 @@ class Planning:
         self._split: Mapping[str, int] | None = None
         self._microbatches = self.spec.microbatches
         self._capacities: dict[str, Capacity] = {}
+        self._settings: dict[str, object] = {}
         self._memory_bytes: dict[str, int] = {}
         self._paths: dict[frozenset[str], PathSpeed] = {}
 
@@ -61,6 +62,12 @@ class Planning:
         """A --split holds for as long as there are that many nodes."""
         spec, totals, self._stages = self.spec, self._totals, stages
         self._has_budgets = any(member.info.budget_bytes for member in members)
+        for info in (member.info for member in members):
+            settings = info.budget_bytes, info.device, info.threads
+            if self._settings.setdefault(info.name, settings) != settings:  # it was restarted so
+                self._settings[info.name] = settings
+                self._capacities.pop(info.name, None)
+                self._memory_bytes.pop(info.name, None)
         fits = len(spec.split) == len(stages)
         self._split = dict(zip(stages, spec.split, strict=True)) if fits else None
         if spec.codec == "fp32" and not spec.microbatches:
@@ -80,7 +87,11 @@ class Planning:
         try:
             best = await self._best(problem)
         except NoRoomError:
-            if may_leave_out and (plan := await self._without_the_smallest(problem)):
+            if (
+                may_leave_out
+                and not self._split
+                and (plan := await self._without_the_smallest(problem))
+            ):
                 return plan
             raise
         if self._split or not (split := last and inherited_split(last, list(self._stages))):

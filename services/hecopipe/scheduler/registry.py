@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NoReturn
 
@@ -39,6 +39,7 @@ class Member:
     info: NodeInfo
     address: Address
     heard_at: float
+    joined_at: float = field(default_factory=time.monotonic)
     epoch: int = 0
     is_stuck: bool = False
     has_refused: bool = False  # a connection, since its last heartbeat
@@ -88,10 +89,10 @@ class Registry:
     def present(self) -> list[Member]:
         return [member for member in self._by_name() if member.state != "silent"]
 
-    def idle(self, role: str) -> list[Member]:
-        """In the order of their names."""
-        fit = (m for m in self._by_name() if m.info.role in ("", role) and not m.info.is_leaving)
-        return [member for member in fit if member.state == "idle"]
+    def idle(self, role: str = "") -> list[Member]:
+        """In the order of their names. With no `role`, of either."""
+        fit = (m for m in self._by_name() if not role or m.info.role in ("", role))
+        return [member for member in fit if member.state == "idle" and not member.info.is_leaving]
 
     async def watch(self, members: Sequence[Member], note: Callable[[str], None]) -> NoReturn:
         """Raises when one of them is lost, or has failed."""

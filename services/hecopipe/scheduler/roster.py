@@ -24,11 +24,11 @@ _MEASURE_AGAIN_S = 60.0
 async def gather_nodes(
     job: Job, grace_s: float, idle: Callable[[], list[Member]], least: int
 ) -> list[Member]:
-    """A job that has trained before makes do with fewer, once the grace period is over."""
+    """One that has trained, or chose their number itself, takes fewer after the grace period."""
     give_up_at = math.inf
     while len(found := idle()) < least and not (found and time.monotonic() > give_up_at):
         text = f"waiting for nodes: {len(found)} of {least} are here"
-        if found and job.has_trained:
+        if found and (job.has_trained or job.totals.layout):
             give_up_at = min(give_up_at, time.monotonic() + grace_s)
             text += f", which will do after {grace_s:.0f} s"
         job.enter(JobState.WAITING, text)
@@ -59,7 +59,8 @@ class Roster:
         await self._registry.call_roll([m for m in self.members if m.state == "silent"])
         able = await gather_nodes(self._job, self._registry.grace_s, self._able, self._least)
         plan = self._job.status.plan
-        chosen = sorted(able, key=lambda m: not (plan and m.name in plan.nodes))[: self._most]
+        known = plan.nodes if plan else self._job.totals.favourites
+        chosen = sorted(able, key=lambda member: member.name not in known)[: self._most]
         self.members = [member for member in able if member in chosen]
         self.spares = [member for member in able if member not in chosen]
         self._least = 1

@@ -162,7 +162,7 @@ class Scheduler:
             planning = await self._compute.call(
                 lambda: study(request.model, request.config_json, spec)
             )
-            members = self._registry.idle("stage")
+            members = self._registry.idle()
             forecast = await foresee(planning, members, self._registry, self._endpoint)
             return pb.PlanJobResponse(**to_fields(forecast))
 

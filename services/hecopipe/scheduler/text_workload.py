@@ -41,7 +41,7 @@ class TextWorkload(Workload):
         )
         corpora = [self._read(file) for file in (request.data, request.eval_data) if file]
         self.remarks = [remark for each in corpora for remark in self._lessons.remarks(each)]
-        self._chats, self.mean_row = corpora[0].counts.uses_template, corpora[0].mean_row
+        self._counts, self.mean_row = corpora[0].counts, corpora[0].mean_row
         if request.eval_data:
             self.train_rows, self.held_out_rows = (each.rows for each in corpora)
         else:
@@ -79,11 +79,12 @@ class TextWorkload(Workload):
         self.export(plan, {plan.nodes[0]: path}, out)
 
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
-        from hecopipe.model.export import export_adapter, export_model
+        from hecopipe.model.export import add_end_tokens, export_adapter, export_model
 
         config, anatomy, spec = self.model.config, self.model.anatomy, self.spec
         export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
-        self._lessons.tokenizer.save(out / "model", with_template=self._chats)
+        self._lessons.tokenizer.save(out / "model", with_template=self._counts.uses_template)
+        add_end_tokens(out / "model", config, self._counts.closing_tokens)
         if not spec.full:
             export_adapter(self._name, config, anatomy, spec, trained, out / "adapter")
 

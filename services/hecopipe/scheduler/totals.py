@@ -40,6 +40,8 @@ class Totals:
     microbatches: int | None = None
     # What was added to the spec of a job that named neither stages nor workers.
     layout: dict[str, bool | int | str] = field(default_factory=dict)
+    # The nodes that it was chosen for.
+    favourites: list[str] = field(default_factory=list)
     # By the wall clock, which alone outlives the process; 0 once the job has ended.
     last_step_at: float = 0.0
     # Times that the scheduler has died since the job last gained a step.

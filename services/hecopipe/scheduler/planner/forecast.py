@@ -13,25 +13,33 @@ from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.planner.timing import step_seconds
 from hecopipe.spec import WORKER_PASS_TOKENS, TrainSpec
+from hecopipe.status import size
 
 # Less is within the error of the forecast, and the simpler way stays.
 _GAIN = 1.15
 # For each trained value and worker: its bits down and up on a slow link, and coding them.
 _WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
 _ROUND_S = 0.02
+# The weight, its gradient, two moments, and the versions that workers have.
+_SCHEDULER_VALUE_BYTES = 32
 
 
 def compare(
-    problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed], most_workers: int
+    problem: Problem,
+    spec: TrainSpec,
+    stages: Sequence[str],
+    uplinks: Mapping[str, PathSpeed],
+    scheduler_bytes: int,
 ) -> Forecast:
-    """`uplinks` are those of the nodes that can be workers."""
-    alone = [_pipeline(problem, spec, [name], "one device") for name in problem.nodes]
-    ways = [max(alone, key=lambda way: way.tokens_per_s)]
-    stages = list(problem.nodes)[: spec.wanted_stages or problem.weights.blocks]
-    if len(stages) > 1:
+    """`stages` are the nodes that can be one, and `uplinks` those of the workers."""
+    alone = [_pipeline(problem, spec, [name], "one device") for name in stages]
+    ways = sorted(alone, key=lambda way: -way.tokens_per_s)[:1]
+    if len(stages := stages[: spec.wanted_stages or problem.weights.blocks]) > 1:
         ways.append(_pipeline(problem, spec, stages, "pipeline"))
-    if len(workers := list(uplinks)[: spec.workers or most_workers]) > 1:
-        ways.append(_workers(problem, spec, {name: uplinks[name] for name in workers}))
+    if len(uplinks) > bool(stages):
+        ways.append(_workers(problem, spec, uplinks, scheduler_bytes))
+    if not ways:
+        return Forecast((), "")
     best = ways[0]
     for way in ways[1:]:
         if way.tokens_per_s > _GAIN * best.tokens_per_s:
@@ -52,16 +60,23 @@ def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str
     return Way(kind, problem.step_tokens / step_seconds(problem, plan), tuple(places), plan=plan)
 
 
-def _workers(problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed]) -> Way:
+def _workers(
+    problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed], scheduler_bytes: int
+) -> Way:
     """Each waits for all, as `dgd` does."""
     rows = math.ceil(problem.rows / len(uplinks))
     passes = math.ceil(rows / max(1, WORKER_PASS_TOKENS // problem.seq_len))
     own = replace(problem, rows=rows)
     trained = problem.trained_values([Segment("", 0, problem.weights.blocks, True, True)])
+    if (need := _SCHEDULER_VALUE_BYTES * trained) > scheduler_bytes:
+        return Way(
+            "workers",
+            obstacle=f"the scheduler would need {size(need)} and has {size(scheduler_bytes)}",
+        )
     needs, compute_s = {}, {}
     for name in uplinks:
         whole = Segment(name, 0, problem.weights.blocks, embeds=True, head=True)
-        plan = Plan((whole,), passes, problem.recompute)
+        plan = Plan((whole,), passes, problem.recompute, bool(problem.nodes[name].budget_bytes))
         # A worker has no optimizer, and about as much in the updates that it is sent.
         needs[name] = own.memory_bytes(plan, name)
         compute_s[name] = passes * own.compute_s(whole, own.step_tokens / passes, plan.recompute)

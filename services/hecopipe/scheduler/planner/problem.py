@@ -13,10 +13,12 @@ from hecopipe.status import size
 _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0
 # A weight in fp32, its gradient, and AdamW's two moments.
 _TRAINED_BYTES = 16
-# In fp32: the logits, their softmax, and the gradient of each.
-_LOGIT_BYTES = 16
+# In fp32: the logits, their softmax, and a gradient.
+_LOGIT_BYTES = 12
 # Of what one block keeps, how much more a backward pass holds for a moment.
 _PASSING_SHARE = 1.0
+# What activations take over their size, as measured on GPT-2: see `Plan.frugal`.
+_FRUGAL_SPREAD, _USUAL_SPREAD = 1.2, 1.9
 # The share of both passes that is the forward one, under LoRA; a little less with --full.
 _RECOMPUTED_SHARE = 0.45
 
@@ -91,7 +93,8 @@ class Problem:
         working = (
             tokens * (kept + _PASSING_SHARE * block_bytes * bool(passes)) + _LOGIT_BYTES * logits
         )
-        return frozen + _TRAINED_BYTES * self.trained_values(segments) + int(working)
+        spread = _FRUGAL_SPREAD if plan.frugal else _USUAL_SPREAD
+        return frozen + _TRAINED_BYTES * self.trained_values(segments) + int(spread * working)
 
     def memory_short(self, plan: Plan) -> dict[str, float]:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})

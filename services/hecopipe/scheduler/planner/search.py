@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise, permutations, product
 
@@ -16,6 +17,8 @@ _ALL_ORDERS_UP_TO = 4
 # Less than these is within the error of the model, and the plainer plan stays.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 _MOST_MICROBATCHES_PER_STAGE = 8
+# From this width on, a tensor takes far longer to compute than its pages do to map.
+_WIDE = 1536
 
 
 class NoRoomError(HecopipeError):
@@ -37,9 +40,8 @@ def best_plan(
         make = partial(
             make_plan, chosen, ring=problem.ring, recompute=recompute or problem.recompute
         )
-        return [
-            make(microbatches=count, per_stage=depth) for count, depth in product(counts, depths)
-        ]
+        made = (make(microbatches=n, per_stage=depth) for n, depth in product(counts, depths))
+        return [replace(plan, frugal=True) for plan in made]
 
     # Fewer than two per stage leave no slack for a link's bad moment, so only memory forces that.
     for rivals in (
@@ -50,7 +52,9 @@ def best_plan(
         if fitting := [plan for plan in rivals if not problem.memory_short(plan)]:
             seconds = [step_seconds(problem, plan) for plan in fitting]
             good_s = _SCHEDULE_GAIN * min(seconds)
-            return next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
+            best = next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
+            loose = replace(best, frugal=False)
+            return best if problem.weights.width >= _WIDE or problem.memory_short(loose) else loose
     (leanest,) = plans(counts[-1:], [0], True)
     needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
     short = [
@@ -98,7 +102,8 @@ def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:
     if problem.full and problem.weights.tied and not problem.ring and len(order) > 1:
         swap_bits = problem.weights.tied * (problem.activation_bits + problem.gradient_bits)
         trip_s += problem.air_s(order[0], order[-1], swap_bits)
-    return sum(problem.memory_short(plan).values()), trip_s + (count - 1) * max(*loads, air_s)
+    short_bytes = sum(problem.memory_short(replace(plan, frugal=True)).values())
+    return short_bytes, trip_s + (count - 1) * max(*loads, air_s)
 
 
 def _microbatch_counts(rows: int, stages: int) -> list[int]:

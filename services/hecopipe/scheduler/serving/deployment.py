@@ -45,7 +45,7 @@ class Deployment:
         self.served, self._planning, self._say = served, served.planning(), say
         self._registry, self._endpoint, self._store = registry, endpoint, store
         self.plan: Plan | None = None
-        self.is_ready = asyncio.Event()
+        self.is_ready, self.lacks_nodes = asyncio.Event(), False
         self._exchange: Exchange | None = None
         self._awaited: dict[int, asyncio.Future[Answer]] = {}
         self._sequences, self._setbacks = count(1), 0
@@ -95,7 +95,9 @@ class Deployment:
             if self.plan and time.monotonic() - began > self._registry.grace_s:
                 raise HecopipeError("all nodes are lost")
             self._say(f"waiting for nodes: {len(idle)} of {least} are here")
+            self.lacks_nodes = True
             await asyncio.sleep(_POLL_S)
+        self.lacks_nodes = False
         idle.sort(key=lambda member: not (self.plan and member.name in self.plan.nodes))
         return idle[: wanted or self.served.model.blocks]
 

@@ -68,15 +68,14 @@ class Host:
 
     def get(self, model_id: str) -> Residence:
         """New requests do not keep a job waiting."""
-        found = self._residence
-        is_loaded = found and found.id == model_id and found.deployment and found.deployment.plan
-        if found and is_loaded and not (found.has_ended or found.is_unwanted or self._has_jobs()):
-            return found
+        for found in (each for each in self._stays if each.id == model_id and each.is_loaded):
+            if found.is_promised or not (found.is_unwanted or self._has_jobs()):
+                return found
         raise NotFoundError("that model is not loaded: load it again")
 
     async def unload(self, model_id: str) -> None:
         if (found := self._residence) and found.id == model_id and found in self._stays:
-            found.is_unwanted = True
+            found.is_unwanted, found.promised_until = True, 0.0
             await asyncio.wait([self._stays[found]])
 
     @asynccontextmanager
@@ -127,8 +126,12 @@ class Host:
         while True:
             await asyncio.sleep(_POLL_S)
             is_old = time.monotonic() - residence.used_at > IDLE_LIFE_S
-            is_loaded = residence.deployment and residence.deployment.plan
             is_in_the_way = residence.is_unwanted or self._has_jobs()
-            if not residence.users and (is_old or is_in_the_way or not is_loaded):
+            if is_in_the_way and residence.deployment and residence.deployment.lacks_nodes:
+                raise HecopipeError(
+                    f"the nodes are wanted for other work, while it was {residence.progress}"
+                )
+            is_in_use = residence.users or residence.is_promised
+            if not is_in_use and (is_old or is_in_the_way or not residence.is_loaded):
                 residence.is_unwanted = True
                 return

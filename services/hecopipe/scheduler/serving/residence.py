@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # A long prompt goes in parts, which bounds its memory and lets other requests in between.
 _TOKENS_AT_ONCE = 256
+_PROMISE_S = 2.0
 
 
 class Residence:
@@ -31,7 +32,20 @@ class Residence:
         self.deployment: Deployment | None = None
         self.ended, self.has_ended = Alarm(), False
         self.users, self.used_at, self.is_unwanted = 0, time.monotonic(), False
+        self.promised_until = 0.0
         self._cached_tokens, self._room = 0, asyncio.Condition()
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.deployment and self.deployment.plan) and not self.has_ended
+
+    @property
+    def is_promised(self) -> bool:
+        return time.monotonic() < self.promised_until
+
+    def promise(self) -> None:
+        """Its loader gets to use it, or two clients could keep evicting each other."""
+        self.promised_until = time.monotonic() + _PROMISE_S
 
     def say(self, text: str) -> None:
         if text != self.progress:

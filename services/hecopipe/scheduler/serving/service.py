@@ -48,6 +48,7 @@ class ServingService:
                         said = residence.progress
                         await context.write(pb.LoadModelResponse(progress=said))
                     await asyncio.sleep(_POLL_S)
+                residence.promise()
             await context.write(
                 pb.LoadModelResponse(model_id=residence.id, plan=to_fields(deployment.plan))
             )
