@@ -19,6 +19,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slow ones first, so that both workers end together."""
+    items.sort(key=lambda item: item.path.parent.name != "services")
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     """A test marked `alone` waits until no other runs, outside its time limit."""

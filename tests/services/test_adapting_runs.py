@@ -39,7 +39,7 @@ def pair(tmp_path_factory):
     with Cluster(folder) as cluster:
         cluster.start_scheduler(patch=SHORT_WINDOWS)
         for name in ("a", "b"):
-            cluster.start_node(name)
+            cluster.start_node(name, is_timed=True)
         cluster.wait_for_nodes(2)
         yield cluster
 

@@ -17,6 +17,8 @@ from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.rpc.address import Address
 
 COMMAND = [sys.executable, "-m", "hecopipe.cli"]
+# Most tests do not hang on how exactly a node knows its speed.
+BRIEF_TIMING = "from hecopipe.model import cost\ncost._BLOCK_WINDOW_S = cost._OTHER_WINDOW_S = 0.01\n"
 
 
 def hecopipe(*arguments, environment=None, text=True):
@@ -68,6 +70,9 @@ class Cluster(Rig):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.addresses["scheduler"] = Address("127.0.0.1", free_port())  # nodes may start first
+
+    def start_node(self, name, *options, patch="", is_timed=False):
+        return super().start_node(name, *options, patch=f"{BRIEF_TIMING * (not is_timed)}{patch}")
 
     def __enter__(self):
         return self

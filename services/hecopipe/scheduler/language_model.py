@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+from functools import lru_cache
 from pathlib import Path
 
 from hecopipe.errors import InputError
-from hecopipe.model.anatomy import count_weights
+from hecopipe.model.anatomy import Anatomy, count_weights
+from hecopipe.plan import Weights
 from hecopipe.model.config import parse_config
 from hecopipe.model.layers import LayerFiles
 from hecopipe.model.parity import checked_anatomy
@@ -36,10 +38,7 @@ class LanguageModel:
             )
 
     def check_architecture(self) -> None:
-        self.anatomy = checked_anatomy(self.config)
-        self.weights = count_weights(self.config, self.anatomy)
-        gc.collect()
-        gc.freeze()  # later full collections would stall the links
+        self.anatomy, self.weights = _checked(self.config_json)
 
     def study_files(self, folder: Path, scratch: Path) -> None:
         """Until then, config.json's word is taken for how the weights are stored."""
@@ -50,3 +49,12 @@ class LanguageModel:
         if spec.frozen != "auto":
             return spec
         return spec.model_copy(update={"frozen": "fp32" if spec.full else self._form})
+
+
+@lru_cache(maxsize=8)
+def _checked(config_json: str) -> tuple[Anatomy, Weights]:
+    config = parse_config(config_json)
+    anatomy = checked_anatomy(config)
+    gc.collect()
+    gc.freeze()  # later full collections would stall the links
+    return anatomy, count_weights(config, anatomy)

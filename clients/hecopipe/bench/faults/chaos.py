@@ -28,7 +28,7 @@ from hecopipe.model.library import configure_libraries
 NODES = "a", "b", "c", "d"
 SERVICES = "scheduler", *NODES
 JOBS = {
-    "pipeline, LoRA": (),
+    "pipeline, LoRA": ("--pipeline",),
     "dgd": ("--workers=3", "--scheme=dgd"),
     "pipeline, --full, one spare": ("--full", "--stages=3"),
     "gc-cr": ("--workers=4", "--scheme=gc-cr"),
