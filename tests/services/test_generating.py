@@ -97,7 +97,7 @@ def test_the_command_and_the_bare_stubs_print_only_the_continuation(api, cluster
     )
     command = "generate", f"--model={model}", "--prompt=Once", "--max-new-tokens=20"
     for where in (f"--scheduler={cluster.scheduler}", "--stages=2"):
-        result = hecopipe(*command, where, text=False)
+        result = hecopipe(*command, where, environment={}, text=False)
         assert (result.returncode, result.stdout.decode()) == (0, expected), result.stderr
     assert example("with_stubs.py", model, cluster.scheduler, "Once") == expected.replace(
         "\r", "\n"

@@ -156,4 +156,3 @@ def test_ctrl_c_saves_when_nobody_reads_the_output(trapped, tiny_gpt2, text_file
         run.send_signal(signal.SIGHUP)
         run.wait(60)
         assert trapped.job().exposure.checkpoint_step == len(read_metrics(tmp_path))
-        run.stderr = None

@@ -15,25 +15,32 @@ from hecopipe.bench.faults.rig import Rig
 from hecopipe.bench.runs import read_metrics
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.rpc.address import Address
+from support.warm_command import WarmCommand
 
 COMMAND = [sys.executable, "-m", "hecopipe.cli"]
 # Most tests do not hang on how exactly a node knows its speed.
-BRIEF_TIMING = "from hecopipe.model import cost\ncost._BLOCK_WINDOW_S = cost._OTHER_WINDOW_S = 0.01\n"
+BRIEF_TIMING = (
+    "from hecopipe.model import cost\ncost._BLOCK_WINDOW_S = cost._OTHER_WINDOW_S = 0.01\n"
+)
 
 
 def hecopipe(*arguments, environment=None, text=True):
+    """With an `environment`, even an empty one, it is a new interpreter."""
+    if environment is None:
+        run = start_hecopipe(*arguments)
+        printed = run.communicate(timeout=280)
+        return subprocess.CompletedProcess(arguments, run.returncode, *printed)
     return subprocess.run(
         [*COMMAND, *map(str, arguments)],
         capture_output=True,
         text=text,
-        env=os.environ | (environment or {}),
+        env=os.environ | environment,
         timeout=280,
     )
 
 
 def start_hecopipe(*arguments):
-    pipe = subprocess.PIPE
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=pipe, stderr=pipe, text=True)
+    return WarmCommand(list(map(str, arguments)))
 
 
 def assert_refused(result, *words, status=2):

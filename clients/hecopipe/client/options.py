@@ -34,6 +34,7 @@ _DISPLACES = {
     "scheme": ("copies",),
     "codec": ("activation_bits", "gradient_bits", "tolerance"),
 }
+_DISPLACE_NOTHING = "adaptive", "is-gc"  # the codec and the scheme that those settings are for
 
 
 class LocalOptions(BaseModel):
@@ -86,7 +87,7 @@ class RunOptions(LocalOptions):
 def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(earlier)
     for name, value in given.items():
-        if options.get(name) != value and value not in ("adaptive", "is-gc"):
+        if options.get(name) != value and value not in _DISPLACE_NOTHING:
             for displaced in _DISPLACES.get(name, ()):
                 options.pop(displaced, None)
     return options | dict(given)

@@ -12,7 +12,7 @@ from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue, FlowRate, Pul
 from hecopipe.plan import Flow, Plan
 from hecopipe.scheduler.adaptation.guard import Guard
 from hecopipe.scheduler.adaptation.policy import Policy
-from hecopipe.scheduler.rounds import Outcome
+from hecopipe.scheduler.meter import StepTaken
 from hecopipe.spec import TrainSpec
 
 _COMPUTE_WEIGHT = 0.3
@@ -37,12 +37,10 @@ class Adviser:
     def on_pulse(self, pulse: Pulse) -> None:
         self._queues.update((queue.flow, queue) for queue in pulse.queues)
 
-    def on_step(self, outcome: Outcome) -> None:
-        reports = outcome.reports.values()
-        for report in reports:
-            for coded in report.coded:
-                self._guard.observe(coded)
-        compute_s = max(each.compute_s for each in reports) / len(outcome.round.microbatches)
+    def on_step(self, taken: StepTaken, microbatches: int) -> None:
+        for coded in taken.coded:
+            self._guard.observe(coded)
+        compute_s = max(taken.compute_s.values()) / microbatches
         self._compute_s += (compute_s - self._compute_s) * (
             _COMPUTE_WEIGHT if self._compute_s else 1
         )

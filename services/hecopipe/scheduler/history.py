@@ -20,14 +20,6 @@ class Trained:
     export: Callable[[Path], None]  # writes the model into that folder; for the compute thread
 
 
-def check_finite(step: int, loss: float, grad_norm: float) -> None:
-    if not math.isfinite(loss + grad_norm):
-        raise HecopipeError(
-            f"training diverged at step {step} (loss {loss:.3g}, gradient norm {grad_norm:.3g}): "
-            "try a lower --lr"
-        )
-
-
 class History:
     def __init__(self, job: Job, steps: int) -> None:
         self._job, self._totals, self._steps = job, job.totals, steps

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from hecopipe.errors import InputError
 from hecopipe.model.anatomy import Anatomy, count_weights
-from hecopipe.plan import Weights
 from hecopipe.model.config import parse_config
 from hecopipe.model.layers import LayerFiles
 from hecopipe.model.parity import checked_anatomy
+from hecopipe.plan import Weights
 from hecopipe.spec import TrainSpec
 from hecopipe.weight_files import stored_form
 

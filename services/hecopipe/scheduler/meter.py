@@ -1,15 +1,17 @@
-"""From the nodes' reports to the lines of metrics.jsonl and the totals of summary.json."""
+"""From what each step gave and took to metrics.jsonl and the totals of summary.json."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from hecopipe.errors import HecopipeError
 from hecopipe.pipeline.messages import Coded
 from hecopipe.plan import Flow
-from hecopipe.scheduler.adaptation.guard import Damage, damage
-from hecopipe.scheduler.rounds import Outcome
+from hecopipe.scheduler.adaptation.guard import damage, worker_damage
 from hecopipe.scheduler.totals import FlowTotal, Totals
 from hecopipe.status import LinkStats, StepMetrics
 
@@ -18,54 +20,75 @@ _LINK_FIELDS = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "delivered_byte
 _LONGEST_RESTART_S = 3600.0
 
 
-class Meter:
-    def __init__(self, totals: Totals, damage: Damage = damage) -> None:
-        self._totals, self._damage_of = totals, damage
-        self._read_at: float | None = None
-        self._own_wire_bytes = 0
-        self._links: dict[tuple[str, str], LinkStats] = {}
-        self._seen: dict[tuple[str, str], LinkStats] = {}  # those that have gone quiet too
+Links = Mapping[tuple[str, str], LinkStats]  # by sender and peer
 
-    def begin(self, now: float, own_wire_bytes: int) -> None:
+
+@dataclass(frozen=True)
+class StepTaken:
+    """By a pipeline or by workers."""
+
+    step: int
+    loss: float
+    tokens: int
+    lr: float
+    grad_norm: float
+    compute_s: Mapping[str, float]
+    links: Links
+    coded: Sequence[Coded]
+    wire_bytes: int = 0  # beyond those in the running count that the meter is given
+
+
+class Meter:
+    def __init__(self, totals: Totals, forward: Literal["activations", "weights"]) -> None:
+        """`forward` is what travels against the gradients."""
+        self._totals, self._forward = totals, forward
+        self._damage_of = damage if forward == "activations" else worker_damage
+        self._read_at: float | None = None
+        self._wire_count = 0
+        self._links: Links = {}
+        self._seen: Links = {}  # those that have gone quiet too
+
+    def begin(self, wire_count: int) -> None:
         """On new links, which count from zero. A recovery's time goes to the next step."""
         self._links, self._seen = {}, {}
         if self._read_at is None:
             down_s = time.time() - self._totals.last_step_at
-            self._read_at = now - (down_s if 0 < down_s < _LONGEST_RESTART_S else 0)
-            self._own_wire_bytes = own_wire_bytes
+            self._read_at = time.monotonic() - (down_s if 0 < down_s < _LONGEST_RESTART_S else 0)
+            self._wire_count = wire_count
 
-    def resume(self, now: float, own_wire_bytes: int, before: Outcome) -> None:
-        """Leave out all since the last step, up to the end of that round of evaluation."""
-        self._read_at, self._own_wire_bytes = now, own_wire_bytes
-        self._links = _links_of(before)
-        self._seen |= self._links
+    def resume(self, wire_count: int, links: Links) -> None:
+        """Leaves out all since the last step."""
+        self._read_at, self._wire_count = time.monotonic(), wire_count
+        self._links, self._seen = links, {**self._seen, **links}
 
-    def add(self, outcome: Outcome, now: float, own_wire_bytes: int, reason: str) -> StepMetrics:
+    def add(self, taken: StepTaken, wire_count: int, reason: str) -> StepMetrics:
+        """Raises if training has diverged."""
         assert self._read_at is not None
-        totals, reports, work = self._totals, outcome.reports.values(), outcome.round
+        _check_finite(taken)
+        totals, coded, now = self._totals, taken.coded, time.monotonic()
         took_s, self._read_at = max(now - self._read_at, 1e-9), now
-        wire_bytes = own_wire_bytes - self._own_wire_bytes + sum(r.wire_bytes for r in reports)
-        self._own_wire_bytes = own_wire_bytes
-        byte_s, message_s = self._queued_since(_links_of(outcome))
-        coded = [each for report in reports for each in report.coded]
+        wire_bytes, self._wire_count = wire_count - self._wire_count + taken.wire_bytes, wire_count
+        byte_s, message_s = self._queued_since(taken.links)
         totals.seconds += took_s
         totals.wire_bytes += wire_bytes
         totals.queue_byte_s += byte_s
         totals.queue_message_s += message_s
-        for node, report in outcome.reports.items():
-            totals.compute_s[node] = totals.compute_s.get(node, 0.0) + report.compute_s
+        for node, seconds in taken.compute_s.items():
+            totals.compute_s[node] = totals.compute_s.get(node, 0.0) + seconds
         for each in coded:
             flow = totals.flows.setdefault(_key(each.flow), FlowTotal(Coded(*each.flow)))
             flow.coded, flow.damage = flow.coded + each, flow.damage + self._damage_of(each)
+        bits = self._bits_per_value(coded)
         return StepMetrics(
-            step=work.step,
-            loss=outcome.loss,
-            tokens=work.target_tokens,
+            step=taken.step,
+            loss=taken.loss,
+            tokens=taken.tokens,
             seconds=totals.seconds,
-            lr=work.lr,
-            grad_norm=outcome.grad_norm,
-            activation_bits=_bits(coded, backward=False),
-            gradient_bits=_bits(coded, backward=True),
+            lr=taken.lr,
+            grad_norm=taken.grad_norm,
+            activation_bits=bits["activations"],
+            gradient_bits=bits["gradients"],
+            weight_bits=bits.get("weights", 0.0),
             wire_bytes=wire_bytes,
             queue_depth=byte_s / took_s,
             queue_messages=message_s / took_s,
@@ -89,10 +112,7 @@ class Meter:
             "tokens": totals.tokens,
             "seconds": totals.seconds,
             "tokens_per_s": tokens / seconds,
-            "bits_per_value": {
-                "activations": _bits(coded, backward=False),
-                "gradients": _bits(coded, backward=True),
-            },
+            "bits_per_value": self._bits_per_value(coded),
             "damage": sum(each.damage for each in flows) / totals.steps_run,
             "wire_bytes": totals.wire_bytes,
             "queue_depth_mean": totals.queue_byte_s / totals.seconds,
@@ -100,7 +120,7 @@ class Meter:
             "flows": [
                 {
                     "cut": each.coded.cut,
-                    "tensors": "gradients" if each.coded.backward else "activations",
+                    "tensors": "gradients" if each.coded.backward else self._forward,
                     "bits": each.coded.bits,
                     "precision_bits": each.coded.precision_bits,
                     "damage": each.damage / totals.steps_run,
@@ -113,14 +133,18 @@ class Meter:
             ],
         }
 
-    def _queued_since(self, links: dict[tuple[str, str], LinkStats]) -> tuple[float, float]:
+    def _bits_per_value(self, coded: Sequence[Coded]) -> dict[str, float]:
+        forward, backward = (_bits(coded, backward=each) for each in (False, True))
+        return {"activations": 0.0, "gradients": backward, self._forward: forward}
+
+    def _queued_since(self, links: Links) -> tuple[float, float]:
         """Byte-seconds and message-seconds, on the mean link."""
         pairs = [(link, self._seen.get(key, LinkStats())) for key, link in links.items()]
         # The link of a worker that has come back counts from zero.
         pairs = [
             (a, b if a.queue_message_s >= b.queue_message_s else LinkStats()) for a, b in pairs
         ]
-        self._links, self._seen, count = links, self._seen | links, max(1, len(links))
+        self._links, self._seen, count = links, {**self._seen, **links}, max(1, len(links))
         return (
             sum(new.queue_byte_s - old.queue_byte_s for new, old in pairs) / count,
             sum(new.queue_message_s - old.queue_message_s for new, old in pairs) / count,
@@ -131,8 +155,12 @@ def _key(flow: Flow) -> str:
     return f"{flow.cut} {'backward' if flow.backward else 'forward'}"
 
 
-def _links_of(outcome: Outcome) -> dict[tuple[str, str], LinkStats]:
-    return {(node, k.peer): k for node, report in outcome.reports.items() for k in report.links}
+def _check_finite(taken: StepTaken) -> None:
+    if not math.isfinite(taken.loss + taken.grad_norm):
+        raise HecopipeError(
+            f"training diverged at step {taken.step} (loss {taken.loss:.3g}, gradient norm "
+            f"{taken.grad_norm:.3g}): try a lower --lr"
+        )
 
 
 def _bits(flows: Iterable[Coded], *, backward: bool) -> float:

@@ -48,7 +48,7 @@ class PipelineRun:
         self._registry, self._endpoint = registry, endpoint
         self._roster = Roster(job, registry, workload.model.blocks)
         self._planning = planning
-        self._meter, self._history = Meter(job.totals), History(job, workload.steps)
+        self._meter, self._history = Meter(job.totals, "activations"), History(job, workload.steps)
         self._steps = PipelineSteps(job, workload, self._meter, self._history)
         self._epoch: Epoch | None = None
         self._watched: list[Member] = []

@@ -11,7 +11,7 @@ from hecopipe.data.batches import evaluation_batches, training_batch
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import ROUNDS_AHEAD
 from hecopipe.scheduler.epoch import Epoch
-from hecopipe.scheduler.history import History, check_finite
+from hecopipe.scheduler.history import History
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.meter import Meter
 from hecopipe.scheduler.planner.revision import Drift
@@ -31,7 +31,7 @@ class PipelineSteps:
 
     def begin(self, epoch: Epoch) -> None:
         self.drift = Drift()
-        self._meter.begin(time.monotonic(), epoch.exchange.wire_bytes)
+        self._meter.begin(epoch.exchange.wire_bytes)
         self._history.begin()
 
     async def run(
@@ -61,7 +61,7 @@ class PipelineSteps:
         if must_pause():
             return False
         self._history.add_evaluation(loss_sum, tokens)
-        self._meter.resume(time.monotonic(), epoch.exchange.wire_bytes, outcome)
+        self._meter.resume(epoch.exchange.wire_bytes, outcome.links)
         return True
 
     async def _train(self, epoch: Epoch, last_step: int, should_pause: Callable[[], bool]) -> None:
@@ -70,16 +70,12 @@ class PipelineSteps:
         previous_at = time.monotonic()  # a pause to plan is not drift
         batches = self._batches(epoch, last_step, should_pause)
         async for outcome in epoch.feeder.run(batches, self._steps_ahead):
-            now, work = time.monotonic(), outcome.round
-            check_finite(work.step, outcome.loss, outcome.grad_norm)
+            now, taken = time.monotonic(), outcome.as_step()
             job.cadence.on_step(now - previous_at)
-            job.record(
-                self._meter.add(outcome, now, epoch.exchange.wire_bytes, epoch.adviser.reason)
-            )
+            job.record(self._meter.add(taken, epoch.exchange.wire_bytes, epoch.adviser.reason))
             epoch.keeper.on_step()
-            epoch.adviser.on_step(outcome)
-            compute_s = {node: report.compute_s for node, report in outcome.reports.items()}
-            self.drift.add(work.target_tokens, now - previous_at, compute_s)
+            epoch.adviser.on_step(taken, len(outcome.round.microbatches))
+            self.drift.add(taken.tokens, now - previous_at, taken.compute_s)
             previous_at = now
 
     def _steps_ahead(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from hecopipe.scheduler.planner.revision import Verdict, judge_move
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.registry import Member
 from hecopipe.scheduler.stage_client import StageClient
+from hecopipe.scheduler.tasks import all_of
 from hecopipe.scheduler.totals import Totals
 from hecopipe.spec import TrainSpec
 from hecopipe.status import SCHEDULER, NodeInfo
@@ -51,6 +53,7 @@ class Planning:
         self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
         self._ring, self._has_budgets = wants_ring(spec, model.weights, self._seq_len), False
         self._stages: Mapping[str, StageClient] = {}
+        self._machines: Mapping[str, str] = {}
         self._split: Mapping[str, int] | None = None
         self._microbatches = self.spec.microbatches
         self._capacities: dict[str, Capacity] = {}
@@ -61,6 +64,7 @@ class Planning:
     def use(self, stages: Mapping[str, StageClient], members: Sequence[Member]) -> None:
         """A --split holds for as long as there are that many nodes."""
         spec, totals, self._stages = self.spec, self._totals, stages
+        self._machines = {member.name: member.info.machine for member in members}
         self._has_budgets = any(member.info.budget_bytes for member in members)
         for info in (member.info for member in members):
             settings = info.budget_bytes, info.device, info.threads
@@ -155,7 +159,7 @@ class Planning:
             ring=self._ring,
             activation_bits=size * spec.target_bits(backward=False),
             gradient_bits=size * spec.target_bits(backward=True),
-            nodes=even_nodes({name: await self._capacity(name) for name in self._stages}),
+            nodes=even_nodes(await self._measure_nodes()),
             paths=await self._measure_paths(),
             frozen_bytes=_FROZEN_BYTES.get(spec.frozen, 4),
             rank=spec.rank,
@@ -164,8 +168,17 @@ class Planning:
             cache_bytes=self._cache_bytes,
         )
 
+    async def _measure_nodes(self) -> dict[str, Capacity]:
+        """All machines at once, and the nodes that share one in turn."""
+        turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+        async def in_turn(name: str) -> tuple[str, Capacity]:
+            async with turns[self._machines[name]]:
+                return name, await self._capacity(name)
+
+        return dict(await all_of(map(in_turn, self._stages)))
+
     async def _capacity(self, name: str) -> Capacity:
-        """One at a time, since nodes may share a machine."""
         if name not in self._capacities:
             capacity = await self._stages[name].measure(self._model.config_json, self.spec)
             # Later, the job's own stage takes up part of what it may use.

@@ -11,6 +11,7 @@ from hecopipe.data.batches import count_targets, split_batch
 from hecopipe.data.rows import Row
 from hecopipe.pipeline.messages import ROUNDS_AHEAD, Report, Round
 from hecopipe.plan import Plan
+from hecopipe.scheduler.meter import Links, StepTaken
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,22 @@ class Outcome:
         return sum(report.loss_sum for report in self.reports.values())
 
     @property
-    def loss(self) -> float:
-        return self.loss_sum / max(1, self.round.target_tokens)
+    def links(self) -> Links:
+        return {(node, k.peer): k for node, report in self.reports.items() for k in report.links}
 
-    @property
-    def grad_norm(self) -> float:
-        return next(iter(self.reports.values())).grad_norm
+    def as_step(self) -> StepTaken:
+        work, reports = self.round, list(self.reports.values())
+        return StepTaken(
+            step=work.step,
+            loss=self.loss_sum / max(1, work.target_tokens),
+            tokens=work.target_tokens,
+            lr=work.lr,
+            grad_norm=reports[0].grad_norm,
+            compute_s={node: report.compute_s for node, report in self.reports.items()},
+            links=self.links,
+            coded=[each for report in reports for each in report.coded],
+            wire_bytes=sum(report.wire_bytes for report in reports),
+        )
 
 
 class RoundFeeder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -15,10 +16,11 @@ from pathlib import Path
 from hecopipe.errors import HecopipeError
 from hecopipe.rpc.address import Address
 
+WARM = "hecopipe.bench.faults.warm"
 _STOP_TIMEOUT_S = 5.0
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["hecopipe.bench.faults.warm"])
+_context.set_forkserver_preload([WARM])
 
 
 class Forked:
@@ -77,11 +79,12 @@ def _serve(
     arguments: Sequence[str], stdin: Connection, stdout: Connection, log: Path, patch: str
 ) -> None:
     os.setsid()
+    gc.freeze()  # a full collection would copy every page
     with log.open("ab") as errors:
         for number, descriptor in enumerate((stdin.fileno(), stdout.fileno(), errors.fileno())):
             os.dup2(descriptor, number)
     multiprocessing.set_start_method("fork", force=True)  # or a killed one leaks named locks
-    sys.stdin = os.fdopen(0)
+    sys.stdin, sys.stdout = os.fdopen(0), os.fdopen(1, "w")
     sys.argv = ["hecopipe", *arguments, "--exit-with-parent"]
     exec(patch, {})
     runpy.run_module("hecopipe.cli", run_name="__main__")

@@ -65,7 +65,7 @@ def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
                 per_stage=per_stage,
                 recompute=recompute,
             )
-            if node not in problem.memory_short(replace(lean, frugal=True)):
+            if problem.fits_on(replace(lean, frugal=True), node):
                 yield node
 
     # Only the head is work enough for a node. Each further block goes where it hurts least.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -99,11 +100,19 @@ class Problem:
     def memory_short(self, plan: Plan) -> dict[str, float]:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})
 
+    def fits_on(self, plan: Plan, node: str) -> bool:
+        machine = self.nodes[node].machine
+        sharing = (name for name in plan.nodes if self.nodes[name].machine == machine)
+        return node not in self.short_of({name: self.memory_bytes(plan, name) for name in sharing})
+
     def short_of(self, needs: Mapping[str, int]) -> dict[str, float]:
         """Bytes that are lacking, by the name of a node that lacks them; empty if all fit."""
         short: dict[str, float] = {}
+        by_machine = Counter[str]()
         for name, need in needs.items():
-            node, together = self.nodes[name], sum(self._sharing(needs, name).values())
+            by_machine[self.nodes[name].machine] += need
+        for name, need in needs.items():
+            node, together = self.nodes[name], by_machine[self.nodes[name].machine]
             if (lack := max(together - node.memory_bytes, need - (node.budget_bytes or need))) > 0:
                 short[name] = lack
         return short

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,8 @@ from hecopipe.scheduler.planner.cuts import balanced_split, make_plan
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.timing import step_seconds
 
-_ALL_ORDERS_UP_TO = 4
+_ALL_ORDERS_UP_TO, _ALL_REVERSALS_UP_TO = 4, 8
+_PROMISING_REVERSALS = 3
 # Less than these is within the error of the model, and the plainer plan stays.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 _MOST_MICROBATCHES_PER_STAGE = 8
@@ -72,7 +74,7 @@ def _best_split(problem: Problem) -> dict[str, int]:
     best = _rough_cost(problem, order)
     while True:
         rival, rival_order = min(
-            ((_rough_cost(problem, each), each) for each in _rearranged(order)),
+            ((_rough_cost(problem, each), each) for each in _rearranged(problem, order)),
             default=(best, order),
         )
         if rival >= (best[0], best[1] / _ORDER_GAIN):
@@ -80,13 +82,36 @@ def _best_split(problem: Problem) -> dict[str, int]:
         best, order = rival, rival_order
 
 
-def _rearranged(order: list[str]) -> Iterator[list[str]]:
+def _rearranged(problem: Problem, order: list[str]) -> Iterator[list[str]]:
     if len(order) <= _ALL_ORDERS_UP_TO:
         yield from map(list, permutations(order))
         return
-    for start, end in combinations(range(len(order) + 1), 2):
-        if end - start > 1:
-            yield order[:start] + order[start:end][::-1] + order[end:]
+    stretches = [(a, b) for a, b in combinations(range(len(order) + 1), 2) if b - a > 1]
+    if len(order) > _ALL_REVERSALS_UP_TO:
+        stretches = _promising(problem, order, stretches)
+    for start, end in stretches:
+        yield order[:start] + order[start:end][::-1] + order[end:]
+
+
+def _promising(
+    problem: Problem, order: Sequence[str], stretches: Sequence[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """To reverse one changes only the links at its ends, and who has the embedding or the head."""
+    count = len(order)
+
+    def bit_s(a: int, b: int) -> float:
+        return problem.air_s(order[a], order[b], 1) if min(a, b) >= 0 and max(a, b) < count else 0
+
+    def added_s(stretch: tuple[int, int]) -> float:
+        start, end = stretch
+        old_s = bit_s(start - 1, start) + bit_s(end - 1, end)
+        return bit_s(start - 1, end - 1) + bit_s(start, end) - old_s
+
+    nodes = [problem.nodes[name] for name in order]
+    fastest = min(range(count), key=lambda place: nodes[place].head_s)
+    roomiest = max(range(count), key=lambda place: nodes[place].room_bytes)
+    to_an_end = (each for at in (fastest, roomiest) for each in ((0, at + 1), (at, count)))
+    return [*heapq.nsmallest(_PROMISING_REVERSALS, stretches, added_s), *dict.fromkeys(to_an_end)]
 
 
 def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from hecopipe.pipeline.order import Pass, PassOrder
 from hecopipe.plan import Plan
 from hecopipe.scheduler.planner.problem import Problem
 
-_FORWARD_SHARE = 0.4
+FORWARD_SHARE = 0.4
 # Coding a tensor, waking the threads at both ends of its link, and warming the caches again,
 # whatever its size.
 _MESSAGE_S = 0.008
@@ -22,30 +22,30 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
     orders = {node: PassOrder(plan, node, microbatches, trains=True) for node in nodes}
     arrived: dict[str, set[Pass]] = {node: set() for node in nodes}
     slots = {node.machine: node.slots for node in problem.nodes.values()}
-    idle = nodes[::-1]
+    idle = {key: [n for n in nodes[::-1] if problem.nodes[n].machine == key] for key in slots}
     # (time, tie-breaker, node, pass, whether it ends here or else its input arrives)
     events: list[tuple[float, int, str, Pass, bool]] = []
     now = air_free_at = 0.0
     number = count()
 
-    def start_passes() -> None:
-        for node in list(idle):
-            machine = problem.nodes[node].machine
+    def start_passes(machine: str) -> None:
+        for node in list(idle[machine]):
             if slots[machine] and (which := orders[node].take(arrived[node])):
                 slots[machine] -= 1
-                idle.remove(node)
-                share = 1 - _FORWARD_SHARE if which.backward else _FORWARD_SHARE
+                idle[machine].remove(node)
+                share = 1 - FORWARD_SHARE if which.backward else FORWARD_SHARE
                 took_s = share * problem.compute_s(
                     plan.segments[which.segment], tokens, plan.recompute
                 )
                 heapq.heappush(events, (now + took_s + _MESSAGE_S, next(number), node, which, True))
 
-    start_passes()
+    start_passes(problem.nodes[nodes[0]].machine)
     while events:
         now, _, node, which, ends = heapq.heappop(events)
+        machine = problem.nodes[node].machine
         if ends:
-            slots[problem.nodes[node].machine] += 1
-            idle.append(node)
+            slots[machine] += 1
+            idle[machine].append(node)
             segment = which.segment + (-1 if which.backward else 1)
             if 0 <= segment < len(plan.segments):
                 peer = plan.segments[segment].node
@@ -57,5 +57,5 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
                 )
         else:
             arrived[node].add(which)
-        start_passes()
+        start_passes(machine)
     return now

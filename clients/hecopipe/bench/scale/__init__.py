@@ -1,0 +1,1 @@
+"""What more devices cost."""

@@ -1,0 +1,56 @@
+"""Many real nodes and a tiny model, so that what is left is the cost of their number."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import typer
+
+from hecopipe import client
+from hecopipe.bench import mini
+from hecopipe.bench.faults.rig import Rig
+from hecopipe.bench.runs import print_header, print_row
+
+_STEPS, _WARM_STEPS = 40, 10
+_LAYOUTS = [("stages", 2), ("stages", 4), ("stages", 8), *(("workers", n) for n in (6, 12, 24))]
+
+
+def write_tiny(folder: Path) -> None:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    ends = {"bos_token_id": mini.VOCABULARY - 1, "eos_token_id": mini.VOCABULARY - 1}
+    config = GPT2Config(vocab_size=mini.VOCABULARY, n_embd=32, n_layer=8, n_head=4, **ends)  # type: ignore[arg-type]
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    mini.byte_tokenizer().save_pretrained(folder)
+
+
+def main(text: Path) -> None:
+    """LoRA on 24 rows of 16 tokens, over UDP on loopback."""
+    with tempfile.TemporaryDirectory() as scratch, closing(Rig(Path(scratch))) as rig:
+        write_tiny(model := rig.folder / "model")
+        (glimpse := rig.folder / "held-out.txt").write_text(text.read_text()[-500:])
+        scheduler = psutil.Process(rig.start_scheduler().pid)
+        print_header("Nodes", "To the first step, s", "A step, ms", "The scheduler's part, ms")
+        with client.connect(rig.scheduler) as cluster:
+            for layout, nodes in _LAYOUTS:
+                while len(rig.services) <= nodes:
+                    rig.start_node(f"node-{len(rig.services)}")
+                while sum(node.state == "idle" for node in cluster.status().nodes) < nodes:
+                    time.sleep(0.1)
+                options = {layout: nodes, "steps": _STEPS, "batch_size": 24, "seq_len": 16}
+                marks = {0: (time.monotonic(), 0.0)}
+                job = cluster.submit(model, text, eval_data=glimpse, **options)
+                for step in job.watch():
+                    marks[step.step] = time.monotonic(), sum(scheduler.cpu_times()[:2])
+                job.delete()
+                spent = zip(marks[_WARM_STEPS], marks[_STEPS], strict=True)
+                step_ms = (f"{1e3 * (b - a) / (_STEPS - _WARM_STEPS):.0f}" for a, b in spent)
+                print_row(f"{nodes} {layout}", f"{marks[1][0] - marks[0][0]:.1f}", *step_ms)
+
+
+if __name__ == "__main__":
+    typer.run(main)
