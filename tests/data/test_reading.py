@@ -113,6 +113,17 @@ def test_a_packed_file(read, pack, content):
         read(pack(content)[:-9])
 
 
+def test_a_zstd_window_past_the_limit_is_named(read):
+    settings = zstandard.ZstdCompressionParameters(window_log=28)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    with pytest.raises(InputError, match="--long: unpack it"):
+        read(
+            packer.compress(b"text")
+            + packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+            + packer.flush()
+        )
+
+
 CHAT = [
     {"role": "system", "content": "S"},
     {"role": "user", "content": "U"},

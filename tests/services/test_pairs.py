@@ -93,9 +93,8 @@ def model(tmp_path_factory):
 def plain_training(model, data, spec):
     """Its held-out loss, and the rows that it is of."""
     config = parse_config((model / "config.json").read_text())
-    rows = (
-        Lessons(model, config, "", spec, data.parent / "tokens").read(data, FileRef.of(data)).rows
-    )
+    lessons = Lessons(model, config, "", spec, data.parent / "tokens")
+    rows = lessons.read(data, FileRef.of(data)).rows
     batches = [training_batch(rows, ROWS, 0, step) for step in range(1, STEPS + 1)]
     return batch_loss(train_reference(model, spec, batches)[1], list(rows)).item(), list(rows)
 

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from hecopipe.bench.runs import read_summary
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import Scenario
@@ -128,13 +130,18 @@ def test_silent_stuck_and_leaving_nodes(trapped, undisturbed_run, tiny_gpt2, tex
     assert read_summary(tmp_path)["recoveries"] == 2
 
 
-def test_a_node_that_dies_at_every_try_ends_the_job(trapped, tiny_gpt2, text_file, tmp_path):
+@pytest.mark.parametrize(
+    ("layout", "point"), [("--stages=1", "backward"), ("--workers=1", "gradient")]
+)
+def test_a_node_that_dies_at_every_try_ends_the_job(
+    trapped, tiny_gpt2, text_file, tmp_path, layout, point
+):
     for name in "bcd":
         trapped.services[name].kill()
     wait_until(lambda: sum(n.state == "idle" for n in trapped.status().nodes) == 1, "one node")
-    with trapped.running(tiny_gpt2, text_file, tmp_path, *JOB) as run:
+    with trapped.running(tiny_gpt2, text_file, tmp_path, *JOB, layout) as run:
         for _ in range(5):
-            trapped.spring("a", "backward")
+            trapped.spring("a", point)
             trapped.start("a")
         errors = run.communicate(timeout=60)[1]
     assert run.returncode == 1

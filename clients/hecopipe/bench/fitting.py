@@ -12,7 +12,7 @@ import typer
 
 from hecopipe import client
 from hecopipe.bench import mini
-from hecopipe.bench.runs import read_summary, start_training
+from hecopipe.bench.runs import print_header, print_row, read_summary, start_training
 from hecopipe.client.service import Service
 from hecopipe.model.library import users_hub_cache
 from hecopipe.status import size
@@ -98,14 +98,14 @@ def _measure(
         got = {each["node"]: each["layers"] for each in summary.get("stages", ())}
         speed = summary["tokens_per_s"]
         print(f"\n{way}: {speed:,.0f} tokens/s, and {way.tokens_per_s:,.0f} foretold")
-        print("| Process | Layers | Idle | Peak | Less idle | Foretold peak |\n" + "|---" * 6 + "|")
+        print_header("Process", "Layers", "Idle", "Peak", "Less idle", "Foretold peak")
         for name, service in services.items():
             peak, layers = _memory(service.process.pid, "VmHWM"), got.get(name, "")
             alike = (p for p in way.places if p.layers == layers or (p.node == name and not got))
             foretold = next((size(p.idle_bytes + p.need_bytes) for p in alike), "")
-            sizes = " | ".join(map(size, (idle[name], peak, peak - idle[name])))
-            print(f"| {name} | {layers} | {sizes} | {foretold} |")
-        print(f"| client | | | {size(client_peak)} | | |", flush=True)
+            sizes = map(size, (idle[name], peak, peak - idle[name]))
+            print_row(name, layers, *sizes, foretold)
+        print_row("client", "", "", size(client_peak), "", "")
 
 
 def _start(stack: ExitStack, folder: Path, name: str, *arguments: str) -> Service:

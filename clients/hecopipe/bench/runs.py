@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,12 @@ def rate_options(activation_bits: object, gradient_bits: object) -> tuple[str, .
     return f"--activation-bits={activation_bits}", f"--gradient-bits={gradient_bits}"
 
 
+def markdown_row(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print(markdown_row(cells), flush=True)
 
 
 def print_header(*names: str) -> None:

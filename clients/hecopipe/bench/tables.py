@@ -11,6 +11,7 @@ from statistics import mean
 from hecopipe.bench.cluster import UNCONSTRAINED
 from hecopipe.bench.matrix import ASYNCHRONOUS, CURVE, FIXED_RATES, HEADLINE, LOSSLESS, Matrix
 from hecopipe.bench.results import Run, Store
+from hecopipe.bench.runs import markdown_row
 from hecopipe.bench.systems import ABLATIONS, BASELINES, FIXED, INT8, LABELS, OURS
 from hecopipe.bench.workloads import STAGES
 from hecopipe.client.plots import loss_svg, timeline_svg
@@ -173,4 +174,4 @@ def _bits(run: Run, name: str, seed: int) -> float | None:
 
 def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = (header, ["---"] * len(header), *rows) if rows else ()
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    return "\n".join(map(markdown_row, lines))

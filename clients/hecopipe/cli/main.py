@@ -72,7 +72,6 @@ def _options(
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats what our errors say
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children exec at once
-    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own knows no NAME.local
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a user's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     if os.getpid() == 1:  # a container's first process gets only the signals that it handles

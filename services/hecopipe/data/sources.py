@@ -110,6 +110,8 @@ class Source:
             except (*_DAMAGE, OSError) as error:
                 if isinstance(error, OSError) and (error.errno or not unpack):
                     raise
+                if "too much memory" in str(error):  # zstd's window, past 128 MiB
+                    raise InputError(f"{self.name} was packed with --long: unpack it") from None
                 raise InputError(f"{self.name} is damaged, or cut short: copy it again") from None
 
 

@@ -26,6 +26,7 @@ from hecopipe.model.loading import load_segments
 from hecopipe.node import process
 from hecopipe.plan import Capacity, Flow, Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
+from hecopipe.status import size
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
 from hecopipe.training.coded.worker import Inbox, Worker
@@ -115,8 +116,8 @@ class Hardware:
         room = min(self._budget_bytes or need, need if is_gpu else machine.free_memory_bytes())
         if need > room:
             raise HecopipeError(
-                f"the model does not fit: a worker needs over {need / 1e6:,.0f} MB and there is "
-                f"{room / 1e6:,.0f} MB to use. Split it, with --stages"
+                f"the model does not fit: a worker needs over {size(need)} and there is "
+                f"{size(room)} to use. Split it, with --stages"
             )
 
     def _learner(self, folder: Path, spec: TrainSpec, lesson: Lesson) -> Learner:

@@ -1,4 +1,4 @@
-"""A node: its parts, its registration with the scheduler, and its health."""
+"""A node: its parts, and the one session that has them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import grpc
-
 from hecopipe import machine
 from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import HecopipeError, SetbackError, describe
+from hecopipe.errors import HecopipeError, SetbackError
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
+from hecopipe.node.heartbeat import Heartbeat
 from hecopipe.node.node_service import NodeService
 from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.node.stage_service import StageService
@@ -26,14 +25,9 @@ from hecopipe.node.stage_session import StageSession
 from hecopipe.node.vigil import Vigil
 from hecopipe.node.worker_service import WorkerService
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.rpc.channel import hints_at_certs, open_channel
-from hecopipe.rpc.convert import to_fields
-from hecopipe.rpc.errors import error_from_status
 from hecopipe.rpc.server import Server
-from hecopipe.rpc.udp_port import Where, resolve
 from hecopipe.status import SCHEDULER, NodeInfo, check_node_name
 from hecopipe.threads import ComputeThread
-from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 if TYPE_CHECKING:
     from hecopipe.node.hardware import Hardware
@@ -41,8 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Session)
 
-_HEARTBEAT_S = 1.0
-_HEARTBEAT_TIMEOUT_S = 4.0
 _WIND_DOWN_S = 300.0
 # A scheduler counts up from a random number, so one that is far lower is another scheduler's.
 _EPOCHS_OF_A_SCHEDULER = 1 << 20
@@ -75,11 +67,11 @@ class Node:
         self.endpoint = endpoint.Endpoint(self.name, self._server, settings.routes)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self.vault, self.vigil = Vault(settings.state), Vigil()
-        self._newest_epoch, self._is_leaving, self._is_stuck = 0, False, False
-        self._is_registered: bool | None = None  # until the first try
+        self._newest_epoch, self._is_leaving = 0, False
+        ends = settings.scheduler, settings.advertise, self._server, self.endpoint
+        self._heartbeat = Heartbeat(*ends, self._info, self._on_answer)
         self._discarding: asyncio.Future[None] | None = None
         self._incarnation = secrets.randbits(53)
-        self._scheduler_socket: tuple[socket.AddressFamily, Where] | None = None
         self._progress = 0
         self._hardware: Hardware | None = None
         self._session: Session | None = None
@@ -97,7 +89,7 @@ class Node:
         try:
             on_listening(self._server.address)
             self._hardware = await self.compute.call(self._start_hardware)
-            await self._keep_registered()
+            await self._heartbeat.run()
         finally:
             self.leave()
             await self._server.stop()
@@ -109,7 +101,7 @@ class Node:
             log.info("leaving once the job has saved; a second signal does not wait for that")
         give_up_at = time.monotonic() + _WIND_DOWN_S
         while isinstance(self._session, StageSession) and time.monotonic() < give_up_at:
-            if not self._is_registered:
+            if not self._heartbeat.is_registered:
                 return
             await asyncio.sleep(0.05)
 
@@ -156,52 +148,19 @@ class Node:
         self.vigil.has_trained |= session is not None and session.has_trained
         return worked
 
-    async def _keep_registered(self) -> None:
-        scheduler = self.settings.scheduler
-        while True:
-            # A new connection after each failure: the old one may be backing off for long.
-            async with open_channel(self.endpoint.route(SCHEDULER, scheduler)) as channel:
-                stub = scheduler_pb2_grpc.SchedulerStub(channel)
-                while not (problem := await self._beat(stub)):
-                    if not self._is_registered:
-                        log.info("registered as %s with the scheduler at %s", self.name, scheduler)
-                    self._is_registered = True
-                    await self._server.set_health(ready=not self._is_stuck, live=not self._is_stuck)
-                    await asyncio.sleep(_HEARTBEAT_S)
-            if self._is_registered is not False:
-                log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
-            self._is_registered = False
-            await self._server.set_health(ready=False, live=not self._is_stuck)
-            await asyncio.sleep(_HEARTBEAT_S / 4)
-
-    async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
-        """What went wrong, if it is worth another try."""
-        if not self.compute.is_alive:  # as after a CUDA error, which only a new process cures
-            raise HecopipeError("the compute thread has ended: start the node again")
-        try:
-            info = await self._info()
-            request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
-            response = await stub.Heartbeat(request, timeout=_HEARTBEAT_TIMEOUT_S)
-        except OSError as error:
-            return describe(error)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise error_from_status(error, "the scheduler refuses this node: ") from None
-            if hints_at_certs(error) and not self._is_registered:
-                return "the connection is not accepted: have both the same --certs?"
-            return error.code().name.lower().replace("_", " ")
-        if response.epoch != info.epoch:
+    def _on_answer(self, info: NodeInfo, epoch: int, discard: set[str]) -> None:
+        if epoch != info.epoch:
             self.leave(info.epoch)
-        self._is_stuck = response.is_stuck
-        needless = set(response.discard).intersection(info.checkpoints)
+        needless = discard.intersection(info.checkpoints)
         if needless and (self._discarding is None or self._discarding.done()):
             self._discarding = asyncio.ensure_future(
                 asyncio.to_thread(self.vault.discard, needless)
             )
-        return None
 
-    async def _info(self) -> NodeInfo:
-        address, session = await self._advertised(), self._session
+    def _info(self, address: Address) -> NodeInfo:
+        if not self.compute.is_alive:  # as after a CUDA error, which only a new process cures
+            raise HecopipeError("the compute thread has ended: start the node again")
+        session = self._session
         return NodeInfo(
             name=self.name,
             address=str(address),
@@ -226,23 +185,3 @@ class Node:
             budget_bytes=self.settings.budget_bytes,
             advice=self.hardware.advice,
         )
-
-    async def _advertised(self) -> Address:
-        listening = self._server.address
-        if self.settings.advertise or not listening.is_wildcard:
-            return self.settings.advertise or listening
-        # Not for each heartbeat: a name server that is out of reach must not silence the node.
-        if self._scheduler_socket is None or not self._is_registered:
-            try:
-                self._scheduler_socket = await asyncio.to_thread(resolve, self.settings.scheduler)
-            except OSError:
-                if self._scheduler_socket is None:
-                    raise
-        return Address(_own_host_towards(*self._scheduler_socket), listening.port)
-
-
-def _own_host_towards(family: socket.AddressFamily, where: Where) -> str:
-    """Connecting a UDP socket sends nothing, but makes the kernel choose the route."""
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(where)
-        return str(probe.getsockname()[0])

@@ -12,9 +12,11 @@ _OPTIONS = (
     # gRPC's own back-off grows to two minutes, long after a radio is back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # Slow on purpose: a quick keepalive breaks live streams under loss.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # which is what newer releases go by
     ("grpc.http2.max_pings_without_data", 0),
     # A new channel must be a new connection, not one that an outage has left backing off.
     ("grpc.use_local_subchannel_pool", 1),

@@ -24,7 +24,7 @@ from hecopipe.scheduler.rounds import Batch, RoundFeeder
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.supply import Supply
 from hecopipe.scheduler.tasks import Alarm, all_of
-from hecopipe.status import SCHEDULER
+from hecopipe.status import SCHEDULER, size
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.text_workload import TextWorkload
@@ -83,8 +83,8 @@ class Epoch:
         )
         await all_of(supply.open(node, self.needs.get(n, ())) for n, node in self.nodes.items())
         if self._moves:
-            size = sum(file.size for files in self._moves.values() for file in files)
-            self._job.update(detail=f"moving {size / 1e6:,.1f} MB of the checkpoint")
+            total = sum(file.size for files in self._moves.values() for file in files)
+            self._job.update(detail=f"moving {size(total)} of the checkpoint")
             await all_of(self._move(*ends, files) for ends, files in self._moves.items())
         self.stages = await all_of(map(self._load, self._stages.values()))
         if self._spec.adapts:
@@ -125,7 +125,7 @@ class Epoch:
         self.load_s = max(self.load_s, time.monotonic() - started)
         layers = plan.layers_of(stage.name)
         how = f"{compute} compute{', recomputing' * plan.recompute}"
-        self._job.note(f"{stage.name}: {layers} ({weight_bytes / 1e6:,.0f} MB, {how})")
+        self._job.note(f"{stage.name}: {layers} ({size(weight_bytes)}, {how})")
         return {
             "node": stage.name,
             "layers": layers,

@@ -14,16 +14,15 @@ from hecopipe.scheduler.epoch import Epoch
 from hecopipe.scheduler.history import History, Trained
 from hecopipe.scheduler.job import Job, StopRequested
 from hecopipe.scheduler.keeping.origin import find_origin
+from hecopipe.scheduler.lease import Lease
 from hecopipe.scheduler.link_watch import watch_links
 from hecopipe.scheduler.meter import Meter
-from hecopipe.scheduler.node_client import try_to_close
 from hecopipe.scheduler.pipeline_steps import PipelineSteps
 from hecopipe.scheduler.planner.revision import Drift, Verdict
 from hecopipe.scheduler.planner.search import NoRoomError
 from hecopipe.scheduler.planning import Planning
 from hecopipe.scheduler.registry import Member, Registry
 from hecopipe.scheduler.roster import Roster
-from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import Alarm, unless
 from hecopipe.status import SCHEDULER, JobState, LinkStats, duration
 
@@ -79,26 +78,23 @@ class PipelineRun:
 
     async def _run_on_members(self) -> Trained | None:
         """None if it has saved a checkpoint for the next plan."""
-        number, failure, note = self._registry.new_epoch(), Alarm(), self._job.note
-        self._watched = self._roster.members + self._roster.spares
-        for member in self._watched:
-            member.epoch = number
+        failure, note, roster = Alarm(), self._job.note, self._roster
+        # Spares are held for just as long as they may have parts to give.
+        lease = Lease(roster.members + roster.spares, self._registry, self._endpoint)
+        self._watched = lease.members
         try:
-            nodes = self._registry.watch(self._watched, note)
+            nodes = self._registry.watch(lease.members, note)
             links = watch_links(self._links_by_sender, note)
-            return await unless(self._work(number, failure), nodes, links, failure.wait())
+            return await unless(self._work(lease, failure), nodes, links, failure.wait())
         finally:
-            there = [member.name for member in self._watched if member.state != "silent"]
-            for member in self._watched:
-                member.epoch = 0
             epoch, self._epoch = self._epoch, None
             if epoch:
                 epoch.close()
-                await try_to_close(epoch.nodes[n].close(number) for n in there if n in epoch.nodes)
+            await lease.end(epoch.nodes if epoch else ())
 
-    async def _work(self, number: int, failure: Alarm) -> Trained | None:
+    async def _work(self, lease: Lease, failure: Alarm) -> Trained | None:
         job, steps = self._job, self._steps
-        epoch = await self._deploy(number, failure)
+        epoch = await self._deploy(lease, failure)
         steps.begin(epoch)
         while not await steps.run(epoch, self._should_pause, self._must_save):
             change = self._roster.change()
@@ -113,9 +109,8 @@ class PipelineRun:
         export = partial(self._workload.export, epoch.plan, await epoch.collect())
         return Trained(self._summary(epoch), export)
 
-    async def _deploy(self, number: int, failure: Alarm) -> Epoch:
-        job, members = self._job, self._roster.members
-        nodes = {member.name: StageClient.of(member, self._endpoint) for member in self._watched}
+    async def _deploy(self, lease: Lease, failure: Alarm) -> Epoch:
+        job, members, nodes = self._job, self._roster.members, lease.nodes
         job.enter(JobState.LOADING, "measuring the nodes and links")
         self._planning.use({member.name: nodes[member.name] for member in members}, members)
         plan, self._better_plan = self._better_plan, None
@@ -128,21 +123,15 @@ class PipelineRun:
         origin = await find_origin(job, [nodes[m.name] for m in dict.fromkeys(members + holders)])
         job.enter(JobState.LOADING, "loading the stages", plan=plan)
         epoch = self._epoch = Epoch(
-            number, job, self._workload, plan, origin, nodes, self._endpoint, failure
+            lease.epoch, job, self._workload, plan, origin, nodes, self._endpoint, failure
         )
-        self._keep_only(list(epoch.nodes))
+        lease.keep_only(epoch.nodes)
         await epoch.load(self._model)
-        self._keep_only(plan.nodes)
+        lease.keep_only(plan.nodes)
         self._roster.on_loaded()
         await self._prepare_copies(epoch)
         epoch.keeper.adopt(origin, epoch.needs)
         return epoch
-
-    def _keep_only(self, names: Sequence[str]) -> None:
-        """Spares are held for just as long as they may have parts to give."""
-        for member in [member for member in self._watched if member.name not in names]:
-            member.epoch = 0
-            self._watched.remove(member)
 
     async def _prepare_copies(self, epoch: Epoch) -> None:
         job, sizes = self._job, epoch.state_bytes

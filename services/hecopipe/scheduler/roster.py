@@ -16,9 +16,16 @@ from hecopipe.scheduler.registry import Member, NodeLostError, Registry
 from hecopipe.status import JobState, duration
 
 _POLL_S = 0.1
-_MOST_DEATHS = 5
+MOST_DEATHS = 5
 _FIRST_REST_S = 120.0
 _MEASURE_AGAIN_S = 60.0
+
+
+def died_too_often(last: Exception) -> HecopipeError:
+    return HecopipeError(
+        f"{last}: that is {MOST_DEATHS} times since the job last gained a step. "
+        "Is it out of memory?"
+    )
 
 
 async def gather_nodes(
@@ -105,15 +112,12 @@ class Roster:
         for name, each in lost.items():
             self._deaths[name] += 1
             self.has_had_room = True
-            if 1 < self._deaths[name] < _MOST_DEATHS and self._has_others(name):
+            if 1 < self._deaths[name] < MOST_DEATHS and self._has_others(name):
                 self._rest(name, str(each))
             else:
                 job.note(str(each))
-            if self._deaths[name] >= _MOST_DEATHS:
-                raise HecopipeError(
-                    f"{each}: that is {_MOST_DEATHS} times since the job last gained a step. "
-                    "Is it out of memory?"
-                )
+            if self._deaths[name] >= MOST_DEATHS:
+                raise died_too_often(each)
         if not lost:
             self._suspect(error)
         job.totals.recoveries += 1

@@ -19,19 +19,10 @@ _STEPS, _WARM_STEPS = 40, 10
 _LAYOUTS = [("stages", 2), ("stages", 4), ("stages", 8), *(("workers", n) for n in (6, 12, 24))]
 
 
-def write_tiny(folder: Path) -> None:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    ends = {"bos_token_id": mini.VOCABULARY - 1, "eos_token_id": mini.VOCABULARY - 1}
-    config = GPT2Config(vocab_size=mini.VOCABULARY, n_embd=32, n_layer=8, n_head=4, **ends)  # type: ignore[arg-type]
-    GPT2LMHeadModel(config).save_pretrained(folder)
-    mini.byte_tokenizer().save_pretrained(folder)
-
-
 def main(text: Path) -> None:
     """LoRA on 24 rows of 16 tokens, over UDP on loopback."""
     with tempfile.TemporaryDirectory() as scratch, closing(Rig(Path(scratch))) as rig:
-        write_tiny(model := rig.folder / "model")
+        mini.write_mini(model := rig.folder / "model", blocks=8, width=32)
         (glimpse := rig.folder / "held-out.txt").write_text(text.read_text()[-500:])
         scheduler = psutil.Process(rig.start_scheduler().pid)
         print_header("Nodes", "To the first step, s", "A step, ms", "The scheduler's part, ms")

@@ -26,8 +26,9 @@ from hecopipe.scheduler.coded.worker_client import Loaded, WorkerClient
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.node_client import try_to_close
 from hecopipe.scheduler.registry import Member, NodeLostError, Registry
+from hecopipe.scheduler.roster import MOST_DEATHS, died_too_often
 from hecopipe.scheduler.tasks import Alarm, all_of, unless
-from hecopipe.status import Holding, JobState
+from hecopipe.status import Holding, JobState, size
 from hecopipe.threads import ComputeThread
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ class Crew:
         self._failed_at: dict[int, float] = {}  # by incarnation
         self._losses: Counter[str] = Counter()
         self._failures: Counter[int] = Counter()  # by step
+        self._deaths: Counter[tuple[int, str]] = Counter()  # by step and name
 
     def take_on(self, members: Sequence[Member]) -> None:
         for seat, member in enumerate(members):
@@ -204,8 +206,8 @@ class Crew:
         if hand in self.seated.values():
             self._job.note(f"{hand.name} takes on {holding} as well")
         else:
-            megabytes, compute = hand.loaded.weight_bytes / 1e6, hand.loaded.compute
-            self._job.note(f"{hand.name}: {holding} ({megabytes:,.0f} MB, {compute} compute)")
+            weights, compute = size(hand.loaded.weight_bytes), hand.loaded.compute
+            self._job.note(f"{hand.name}: {holding} ({weights}, {compute} compute)")
         self.seated[seat] = hand
         self._job.update(holdings=self.holdings())
         self._on_change()
@@ -226,6 +228,11 @@ class Crew:
         is_refused = isinstance(error, InputError) and not self.seated
         if has_failed and (is_hopeless or is_refused or not self.hands):
             self._fatal.ring(error)
+            return
+        step, deaths = self._job.status.step, self._deaths
+        deaths[step, hand.name] += isinstance(error, NodeLostError)
+        if deaths[step, hand.name] >= MOST_DEATHS and all(deaths[step, n] for n in self.hands):
+            self._fatal.ring(died_too_often(error))
             return
         sequel = "its partitions go to the others" if self.hands else "waiting for a new worker"
         self._job.note(f"{describe(error)}; {sequel}")

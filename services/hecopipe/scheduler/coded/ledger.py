@@ -27,8 +27,7 @@ class Ledger:
         self._metered_bytes = 0  # `_wire_bytes` at the last step, or at the start of training
 
     def begin(self) -> None:
-        if self._totals.steps_run:  # otherwise an evaluation comes first
-            self._metered_bytes = self._wire_bytes
+        self._metered_bytes = self._wire_bytes
         self._meter.begin(self._metered_bytes)
 
     def on_usage(self, hand: Hand, usage: Usage) -> None:
@@ -41,7 +40,8 @@ class Ledger:
     def resume(self) -> None:
         """Leaves out the time since the last step. The bytes count: an evaluation's weights are
         the next step's."""
-        self._metered_bytes = self._metered_bytes or self._wire_bytes
+        if not self._totals.steps_run:
+            self._metered_bytes = self._wire_bytes
         self._take_compute_s()
         self._meter.resume(self._metered_bytes, self._links())
 

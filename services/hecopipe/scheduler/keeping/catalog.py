@@ -19,7 +19,7 @@ class Catalog:
         self._job_id, self.vault = job_id, vault
         self._manifests = sorted(vault.manifests(job_id), key=lambda each: each.number)
         self.copied = {each.name for each in self._manifests if vault.has(each.files)}
-        self.in_use: set[str] = set()  # being written, copied or loaded
+        self.in_use: set[str] = set()  # being written or copied
 
     def furthest_first(self) -> list[Manifest]:
         return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
@@ -16,9 +16,8 @@ from hecopipe.pipeline.decoding import Answer, Call, Decode, Forget
 from hecopipe.pipeline.messages import Failure
 from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
-from hecopipe.scheduler.node_client import try_to_close
+from hecopipe.scheduler.lease import Lease
 from hecopipe.scheduler.registry import Member, Registry
-from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.supply import Supply
 from hecopipe.scheduler.tasks import Alarm, all_of, unless
 
@@ -102,9 +101,8 @@ class Deployment:
         return idle[: wanted or self.served.model.blocks]
 
     async def _serve_on(self, members: list[Member]) -> None:
-        epoch, failure = self._registry.new_epoch(), Alarm()
-        nodes = {member.name: StageClient.of(member, self._endpoint) for member in members}
-        addresses = {name: node.address for name, node in nodes.items()}
+        lease, failure = Lease(members, self._registry, self._endpoint), Alarm()
+        addresses = {name: node.address for name, node in lease.nodes.items()}
 
         def receive(sender: str, body: Body, release: Callable[[], None]) -> None:
             release()
@@ -115,38 +113,26 @@ class Deployment:
                 if answered and not answered.done():
                     answered.set_result(body)
 
-        carrier = self.served.spec.carrier
-        exchange = Exchange(
-            self._endpoint, epoch, addresses, carrier, self._store, None, receive, failure.ring
-        )
-        for member in members:
-            member.epoch = epoch
+        route = self._endpoint, lease.epoch, addresses, self.served.spec.carrier
+        exchange = Exchange(*route, self._store, None, receive, failure.ring)
         try:
-            work = self._load_and_hold(epoch, members, nodes, exchange)
-            await unless(work, self._registry.watch(members, self._say), failure.wait())
+            work = self._load_and_hold(lease, exchange)
+            await unless(work, self._registry.watch(lease.members, self._say), failure.wait())
         finally:
             self.is_ready.clear()
             self._exchange = None
             for answered in (each for each in self._awaited.values() if not each.done()):
                 answered.set_exception(Interrupted())
             exchange.close()
-            there = [member.name for member in members if member.state != "silent"]
-            for member in members:
-                member.epoch = 0
-            await try_to_close(nodes[name].close(epoch) for name in there)
+            await lease.end(lease.nodes)
 
-    async def _load_and_hold(
-        self,
-        epoch: int,
-        members: Sequence[Member],
-        nodes: dict[str, StageClient],
-        exchange: Exchange,
-    ) -> None:
-        served, say = self.served, self._say
+    async def _load_and_hold(self, lease: Lease, exchange: Exchange) -> None:
+        served, say, epoch, nodes = self.served, self._say, lease.epoch, lease.nodes
         say("measuring the nodes and links")
-        self._planning.use(nodes, members)
+        self._planning.use(nodes, lease.members)
         may_leave_out = bool(self.plan or not served.spec.stages)
         plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
+        lease.keep_only(plan.nodes)
         say("loading the stages")
         addresses = {name: nodes[name].address for name in plan.nodes}
         what = epoch, served.reference, served.model, served.spec, plan, addresses

@@ -1,0 +1,104 @@
+"""A node's registration with its scheduler, and the health that follows from it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from typing import NoReturn
+
+import grpc
+
+from hecopipe.errors import describe
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.rpc.address import Address
+from hecopipe.rpc.channel import hints_at_certs, open_channel
+from hecopipe.rpc.convert import to_fields
+from hecopipe.rpc.errors import error_from_status
+from hecopipe.rpc.server import Server
+from hecopipe.rpc.udp_port import Where, resolve
+from hecopipe.status import SCHEDULER, NodeInfo
+from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+_EVERY_S = 1.0
+_TIMEOUT_S = 4.0
+
+
+class Heartbeat:
+    """`describe_node` gets the address to advertise. `on_answer` gets what was said, the epoch that
+    the scheduler has the node in, and the checkpoints that it may discard."""
+
+    def __init__(
+        self,
+        scheduler: Address,
+        advertise: Address | None,
+        server: Server,
+        endpoint: Endpoint,
+        describe_node: Callable[[Address], NodeInfo],
+        on_answer: Callable[[NodeInfo, int, set[str]], None],
+    ) -> None:
+        self._scheduler, self._advertise = scheduler, advertise
+        self._server, self._endpoint = server, endpoint
+        self._describe_node, self._on_answer = describe_node, on_answer
+        self.is_registered: bool | None = None  # until the first try
+        self._is_stuck = False
+        self._scheduler_socket: tuple[socket.AddressFamily, Where] | None = None
+
+    async def run(self) -> NoReturn:
+        name, scheduler = self._endpoint.name, self._scheduler
+        while True:
+            # A new connection after each failure: the old one may be backing off for long.
+            async with open_channel(self._endpoint.route(SCHEDULER, scheduler)) as channel:
+                stub = scheduler_pb2_grpc.SchedulerStub(channel)
+                while not (problem := await self._beat(stub)):
+                    if not self.is_registered:
+                        log.info("registered as %s with the scheduler at %s", name, scheduler)
+                    self.is_registered = True
+                    await self._server.set_health(ready=not self._is_stuck, live=not self._is_stuck)
+                    await asyncio.sleep(_EVERY_S)
+            if self.is_registered is not False:
+                log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
+            self.is_registered = False
+            await self._server.set_health(ready=False, live=not self._is_stuck)
+            await asyncio.sleep(_EVERY_S / 4)
+
+    async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
+        """What went wrong, if it is worth another try."""
+        try:
+            info = self._describe_node(await self._advertised())
+            request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
+            response = await stub.Heartbeat(request, timeout=_TIMEOUT_S)
+        except OSError as error:
+            return describe(error)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise error_from_status(error, "the scheduler refuses this node: ") from None
+            if hints_at_certs(error) and not self.is_registered:
+                return "the connection is not accepted: have both the same --certs?"
+            return error.code().name.lower().replace("_", " ")
+        self._is_stuck = response.is_stuck
+        self._on_answer(info, response.epoch, set(response.discard))
+        return None
+
+    async def _advertised(self) -> Address:
+        listening = self._server.address
+        if self._advertise or not listening.is_wildcard:
+            return self._advertise or listening
+        # Not for each heartbeat: a name server that is out of reach must not silence the node.
+        if self._scheduler_socket is None or not self.is_registered:
+            try:
+                self._scheduler_socket = await asyncio.to_thread(resolve, self._scheduler)
+            except OSError:
+                if self._scheduler_socket is None:
+                    raise
+        return Address(_own_host_towards(*self._scheduler_socket), listening.port)
+
+
+def _own_host_towards(family: socket.AddressFamily, where: Where) -> str:
+    """Connecting a UDP socket sends nothing, but makes the kernel choose the route."""
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(where)
+        return str(probe.getsockname()[0])
