@@ -12,9 +12,7 @@ import typer
 
 from hecopipe import client
 from hecopipe.bench import mini
-from hecopipe.bench.runs import print_header, print_row, read_summary, start_training
-from hecopipe.client.service import Service
-from hecopipe.model.library import users_hub_cache
+from hecopipe.bench.runs import print_header, print_row, read_summary, start_service, start_training
 from hecopipe.status import size
 
 _NODES = "abcd"
@@ -66,7 +64,7 @@ def _measure(
     folder: Path, model: str, kind: str, frozen: str, memory: str, options: tuple[str, ...]
 ) -> None:
     with ExitStack() as stack:
-        services = {"scheduler": _start(stack, folder, "scheduler", "scheduler")}
+        services = {"scheduler": start_service(stack, folder, "scheduler", "scheduler")}
         address = str(services["scheduler"].read_address())
         for name in _NODES:
             arguments = (
@@ -76,7 +74,7 @@ def _measure(
                 "--threads=1",
                 f"--memory={memory}",
             )
-            services[name] = _start(stack, folder, name, *arguments)
+            services[name] = start_service(stack, folder, name, *arguments)
         cluster = stack.enter_context(client.connect(address))
         while len(cluster.status().nodes) < len(_NODES):
             time.sleep(0.2)
@@ -106,15 +104,6 @@ def _measure(
             sizes = map(size, (idle[name], peak, peak - idle[name]))
             print_row(name, layers, *sizes, foretold)
         print_row("client", "", "", size(client_peak), "", "")
-
-
-def _start(stack: ExitStack, folder: Path, name: str, *arguments: str) -> Service:
-    common = "--listen=127.0.0.1:0", f"--state={folder / name}"
-    service = Service(
-        name, [*arguments, *common], folder / f"{name}.log", environment=users_hub_cache()
-    )
-    stack.callback(service.stop)
-    return service
 
 
 def _memory(pid: int, field: str) -> int:

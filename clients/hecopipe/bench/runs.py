@@ -12,18 +12,25 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.client.service import Service
+from hecopipe.model.library import users_hub_cache
+
+
+def start_service(stack: ExitStack, folder: Path, name: str, *arguments: str) -> Service:
+    """On loopback, with the user's Hugging Face cache."""
+    common = "--listen=127.0.0.1:0", f"--state={folder / name}"
+    log, cache = folder / f"{name}.log", users_hub_cache()
+    service = Service(name, [*arguments, *common], log, environment=cache)
+    stack.callback(service.stop)
+    return service
 
 
 def start_cluster(
     stack: ExitStack, folder: Path, model: Path, names: Sequence[str], *options: str
 ) -> tuple[str, list[Service]]:
-    """On loopback. Returns the option that names its scheduler, and its nodes."""
+    """Returns the option that names its scheduler, and its nodes."""
 
     def start(name: str, *arguments: str) -> Service:
-        common = "--listen=127.0.0.1:0", f"--state={folder / name}", f"--model-dir={model}"
-        service = Service(name, [*arguments, *common, *options], folder / f"{name}.log")
-        stack.callback(service.stop)
-        return service
+        return start_service(stack, folder, name, *arguments, f"--model-dir={model}", *options)
 
     scheduler = f"--scheduler={start('scheduler', 'scheduler').read_address()}"
     return scheduler, [start(n, "node", scheduler, f"--name={n}", "--threads=1") for n in names]

@@ -12,6 +12,7 @@ import numpy as np
 from hecopipe.bench.coding.stragglers import KINDS
 from hecopipe.bench.coding.trials import WORKERS, Trial
 from hecopipe.bench.coding.tuning import Cell, Run, Tuned
+from hecopipe.bench.runs import markdown_row
 
 _TIMED_STEPS = 200
 
@@ -37,10 +38,10 @@ def markdown(trial: Trial, results: Mapping[Cell, Tuned]) -> str:
         "range",
     ]
     for kind in trial.kinds:
-        lines += ["", f"### {KINDS[kind]}", "", _line(header), _line(["---"] * len(header))]
+        lines += ["", f"### {KINDS[kind]}", "", *map(markdown_row, (header, ["---"] * len(header)))]
         for s, scheme in product(sorted(trial.straggler_counts), trial.schemes):
             if tuned := results.get(Cell(kind, s, scheme).trained_as):
-                lines.append(_line(_row(trial, Cell(kind, s, scheme), tuned)))
+                lines.append(markdown_row(_row(trial, Cell(kind, s, scheme), tuned)))
     return "\n".join(lines)
 
 
@@ -70,7 +71,3 @@ def _arrival(runs: Sequence[Run], clocks: Sequence[Sequence[float]]) -> list[str
     ]
     spread = f"{min(times):.0f}-{max(times):.0f}".replace("inf", "never")
     return [f"{steps:.0f}", f"{median(times):.0f}", spread]
-
-
-def _line(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(cells) + " |"
