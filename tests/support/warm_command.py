@@ -1,7 +1,6 @@
 """The command line in a process forked with its imports done, which saves seconds a call."""
 
 import gc
-import multiprocessing
 import os
 import runpy
 import signal
@@ -9,20 +8,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from hecopipe.bench.faults.forked import WARM
+from hecopipe.bench.forks import fork_context
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        WARM,
-        "hecopipe.cli.checkups",
-        "hecopipe.cli.progress",
-        "hecopipe.client.report",
-        "hecopipe.scheduler.image_workload",
-        "matplotlib.backends.backend_svg",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.resnet.modeling_resnet",
-    ]
+_context = fork_context(
+    "hecopipe.bench.faults.warm",
+    "hecopipe.cli.checkups",
+    "hecopipe.cli.progress",
+    "hecopipe.client.report",
+    "hecopipe.client.runs",
+    "hecopipe.client.training",
+    "hecopipe.scheduler.image_workload",
+    "matplotlib.backends.backend_svg",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.resnet.modeling_resnet",
 )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import multiprocessing
 import os
 import tempfile
 import time
@@ -12,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.bench.airlink import Airlink, host_address
+from hecopipe.bench.forks import fork_context
 from hecopipe.bench.rank import Rank, run_rank
 from hecopipe.bench.workloads import STAGES
 from hecopipe.errors import HecopipeError
 
-# Ranks are forked from one process that has the libraries, which take each seconds to import.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["hecopipe.bench.peer", "hecopipe.bench.ftpipehd"])
+_FORKS = fork_context("hecopipe.bench.peer", "hecopipe.bench.ftpipehd")
 
 
 class Ranks:

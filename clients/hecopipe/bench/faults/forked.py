@@ -13,14 +13,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from hecopipe.bench.forks import fork_context
 from hecopipe.errors import HecopipeError
 from hecopipe.rpc.address import Address
 
-WARM = "hecopipe.bench.faults.warm"
 _STOP_TIMEOUT_S = 5.0
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([WARM])
+_context = fork_context("hecopipe.bench.faults.warm")
 
 
 class Forked:
