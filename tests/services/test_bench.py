@@ -7,6 +7,7 @@ import pytest
 from hecopipe.bench.matrix import Runner
 from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run, Store
+from hecopipe.bench.scale.simulated import SimulatedPipeline, pose
 from hecopipe.bench.suite import choose_matrix, pin_scenario
 from hecopipe.bench.tables import Tables
 from hecopipe.bench.workloads import WORKLOADS, Materials
@@ -14,6 +15,8 @@ from hecopipe.client.plots import Timeline
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.errors import InputError
+from hecopipe.scheduler.planner.search import best_plan
+from hecopipe.scheduler.planner.timing import step_seconds
 from support.cluster import assert_refused, hecopipe
 
 FAST_THEN_SLOW = Rate([(10, 16), (10, 4)])
@@ -74,6 +77,13 @@ def test_runs_on_a_trace_are_not_resumed_on_another_of_its_name(tmp_path):
     pin_scenario(tmp_path / "cafe.scenario", SCENARIOS["mobility"])
     with pytest.raises(InputError, match="cafe were on another network"):
         pin_scenario(tmp_path / "cafe.scenario", SCENARIOS["stable"])
+
+
+def test_a_simulated_step_on_real_links_takes_about_what_the_planner_expects():
+    problem = pose(8, SCENARIOS["loss"])
+    pipeline = SimulatedPipeline(problem, plan := best_plan(problem), SCENARIOS["loss"])
+    pipeline.step()
+    assert pipeline.world.now == pytest.approx(step_seconds(problem, plan), rel=0.2)
 
 
 def test_bad_options_are_refused(text_file):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hecopipe.errors import HecopipeError
 from hecopipe.plan import Capacity, PathSpeed, Weights
 from hecopipe.scheduler.planner.cuts import balanced_split, inherited_split, make_plan, wants_ring
+from hecopipe.scheduler.planner.forecast import compare
 from hecopipe.scheduler.planner.problem import Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Drift, judge_move
 from hecopipe.scheduler.planner.search import best_plan
@@ -64,6 +65,20 @@ def test_nodes_that_swap_tied_gradients_need_a_good_link_too():
     posed = problem(*[node()] * 4, path=WIFI, paths={"ad": PathSpeed(0.02, 8)}, full=True)
     order = best_plan(replace(posed, weights=MINI)).nodes
     assert abs(order.index("a") - order.index("d")) == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "expected"),
+    [
+        (WIRE, {}, "abcdefgh"),
+        (PathSpeed(8, 0.02), {}, "aceg"),
+        (PathSpeed(8, 0.02), {"pipeline": True}, "abcdefgh"),
+    ],
+)
+def test_on_a_crowded_channel_the_faster_half_of_many_nodes_is_chosen(path, options, expected):
+    posed = problem(*[node(), node(1.5)] * 4, path=path, rows=64)
+    way = compare(posed, TrainSpec(**options), list(posed.nodes), {}, 0).way("pipeline")
+    assert "".join(sorted(place.node for place in way.places)) == expected
 
 
 def test_a_long_chain_of_nodes_is_found():

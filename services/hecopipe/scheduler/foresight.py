@@ -89,5 +89,7 @@ async def choose_layout(
     nodes = [place.node for place in way.places] if way else []
     if way and way.kind == "workers":
         job.settle({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
+    elif way and (len(nodes) == 1 or len(nodes) < sum(m.info.role != "worker" for m in members)):
+        job.settle({"stages": len(nodes)}, nodes)
     else:
-        job.settle({"stages": 1} if way and way.kind == "one device" else {"pipeline": True}, nodes)
+        job.settle({"pipeline": True}, nodes)

@@ -18,10 +18,11 @@ from hecopipe.pipeline.messages import PULSE_S, Advice, FlowRate
 from hecopipe.pipeline.order import Pass, PassOrder
 from hecopipe.plan import Capacity, Flow, PathSpeed, Plan, Weights
 from hecopipe.scheduler.adaptation.policy import Policy
+from hecopipe.scheduler.planner.forecast import compare
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.search import best_plan
 from hecopipe.scheduler.planner.timing import FORWARD_SHARE, step_seconds
-from hecopipe.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS
+from hecopipe.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS, TrainSpec
 
 _DEEP_GPT2 = Weights(128, 768, 39_400_000, 7_100_000, 38_600_000, vocabulary=50_257)
 _ROWS, _SEQ_LEN = 64, 16
@@ -121,6 +122,7 @@ def main(devices: list[int], scenario: str = "loss") -> None:
         "Foretold",
         "Bits",
         "Mbit/s",
+        "Stages by default",
     )
     for each in devices:
         problem, started = pose(each, network), time.perf_counter()
@@ -129,6 +131,7 @@ def main(devices: list[int], scenario: str = "loss") -> None:
         pipeline = SimulatedPipeline(problem, plan, network)
         pipeline.step()
         step_s = pipeline.world.now
+        chosen = compare(problem, TrainSpec(), list(problem.nodes), {}, 0).way("pipeline")
         print_row(
             each,
             f"{planning_s:.2f}",
@@ -137,6 +140,7 @@ def main(devices: list[int], scenario: str = "loss") -> None:
             f"{problem.step_tokens / step_seconds(problem, plan):.0f}",
             f"{8 * pipeline.sent_bytes / pipeline.values:.1f}",
             f"{8e-6 * pipeline.sent_bytes / step_s:.1f}",
+            len(chosen.places) if chosen else 1,
         )
 
 

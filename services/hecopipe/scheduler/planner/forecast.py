@@ -17,6 +17,7 @@ from hecopipe.status import size
 
 # Less is within the error of the forecast, and the simpler way stays.
 _GAIN = 1.15
+_SHORT_PIPELINE = 4
 # For each trained value and worker: its bits down and up on a slow link, and coding them.
 _WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
 _ROUND_S = 0.02
@@ -35,7 +36,7 @@ def compare(
     alone = [_pipeline(problem, spec, [name], "one device") for name in stages]
     ways = sorted(alone, key=lambda way: -way.tokens_per_s)[:1]
     if len(stages := stages[: spec.wanted_stages or problem.weights.blocks]) > 1:
-        ways.append(_pipeline(problem, spec, stages, "pipeline"))
+        ways.append(_best_pipeline(problem, spec, stages))
     if len(uplinks) > bool(stages):
         ways.append(_workers(problem, spec, uplinks, scheduler_bytes))
     if not ways:
@@ -45,6 +46,18 @@ def compare(
         if way.tokens_per_s > _GAIN * best.tokens_per_s:
             best = way
     return Forecast(tuple(ways), best.kind if best.tokens_per_s else "")
+
+
+def _best_pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> Way:
+    """Every link takes a share of one channel, so the faster half of many nodes may beat all."""
+    best = _pipeline(problem, spec, names, "pipeline")
+    while len(names) > _SHORT_PIPELINE and not (spec.wanted_stages or spec.pipeline):
+        by_speed = sorted(names, key=lambda name: problem.nodes[name].block_s)
+        names = [name for name in names if name in by_speed[: math.ceil(len(names) / 2)]]
+        shorter = _pipeline(problem, spec, names, "pipeline")
+        if shorter.tokens_per_s > _GAIN * best.tokens_per_s:
+            best = shorter
+    return best
 
 
 def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str) -> Way:
