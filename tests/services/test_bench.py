@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from hecopipe.bench.matrix import Runner
-from hecopipe.bench.ranks import Ranks
+from hecopipe.bench.ranks import PEER_CAN_RUN, Ranks
 from hecopipe.bench.results import Run, Store
 from hecopipe.bench.scale.simulated import SimulatedPipeline, pose
 from hecopipe.bench.suite import choose_matrix, pin_scenario
@@ -110,4 +110,8 @@ def test_the_baselines_train(tmp_path, text_file):
 
     assert 0 < max(sizes) - 16 * 128 * 256 * 4 < 100, "a message is a whole batch in fp32"
     with ExitStack() as stack:
-        assert started(Ranks(stack, "peer", None, **orders)).wait_for("step", 2)
+        if PEER_CAN_RUN:
+            assert started(Ranks(stack, "peer", None, **orders)).wait_for("step", 2)
+        else:
+            with pytest.raises(InputError, match=r"torch 2\.8"):
+                Ranks(stack, "peer", None, **orders)

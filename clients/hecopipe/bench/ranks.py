@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,19 @@ from hecopipe.bench.airlink import Airlink, host_address
 from hecopipe.bench.forks import fork_context
 from hecopipe.bench.rank import Rank, run_rank
 from hecopipe.bench.workloads import STAGES
-from hecopipe.errors import HecopipeError
+from hecopipe.errors import HecopipeError, InputError
 
 _FORKS = fork_context("hecopipe.bench.peer", "hecopipe.bench.ftpipehd")
+# Before this release it waits for only one of each batch of gloo's transfers, and hangs.
+PEER_CAN_RUN = tuple(map(int, version("torch").split(".")[:2])) >= (2, 8)
 
 
 class Ranks:
     """One baseline's processes, loaded: on the hosts of `air`, or else on loopback."""
 
     def __init__(self, stack: ExitStack, module: str, air: Airlink | None, **orders: Any) -> None:
+        if module == "peer" and not PEER_CAN_RUN:
+            raise InputError("torch.distributed.pipelining needs torch 2.8 or later to run on gloo")
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         hosts = [host_address(host) if air else "127.0.0.1" for host in range(STAGES)]
         self._ranks = [
