@@ -142,7 +142,7 @@ def test_dropout_is_seeded_whatever_the_cut(tiny_gpt2):
 
 def test_the_loss_in_chunks_is_the_loss(tiny_gpt2, monkeypatch):
     expected = WiredPipeline(tiny_gpt2, FULL, [2, 2]).train(batches(3))
-    monkeypatch.setattr(loss, "_LOGITS_PER_CHUNK", 5 * 257)
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 5 * 257)
     assert WiredPipeline(tiny_gpt2, FULL, [2, 2]).train(batches(3)) == pytest.approx(expected)
 
 

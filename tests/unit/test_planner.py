@@ -81,6 +81,15 @@ def test_on_a_crowded_channel_the_faster_half_of_many_nodes_is_chosen(path, opti
     assert "".join(sorted(place.node for place in way.places)) == expected
 
 
+def test_the_cuts_leave_room_for_the_microbatches_that_were_asked_for():
+    kept = {"kept_bytes": 50_000}
+    posed = problem(node(budget_bytes=560_000_000, **kept), node(**kept))
+    assert blocks(best_plan(posed)) == {"a": 9, "b": 3}
+    whole = best_plan(posed, microbatches=1)
+    assert not posed.memory_short(whole)
+    assert blocks(whole)["a"] < 9
+
+
 def test_a_long_chain_of_nodes_is_found():
     chain = "acebdf"
     near = {chain[i : i + 2]: WIFI for i in range(5)}

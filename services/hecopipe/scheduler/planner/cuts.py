@@ -46,8 +46,11 @@ def make_plan(
     return Plan(tuple(limited), microbatches, recompute)
 
 
-def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
-    """Blocks per node, so that the slowest node is as fast as memory lets it be."""
+def balanced_split(
+    problem: Problem, order: Sequence[str], microbatches: int | None = None
+) -> dict[str, int]:
+    """Blocks per node, so that the slowest node is as fast as memory lets it be. Unless
+    `microbatches` is given, they may be as small as one row."""
     head_node = order[0] if problem.ring else order[-1]
     tokens = problem.tokens(min(problem.rows, 2 * len(order)))
 
@@ -61,7 +64,7 @@ def balanced_split(problem: Problem, order: Sequence[str]) -> dict[str, int]:
             lean = make_plan(
                 grown,
                 ring=problem.ring,
-                microbatches=problem.rows,
+                microbatches=microbatches or problem.rows,
                 per_stage=per_stage,
                 recompute=recompute,
             )

@@ -35,7 +35,7 @@ def best_plan(
 ) -> Plan:
     """A given `split`, which also fixes the order, and given `microbatches` are honoured.
     A split is tried even if memory seems short, though not beyond a node's budget."""
-    chosen = split or _best_split(problem)
+    chosen = split or _best_split(problem, microbatches)
     counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(chosen))
 
     def plans(counts: Sequence[int], depths: Sequence[int], recompute: bool) -> list[Plan]:
@@ -69,16 +69,19 @@ def best_plan(
     return leanest
 
 
-def _best_split(problem: Problem) -> dict[str, int]:
+def _best_split(problem: Problem, microbatches: int | None) -> dict[str, int]:
     order = list(problem.nodes)
-    best = _rough_cost(problem, order)
+    best = _rough_cost(problem, order, microbatches)
     while True:
         rival, rival_order = min(
-            ((_rough_cost(problem, each), each) for each in _rearranged(problem, order)),
+            (
+                (_rough_cost(problem, each, microbatches), each)
+                for each in _rearranged(problem, order)
+            ),
             default=(best, order),
         )
         if rival >= (best[0], best[1] / _ORDER_GAIN):
-            return balanced_split(problem, order)
+            return balanced_split(problem, order, microbatches)
         best, order = rival, rival_order
 
 
@@ -114,11 +117,15 @@ def _promising(
     return [*heapq.nsmallest(_PROMISING_REVERSALS, stretches, added_s), *dict.fromkeys(to_an_end)]
 
 
-def _rough_cost(problem: Problem, order: Sequence[str]) -> tuple[float, float]:
+def _rough_cost(
+    problem: Problem, order: Sequence[str], microbatches: int | None
+) -> tuple[float, float]:
     """Bytes of memory short; and a step's seconds, as one trip and then the bottleneck's pace."""
     count = min(problem.rows, 2 * len(order))
-    split, tokens = balanced_split(problem, order), problem.tokens(count)
-    plan = make_plan(split, ring=problem.ring, microbatches=problem.rows, per_stage=1)
+    split, tokens = balanced_split(problem, order, microbatches), problem.tokens(count)
+    plan = make_plan(
+        split, ring=problem.ring, microbatches=microbatches or problem.rows, per_stage=1
+    )
     loads = [sum(problem.compute_s(s, tokens) for s in plan.segments_of(node)) for node in order]
     size_bits = sum(problem.tensor_bits(tokens, backward=each) for each in (False, True))
     hops = [(a.node, b.node) for a, b in pairwise(plan.segments)]
