@@ -32,29 +32,36 @@ class ModelRef:
             raise InputError(f"{self.revision[:100]!r} is not a commit")
 
 
+@dataclass(frozen=True)
+class Tuning:
+    adapter: FileRef
+    settings: tuple[FileRef, ...] = ()
+
+
 def read_config(folder: Path, name: str) -> str:
     if not (folder / "config.json").exists():
         raise InputError(f"{name} has no config.json: is it a transformers model?")
     return (folder / "config.json").read_text("utf-8-sig", "replace")
 
 
-def list_model_files(folder: Path, name: str) -> tuple[FileRef, ...]:
-    def matching(patterns: tuple[str, ...]) -> list[Path]:
-        paths = {path for pattern in patterns for path in folder.glob(pattern)}
-        # macOS leaves "._config.json" beside each file on a USB stick.
-        return sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
+def matching_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    # macOS leaves "._config.json" beside each file on a USB stick.
+    return sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
 
+
+def list_model_files(folder: Path, name: str) -> tuple[FileRef, ...]:
     if (folder / _ADAPTER_CONFIG).is_file():
         raise InputError(f"{name} is an adapter, not a model: give the merged model's folder")
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} has no config.json: is it a Hugging Face model folder?")
-    if not matching(WEIGHT_PATTERNS):
+    if not matching_files(folder, WEIGHT_PATTERNS):
         raise InputError(
             f"{name} has no model.safetensors. Pickled weights (*.bin) are never read: "
             "load and save the model once with transformers to convert them"
         )
     check_index(folder)
-    return tuple(map(FileRef.of, matching(SETTINGS_PATTERNS + WEIGHT_PATTERNS)))
+    return tuple(map(FileRef.of, matching_files(folder, SETTINGS_PATTERNS + WEIGHT_PATTERNS)))
 
 
 def usable(files: Iterable[FileRef]) -> list[FileRef]:

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from hecopipe import client
 from hecopipe.bench.runs import read_summary
+from hecopipe.files import FileRef
 from support.chat import write_chat_model
 from support.cluster import assert_refused, hecopipe, wait_until
 from support.daemons import ROOT, output
@@ -176,6 +177,33 @@ def test_a_spreadsheet_is_learnt_and_answered(api, cluster, spreadsheet, tmp_pat
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         assert tokenizer.decode(greedy(out / "model", prompt, 30)) == f"{answer}<|end|>"
         assert loaded.generate(turns) == answer
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_lora_run_travels_as_its_adapter(api, cluster, text_file, tmp_path, family):
+    base, out = write_model(tmp_path / "base", family, **LIVELY), tmp_path / "out"
+    options = {"stages": 2, "steps": 4, "lr": 0.03, "lora_rank": 3, "seq_len": 16}
+    client.train(model=base, data=text_file, out=out, scheduler=cluster.scheduler, **options)
+    expected = greedy(out / "model", PROMPT, 12)
+    assert expected != greedy(base, PROMPT, 12)
+    merged = FileRef.of(next((out / "model").glob("*.safetensors")))
+
+    def is_uploaded():
+        return bool(list(cluster.folder.glob(f"scheduler/files/{merged.sha256}*")))
+
+    assert ids(api.load(out, stages=3), PROMPT, 12) == expected
+    assert not is_uploaded()
+
+    tokens = np.array([PROMPT])
+    (narrow,) = api.load(out, stages=1, frozen="fp16").stages
+    logits = load(out / "model")(torch.tensor(tokens)).logits
+    torch.testing.assert_close(torch.tensor(narrow.forward(tokens)), logits, atol=0.1, rtol=0)
+
+    record = (out / "run.json").read_text()
+    weights = FileRef.of(base / "model.safetensors")
+    (out / "run.json").write_text(record.replace(weights.sha256, "0" * 64))
+    assert ids(api.load(out, stages=3), PROMPT, 12) == expected
+    assert is_uploaded()
 
 
 def test_the_first_example(api, cluster, spreadsheet, tmp_path):

@@ -8,6 +8,7 @@ from hecopipe.data.batches import count_targets, split_batch
 from hecopipe.model.anatomy import study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.export import export_adapter, export_model
+from hecopipe.model_files import ModelRef
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import Round
 from hecopipe.rpc.envelope import seal, unseal
@@ -89,5 +90,5 @@ class WiredPipeline:
         common = self.config, self.anatomy, self.spec
         export_model(self.folder, *common, self.plan, trained, out / "model")
         if not self.spec.full:
-            export_adapter(str(self.folder), *common, trained, out / "adapter")
+            export_adapter(ModelRef(str(self.folder)), *common, trained, out / "adapter")
         return out / "model"

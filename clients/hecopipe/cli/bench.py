@@ -52,8 +52,9 @@ def bench(
         int | None, typer.Option(help="For mobility-loss.", min=1, metavar="N", show_default="3")
     ] = None,
 ) -> None:
-    """Compare HeCoPipe with its baselines on emulated Wi-Fi, which needs root and iproute2; or the
-    gradient-coding schemes with each other."""
+    """Compare HeCoPipe with its baselines on emulated Wi-Fi.
+
+    That needs root and iproute2. It also compares the gradient-coding schemes with each other."""
     from hecopipe.bench.coding.suite import run_coding
     from hecopipe.bench.coding.trials import TRIALS
     from hecopipe.bench.suite import choose_matrix, run_benchmark

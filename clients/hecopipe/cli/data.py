@@ -36,7 +36,7 @@ def data(
     raw: options.Raw = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show how data would be read: its shape, what is cut or skipped, and what is trained on."""
+    """Show how data would be read, and what would be trained on."""
     from hecopipe.client.inputs import find_data, model_folder
     from hecopipe.data.image_files import is_packed_images
     from hecopipe.model.library import configure_libraries
@@ -94,7 +94,7 @@ def _as_text(lessons: Lessons, corpus: Corpus) -> str:
     from hecopipe.data.corpus import CUT, SKIPPED
 
     counts = corpus.counts
-    lines = [f"read as    {count:,} of {kind}" for kind, count in counts.kinds.items()]
+    lines = [f"read as    {kind} ({count:,})" for kind, count in counts.kinds.items()]
     lines.append(f"tokens     {corpus.tokens:,}, of which {corpus.target_tokens:,} are trained on")
     if counts.documents:
         lines.append(f"rows       {len(corpus.packed):,} of {lessons.seq_len} tokens, packed")

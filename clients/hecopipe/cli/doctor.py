@@ -27,7 +27,7 @@ def doctor(
     certs: CertsFolder = None,
     insecure: Insecure = False,
 ) -> None:
-    """Check versions, devices, certificates and each link, and say what to fix."""
+    """Check a cluster and each of its links, and say what to fix."""
     from hecopipe.cli.checkups import Finding, examine
 
     findings: list[Finding] = []

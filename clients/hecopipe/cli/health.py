@@ -31,7 +31,7 @@ def health(
     certs: CertsFolder = None,
     insecure: Insecure = False,
 ) -> None:
-    """Ask whether a service is ready, as a probe: the exit status is 0 if so, and else 1."""
+    """Ask whether a service is ready. The exit status is 0 if so, and else 1."""
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 

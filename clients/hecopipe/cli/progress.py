@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from hecopipe.cli.terminal import printable
-from hecopipe.status import JobUpdate, StepMetrics
+from hecopipe.status import JobUpdate, StepMetrics, size
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
@@ -63,7 +63,7 @@ class ProgressDisplay:
             self._show(job.detail, job.detail, job.step, job.steps or None)
 
     def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None:
-        text = f"{what} {done_bytes / 1e6:,.1f} of {total_bytes / 1e6:,.1f} MB"
+        text = f"{what} {size(done_bytes)} of {size(total_bytes)}"
         self._show(what, text, done_bytes, total_bytes)
 
     def _describe_steps(self, steps: int) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,7 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from hecopipe.client.inputs import find_model
 from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.client.tuned import Tuned
 from hecopipe.errors import HecopipeError, InputError
+from hecopipe.files import FileRef
+from hecopipe.model_files import ModelRef, Tuning
 from hecopipe.pipeline.decoding import Array
 from hecopipe.plan import Plan
 from hecopipe.rpc import retry
@@ -39,12 +43,20 @@ class Model:
     def __init__(
         self, name: str, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
     ) -> None:
-        self._reference, folder = find_model(name)
         self._spec, self._say = spec, say
         self._stub = serving_pb2_grpc.ServingStub(client.channel)
-        paths = {file: folder / file.name for file in self._reference.files if folder}
-        client.upload(paths, lambda sent, total: say(f"uploading {size(total)}"))
-        self._load()
+
+        def load(model: ModelRef, tuning: Tuning | None, paths: Mapping[FileRef, Path]) -> None:
+            self._reference, self._tuning = model, tuning
+            client.upload(paths, lambda sent, total: say(f"uploading {size(total)}"))
+            self._load()
+
+        if tuned := Tuned.find(Path(name).expanduser()):
+            with suppress(NotFoundError):  # the cluster lacks its base
+                load(tuned.base, tuned.tuning, tuned.paths)
+                return
+        reference, folder = find_model(name)
+        load(reference, None, {file: folder / file.name for file in reference.files if folder})
 
     @property
     def stages(self) -> list[Stage]:
@@ -95,7 +107,11 @@ class Model:
             self._stub.UnloadModel(pb.UnloadModelRequest(model_id=self._id))
 
     def _load(self) -> Plan:
-        request = pb.LoadModelRequest(model=to_fields(self._reference), spec=to_fields(self._spec))
+        request = pb.LoadModelRequest(
+            model=to_fields(self._reference),
+            tuning=to_fields(self._tuning),
+            spec=to_fields(self._spec),
+        )
         with _explained():
             for response in self._stub.LoadModel(request):
                 if response.progress:

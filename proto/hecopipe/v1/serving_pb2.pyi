@@ -24,20 +24,53 @@ class LoadModelRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    TUNING_FIELD_NUMBER: builtins.int
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
     def spec(self) -> global___ServeSpec: ...
+    @property
+    def tuning(self) -> global___Tuning:
+        """With this, `model` is the base of a LoRA run. NOT_FOUND if the scheduler has no copy of it."""
+
     def __init__(
         self,
         *,
         model: hecopipe.v1.common_pb2.ModelRef | None = ...,
         spec: global___ServeSpec | None = ...,
+        tuning: global___Tuning | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "tuning", b"tuning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "tuning", b"tuning"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
+
+@typing.final
+class Tuning(google.protobuf.message.Message):
+    """What a LoRA run adds to its base. Upload these files first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    @property
+    def adapter(self) -> hecopipe.v1.common_pb2.FileRef:
+        """The run's adapter/adapter_model.safetensors."""
+
+    @property
+    def settings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
+        """The files of its model/ but for the weights: the tokenizer and the end tokens are the run's."""
+
+    def __init__(
+        self,
+        *,
+        adapter: hecopipe.v1.common_pb2.FileRef | None = ...,
+        settings: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "settings", b"settings"]) -> None: ...
+
+global___Tuning = Tuning
 
 @typing.final
 class ServeSpec(google.protobuf.message.Message):

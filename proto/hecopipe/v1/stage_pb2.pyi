@@ -192,6 +192,7 @@ class OpenRequest(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """A scheduler counts up from a random number."""
     serves: builtins.bool
@@ -214,6 +215,10 @@ class OpenRequest(google.protobuf.message.Message):
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
         """In a second call, to a node that lacks the model's weights: files with its own layers only."""
 
+    @property
+    def adapter(self) -> hecopipe.v1.common_pb2.FileRef:
+        """With `serves`: LoRA weights for its blocks, as in PEFT's file."""
+
     def __init__(
         self,
         *,
@@ -225,9 +230,10 @@ class OpenRequest(google.protobuf.message.Message):
         parts: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
         layers: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
         serves: builtins.bool = ...,
+        adapter: hecopipe.v1.common_pb2.FileRef | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model", "plan", b"plan", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "epoch", b"epoch", "layers", b"layers", "model", b"model", "parts", b"parts", "plan", b"plan", "serves", b"serves", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "model", b"model", "plan", b"plan", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "addresses", b"addresses", "epoch", b"epoch", "layers", b"layers", "model", b"model", "parts", b"parts", "plan", b"plan", "serves", b"serves", "spec", b"spec"]) -> None: ...
 
 global___OpenRequest = OpenRequest
 

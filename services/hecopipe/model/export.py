@@ -23,6 +23,7 @@ from hecopipe.model.compact import Compact
 from hecopipe.model.config import end_tokens, generation_settings, model_class
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import adapter_key, add_lora, lora_config, lora_targets
+from hecopipe.model_files import ModelRef
 from hecopipe.plan import Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
 from hecopipe.weight_files import stored_form, write_index
@@ -93,7 +94,7 @@ def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
 
 
 def export_adapter(
-    base_name: str,
+    base: ModelRef,
     config: PreTrainedConfig,
     anatomy: Anatomy,
     spec: TrainSpec,
@@ -106,7 +107,8 @@ def export_adapter(
     short = {path.rpartition(".")[2] for path in targets}
     matched = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in short]
     settings = lora_config(model, sorted(short) if matched == targets else targets, spec)
-    settings.base_model_name_or_path, settings.inference_mode = base_name, True
+    settings.base_model_name_or_path, settings.inference_mode = base.name, True
+    settings.revision = base.revision or None
     settings.save_pretrained(str(out))
     tensors = {
         adapter_key(name): tensor

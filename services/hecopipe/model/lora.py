@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from hecopipe.errors import InputError
 from hecopipe.model.anatomy import Anatomy, skeleton
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
 
+KEY_PREFIX = "base_model.model."
 _ADAPTER = "default"
 _ALPHA_PER_RANK = 2
 
@@ -58,6 +61,24 @@ def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
     return tuner
 
 
+def put_adapter(
+    model: Any, anatomy: Anatomy, tensors: Mapping[str, torch.Tensor], *, merge: bool
+) -> None:
+    """`tensors` are a finished run's, for the blocks that are held. Merged, they give the weights
+    of its export; weights that are not in fp32 would round them away."""
+    rank = next((each.shape[0] for key, each in tensors.items() if ".lora_A." in key), None)
+    if (tuner := add_lora(model, anatomy, TrainSpec(lora_rank=rank))) is None:
+        return
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            found = tensors.get(adapter_key(name))
+            if found is None or found.shape != parameter.shape:
+                raise InputError(f"the run's adapter has no {name}: give the run's model/ folder")
+            parameter.data.copy_(found)
+    if merge:
+        tuner.merge_and_unload()
+
+
 def adapters_alone(config: PreTrainedConfig, anatomy: Anatomy, spec: TrainSpec) -> Any:
     """The whole model, with memory behind its adapters only."""
     model = skeleton(config)
@@ -86,4 +107,4 @@ def initial_lora_a(path: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 def adapter_key(parameter: str) -> str:
     """The name that a parameter has in PEFT's adapter file."""
-    return "base_model.model." + parameter.replace(f".{_ADAPTER}.", ".")
+    return KEY_PREFIX + parameter.replace(f".{_ADAPTER}.", ".")

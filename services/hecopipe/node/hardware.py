@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from transformers import PreTrainedConfig
 
 from hecopipe import machine
@@ -23,6 +24,7 @@ from hecopipe.model.cost import measure_costs
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision, choose_device, unused_gpu
 from hecopipe.model.loading import load_segments
+from hecopipe.model.lora import put_adapter
 from hecopipe.node import process
 from hecopipe.plan import Capacity, Flow, Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
@@ -81,9 +83,13 @@ class Hardware:
         process.tune_allocator(frugal=plan.frugal)
         return Stage(folder, config, anatomy, plan, node, spec, device, send, advised_bits, save)
 
-    def load_serving(self, folder: Path, segment: Segment, spec: TrainSpec) -> ServingStage:
+    def load_serving(
+        self, folder: Path, segment: Segment, spec: TrainSpec, adapter: Path | None
+    ) -> ServingStage:
         config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
         model = load_segments(folder, config, anatomy, [segment], self.device, spec.frozen)
+        if adapter:
+            put_adapter(model, anatomy, load_file(adapter), merge=spec.frozen == "fp32")
         return ServingStage(CutModel(model, anatomy), segment, spec.codec, self.device)
 
     def load_worker(

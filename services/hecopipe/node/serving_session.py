@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+from hecopipe.files import FileRef
 from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.pipeline.decoding import SEQUENCE_LIFE_S, Answer, Decode, Question
 from hecopipe.plan import Plan
@@ -23,8 +24,11 @@ log = logging.getLogger(__name__)
 class ServingSession(Session):
     state_bytes = 0
 
-    def __init__(self, assignment: Assignment, node: Facilities, plan: Plan) -> None:
+    def __init__(
+        self, assignment: Assignment, node: Facilities, plan: Plan, adapter: FileRef | None
+    ) -> None:
         super().__init__(assignment, node)
+        self._adapter = adapter
         place = plan.nodes.index(self._name)
         self._segment, self._next = plan.segments[place], [*plan.nodes, SCHEDULER][place + 1]
         self._stage: ServingStage | None = None  # the compute thread's
@@ -49,9 +53,10 @@ class ServingSession(Session):
 
     async def _load(self) -> str:
         folder = await self._model_folder()
+        adapter = await self.exchange.files.wait(self._adapter) if self._adapter else None
 
         def load() -> None:
-            self._stage = self._hardware.load_serving(folder, self._segment, self._spec)
+            self._stage = self._hardware.load_serving(folder, self._segment, self._spec, adapter)
             self.weight_bytes = self._stage.weight_bytes
 
         for peer in (SCHEDULER, self._next):

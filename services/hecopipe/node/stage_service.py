@@ -74,10 +74,13 @@ class StageService:
             )
             plan = from_message(Plan, request.plan)
             parts = [from_message(FileRef, each) for each in request.parts]
+            adapter = (
+                from_message(FileRef, request.adapter) if request.HasField("adapter") else None
+            )
 
             def begin(node: Facilities) -> Session:
                 if request.serves:
-                    return ServingSession(assignment, node, plan)
+                    return ServingSession(assignment, node, plan, adapter)
                 return StageSession(assignment, node, plan, parts)
 
             session = self._node.join(assignment, begin)

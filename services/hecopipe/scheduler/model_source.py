@@ -18,6 +18,14 @@ def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path
     return hub.download(model.name, model.revision, weights=False)
 
 
+def is_here(model: ModelRef, store: FileStore) -> bool:
+    if model.files:
+        return all(map(store.find, model.files))
+    from hecopipe.model import hub
+
+    return bool(model.revision and hub.cached(model.name, model.revision))
+
+
 def complete(model: ModelRef, folder: Path) -> ModelRef:
     """Get the weights into `folder` too, and say exactly which files a node must load."""
     revision = ""

@@ -44,6 +44,7 @@ class StageClient(NodeClient):
         *,
         layers: Sequence[FileRef] = (),
         serves: bool = False,
+        adapter: FileRef | None = None,
     ) -> tuple[list[FileRef], str]:
         """What it lacks, and a file of its own copy that differs."""
         request = pb.OpenRequest(
@@ -55,6 +56,7 @@ class StageClient(NodeClient):
             parts=to_fields(parts),
             layers=to_fields(layers),
             serves=serves,
+            adapter=to_fields(adapter),
         )
         response = await self._call("Open", request)
         return files_named((*model.files, *layers), response.missing), response.different[:300]

@@ -33,10 +33,12 @@ class Supply:
     progress: Callable[[str], None]
     serves: bool = False
 
-    async def open(self, node: StageClient, parts: Sequence[FileRef] = ()) -> None:
+    async def open(
+        self, node: StageClient, parts: Sequence[FileRef] = (), adapter: FileRef | None = None
+    ) -> None:
         """A transfer that was broken off goes on from the last whole layer."""
         settings = self.epoch, self.reference, self.spec, self.plan, self.addresses, parts
-        call = partial(node.open, *settings, serves=self.serves)
+        call = partial(node.open, *settings, serves=self.serves, adapter=adapter)
         folder, layers = self.model.folder, self.model.layers
         missing, different = await call()
         if different:

@@ -16,6 +16,7 @@ from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
+from hecopipe.model_files import ModelRef
 from hecopipe.plan import Plan
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.language_model import LanguageModel
@@ -34,13 +35,15 @@ class TextWorkload(Workload):
     ) -> None:
         super().__init__(job, model_folder, config_json, store)
         request, self._scratch = job.request, job.folder
+        self._base = ModelRef(self._name, "" if request.model.files else model_folder.name)
         self.model = LanguageModel(self._name, config_json)
         self.model.check_spec(request.spec)
         self._lessons = Lessons(
             model_folder, self.model.config, self._name, request.spec, token_cache
         )
         corpora = [self._read(file) for file in (request.data, request.eval_data) if file]
-        self.remarks = [remark for each in corpora for remark in self._lessons.remarks(each)]
+        remarks = (remark for each in corpora for remark in self._lessons.remarks(each))
+        self.remarks = list(dict.fromkeys(remarks))  # both may be one file
         self._counts, self.mean_row = corpora[0].counts, corpora[0].mean_row
         if request.eval_data:
             self.train_rows, self.held_out_rows = (each.rows for each in corpora)
@@ -86,7 +89,7 @@ class TextWorkload(Workload):
         self._lessons.tokenizer.save(out / "model", with_template=self._counts.uses_template)
         add_end_tokens(out / "model", config, self._counts.closing_tokens)
         if not spec.full:
-            export_adapter(self._name, config, anatomy, spec, trained, out / "adapter")
+            export_adapter(self._base, config, anatomy, spec, trained, out / "adapter")
 
     def _read(self, file: FileRef) -> Corpus:
         try:

@@ -55,7 +55,7 @@ class Lessons:
         """What a user should know of it before a run. Plain UTF-8 text needs no words."""
         counts = corpus.counts
         if counts.kinds != {"plain text": 1}:
-            kinds = "; ".join(f"{count:,} of {kind}" for kind, count in counts.kinds.items())
+            kinds = "; ".join(f"{kind} ({count:,})" for kind, count in counts.kinds.items())
             yield f"read {corpus.name} as {kinds}"
         if counts.uses_template and not self.tokenizer.has_template:
             yield "the model has no chat template, and gets a plain one"

@@ -14,7 +14,7 @@ from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.decoding import Answer, Call, Decode, Forget
 from hecopipe.pipeline.messages import Failure
-from hecopipe.plan import Plan
+from hecopipe.plan import Plan, Segment
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.lease import Lease
 from hecopipe.scheduler.registry import Member, Registry
@@ -137,7 +137,15 @@ class Deployment:
         addresses = {name: nodes[name].address for name in plan.nodes}
         what = epoch, served.reference, served.model, served.spec, plan, addresses
         supply = Supply(*what, exchange, say, say, serves=True)
-        await all_of(supply.open(nodes[name]) for name in plan.nodes)
+
+        async def provide(segment: Segment) -> None:
+            if served.adapter is None:
+                return await supply.open(nodes[segment.node])
+            file, path = await asyncio.to_thread(served.adapter.of, segment)
+            await supply.open(nodes[segment.node], adapter=file)
+            return await exchange.send_file(segment.node, path, file)
+
+        await all_of(map(provide, plan.segments))
         await all_of(nodes[name].load(epoch) for name in plan.nodes)
         self.plan, self._exchange = plan, exchange
         self.is_ready.set()

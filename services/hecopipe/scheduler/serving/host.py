@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 from hecopipe.errors import HecopipeError, InputError
 from hecopipe.files import FileStore
 from hecopipe.link.endpoint import Endpoint
-from hecopipe.model_files import ModelRef
+from hecopipe.model_files import ModelRef, Tuning
 from hecopipe.rpc.errors import NotFoundError
+from hecopipe.scheduler import model_source
 from hecopipe.scheduler.registry import Registry
 from hecopipe.scheduler.serving.deployment import Deployment
 from hecopipe.scheduler.serving.residence import Residence
@@ -54,16 +55,17 @@ class Host:
         self._residence: Residence | None = None
         self._stays: dict[Residence, asyncio.Task[None]] = {}
 
-    def admit(self, model: ModelRef, spec: ServeSpec) -> Residence:
+    def admit(self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec) -> Residence:
         """It is loaded once the one before it is no longer used."""
         self._refuse_during_jobs()
-        model_id = hashlib.sha256(repr((model, spec)).encode()).hexdigest()[:16]
+        model_id = hashlib.sha256(repr((model, tuning, spec)).encode()).hexdigest()[:16]
         known = self._residence
         if known and known.id == model_id and not (known.has_ended or known.is_unwanted):
             return known
         self._make_way()
         self._residence = residence = Residence(model_id)
-        self._stays[residence] = asyncio.create_task(self._stay(residence, model, spec))
+        prepare = partial(self._prepare, model, tuning, spec)
+        self._stays[residence] = asyncio.create_task(self._stay(residence, prepare))
         return residence
 
     def get(self, model_id: str) -> Residence:
@@ -93,11 +95,11 @@ class Host:
         if self._residence:
             self._residence.is_unwanted = True
 
-    async def _stay(self, residence: Residence, model: ModelRef, spec: ServeSpec) -> None:
+    async def _stay(self, residence: Residence, prepare: Callable[[Path], Served]) -> None:
         try:
             async with self._turn:
                 with tempfile.TemporaryDirectory() as scratch:
-                    hosting = self._host(residence, model, spec, Path(scratch))
+                    hosting = self._host(residence, partial(prepare, Path(scratch)))
                     await unless(self._until_unwanted(residence), hosting)
         except Exception as error:
             if not isinstance(error, HecopipeError):
@@ -107,20 +109,23 @@ class Host:
             residence.end()
             del self._stays[residence]
 
-    async def _host(
-        self, residence: Residence, model: ModelRef, spec: ServeSpec, scratch: Path
-    ) -> None:
-        served = await self.compute.call(partial(self._prepare, model, spec, scratch))
+    async def _host(self, residence: Residence, prepare: Callable[[], Served]) -> None:
+        served = await self.compute.call(prepare)
         parts = self._registry, self._endpoint, self._store
         residence.deployment = Deployment(served, *parts, residence.say)
         await residence.deployment.keep()
 
-    def _prepare(self, model: ModelRef, spec: ServeSpec, scratch: Path) -> Served:
+    def _prepare(
+        self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec, scratch: Path
+    ) -> Served:
         from hecopipe.scheduler.serving.served import Served
 
-        for file in (file for file in model.files if not self._store.find(file)):
+        if tuning and not model_source.is_here(model, self._store):
+            raise NotFoundError(f"the scheduler has no copy of {model.name}")
+        files = (*model.files, *((tuning.adapter, *tuning.settings) if tuning else ()))
+        for file in (file for file in files if not self._store.find(file)):
             raise InputError(f"{file.name} has not been uploaded")
-        return Served(model, spec, self._store, scratch)
+        return Served(model, tuning, spec, self._store, scratch)
 
     async def _until_unwanted(self, residence: Residence) -> None:
         while True:

@@ -7,11 +7,12 @@ from pathlib import Path
 from hecopipe.files import FileStore
 from hecopipe.inference.wording import Wording
 from hecopipe.model.parity import can_cache
-from hecopipe.model_files import ModelRef, read_config
+from hecopipe.model_files import ModelRef, Tuning, read_config
 from hecopipe.plan import Plan
 from hecopipe.scheduler import model_source
 from hecopipe.scheduler.language_model import LanguageModel
 from hecopipe.scheduler.planning import Planning
+from hecopipe.scheduler.serving.adapter import AdapterParts
 from hecopipe.scheduler.totals import Totals
 from hecopipe.serve_spec import ServeSpec
 from hecopipe.spec import TrainSpec
@@ -24,15 +25,26 @@ _ROWS, _TOKENS = 4, 16
 
 class Served:
     def __init__(
-        self, reference: ModelRef, asked: ServeSpec, store: FileStore, scratch: Path
+        self,
+        reference: ModelRef,
+        tuning: Tuning | None,
+        asked: ServeSpec,
+        store: FileStore,
+        scratch: Path,
     ) -> None:
         folder = model_source.settings_folder(reference, store, scratch)
         self.model = model = LanguageModel(reference.name, read_config(folder, reference.name))
         settings = asked.model_dump(exclude={"cache_tokens"})
         spec = TrainSpec(batch_size=_ROWS, microbatches=_ROWS, seq_len=_TOKENS, **settings)
         model.check_spec(spec)
-        self.wording = Wording(folder, model.config)
+        worded = folder
+        if tuning:
+            own = ModelRef(reference.name, files=tuning.settings or reference.files)
+            worded = model_source.settings_folder(own, store, scratch / "tuned")
+        self.wording = Wording(worded, model.config)
         model.check_architecture()
+        whole = store.find(tuning.adapter) if tuning else None
+        self.adapter = AdapterParts(whole, model.anatomy, scratch) if whole else None
         self.is_cached = can_cache(model.config, model.anatomy)
         self.reference = model_source.complete(reference, folder)
         model.study_files(folder, scratch)

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from hecopipe.errors import HecopipeError, InputError
-from hecopipe.model_files import ModelRef
+from hecopipe.model_files import ModelRef, Tuning
 from hecopipe.pipeline.decoding import MOST_REQUESTS, SEQUENCE_LIFE_S
 from hecopipe.plan import Segment
 from hecopipe.rpc.arrays import ArrayParts, array_parts
@@ -40,7 +40,8 @@ class ServingService:
                 from_message(ModelRef, request.model),
                 from_message(ServeSpec, request.spec),
             )
-            residence, said = self._host.admit(model, spec), ""
+            tuning = from_message(Tuning, request.tuning) if request.HasField("tuning") else None
+            residence, said = self._host.admit(model, tuning, spec), ""
             with residence.used():
                 while not ((deployment := residence.deployment) and deployment.is_ready.is_set()):
                     residence.ended.check()

@@ -1,0 +1,37 @@
+"""A finished LoRA run as its base and its adapter, which is far less to send than both merged."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hecopipe.client.run_folder import RunRecord
+from hecopipe.errors import InputError
+from hecopipe.files import FileRef
+from hecopipe.model_files import SETTINGS_PATTERNS, ModelRef, Tuning, matching_files
+
+
+@dataclass(frozen=True)
+class Tuned:
+    base: ModelRef
+    tuning: Tuning
+    paths: dict[FileRef, Path]  # of the tuning's files
+
+    @classmethod
+    def find(cls, run: Path) -> Tuned | None:
+        """None unless it is such a run, and says exactly which base it had."""
+        weights = run / "adapter/adapter_model.safetensors"
+        try:
+            record = RunRecord.read(run)
+            if not (record and record.request and record.is_complete):
+                return None
+            revision = json.loads((run / "adapter/adapter_config.json").read_bytes())["revision"]
+            base = replace(record.request.model, revision=revision or "")
+            settings = {FileRef.of(p): p for p in matching_files(run / "model", SETTINGS_PATTERNS)}
+            adapter = FileRef.of(weights)
+        except (InputError, OSError, ValueError, KeyError, TypeError):
+            return None
+        if not (settings and (base.files or base.revision)):
+            return None
+        return cls(base, Tuning(adapter, tuple(settings)), settings | {adapter: weights})
