@@ -204,6 +204,8 @@ def test_a_lora_run_travels_as_its_adapter(api, cluster, text_file, tmp_path, fa
     (out / "run.json").write_text(record.replace(weights.sha256, "0" * 64))
     assert ids(api.load(out, stages=3), PROMPT, 12) == expected
     assert is_uploaded()
+    api.load(out, stages=3, on_progress=(said := []).append)
+    assert not said  # it has stayed loaded
 
 
 def test_the_first_example(api, cluster, spreadsheet, tmp_path):

@@ -33,7 +33,9 @@ def test_plan_compares_the_ways_and_a_job_takes_the_best(cluster, tiny_gpt2, tex
         ("pipeline", 4),
         ("workers", 4),
     ]
-    assert "One device would be" in plan(cluster, tiny_gpt2, "--seq-len=16").stdout
+    verdict = plan(cluster, tiny_gpt2, "--seq-len=16").stdout.splitlines()[-1]
+    assert "One device would be" in verdict
+    assert "neither --stages nor --workers" in verdict
     assert_refused(plan(cluster, tiny_gpt2, "--workers=5"), "5 are needed")
 
     files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={tmp_path}"

@@ -36,7 +36,7 @@ def generate(
         str, typer.Option(help="Only fp32 is exact.", metavar="fp32|bf16|int8|adaptive")
     ] = "fp32",
     frozen: Annotated[
-        str, typer.Option(help="What weights are kept in.", metavar="auto|fp32|bf16|int8")
+        str, typer.Option(help="What weights are kept in.", metavar="auto|fp32|bf16|fp16|int8")
     ] = "auto",
     carrier: Annotated[str | None, unset_option("What carries the links.", "auto|grpc|udp")] = None,
     cache_tokens: Annotated[

@@ -31,7 +31,9 @@ def plan(
     microbatches: Annotated[int | None, unset_option("As in `train`.", "N", "planned")] = None,
     lora_rank: Annotated[int | None, unset_option("The adapter's rank.", "R", "8")] = None,
     full: Annotated[bool | None, flag("full", "Train all weights.")] = None,
-    frozen: Annotated[str | None, unset_option("As in `train`.", "auto|fp32|bf16|int8")] = None,
+    frozen: Annotated[
+        str | None, unset_option("As in `train`.", "auto|fp32|bf16|fp16|int8")
+    ] = None,
     recompute: Annotated[bool | None, flag("recompute", "As in `train`.")] = None,
     stages: where.Stages = None,
     split: Annotated[str | None, unset_option("Blocks per stage.", "N,N,...", "planned")] = None,
@@ -62,14 +64,15 @@ def plan(
     ):
         say("measuring the nodes and links")
         forecast = cluster.plan(model, **options)
-    print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(_words(forecast)))
+    words = _words(forecast, is_default=bool(scheduler) and not nodes)
+    print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(words))
     if not forecast.best:
         raise HecopipeError(
             "the model does not fit. Add a device, lower --seq-len, or use --frozen int8"
         )
 
 
-def _words(forecast: Forecast) -> Iterator[str]:
+def _words(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
     for way in forecast.ways:
         if way.obstacle:
             yield printable(f"{way.kind.capitalize()}: it does not fit: {way.obstacle}.")
@@ -92,6 +95,8 @@ def _words(forecast: Forecast) -> Iterator[str]:
     if best := forecast.way(forecast.best):
         count = len(best.places)
         flags = f"--workers {count} --scheme dgd" if best.kind == "workers" else f"--stages {count}"
+        if is_default:  # those flags would take the first nodes by name, not the fastest
+            flags = "a job with neither --stages nor --workers takes that"
         others = [way.tokens_per_s for way in forecast.ways if way is not best]
         verdict = f"The best is {best}"
         if best.kind == "one device" and any(others):

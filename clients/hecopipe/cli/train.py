@@ -75,7 +75,7 @@ def train(
     frozen: Annotated[
         str | None,
         unset_option(
-            "What frozen weights are kept in.", "auto|fp32|bf16|int8", "as they are stored"
+            "What frozen weights are kept in.", "auto|fp32|bf16|fp16|int8", "as they are stored"
         ),
     ] = None,
     recompute: Annotated[

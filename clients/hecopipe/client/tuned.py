@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.client.run_folder import RunRecord
@@ -24,10 +24,11 @@ class Tuned:
         weights = run / "adapter/adapter_model.safetensors"
         try:
             record = RunRecord.read(run)
-            if not (record and record.request and record.is_complete):
+            if not (record and record.is_complete):
                 return None
-            revision = json.loads((run / "adapter/adapter_config.json").read_bytes())["revision"]
-            base = replace(record.request.model, revision=revision or "")
+            config = json.loads((run / "adapter/adapter_config.json").read_bytes())
+            files = record.request.model.files if record.request else ()
+            base = ModelRef(config["base_model_name_or_path"], config["revision"] or "", files)
             settings = {FileRef.of(p): p for p in matching_files(run / "model", SETTINGS_PATTERNS)}
             adapter = FileRef.of(weights)
         except (InputError, OSError, ValueError, KeyError, TypeError):

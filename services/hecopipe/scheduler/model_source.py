@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from hecopipe.errors import InputError
 from hecopipe.files import FileStore, link_folder
 from hecopipe.model_files import ModelRef, list_model_files, usable
+from hecopipe.weight_files import stored_tensors
 
 
 def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path:
@@ -23,7 +25,11 @@ def is_here(model: ModelRef, store: FileStore) -> bool:
         return all(map(store.find, model.files))
     from hecopipe.model import hub
 
-    return bool(model.revision and hub.cached(model.name, model.revision))
+    folders = hub.cached(model.name, model.revision) if model.revision else []
+    try:
+        return any(map(stored_tensors, folders))
+    except InputError:  # `plan` leaves a snapshot with no weights
+        return False
 
 
 def complete(model: ModelRef, folder: Path) -> ModelRef:

@@ -55,8 +55,11 @@ class Host:
         self._residence: Residence | None = None
         self._stays: dict[Residence, asyncio.Task[None]] = {}
 
-    def admit(self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec) -> Residence:
+    async def admit(self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec) -> Residence:
         """It is loaded once the one before it is no longer used."""
+        # Before any makes way: the loaded one may be this run, merged.
+        if tuning and not await asyncio.to_thread(model_source.is_here, model, self._store):
+            raise NotFoundError(f"the scheduler has no copy of {model.name}")
         self._refuse_during_jobs()
         model_id = hashlib.sha256(repr((model, tuning, spec)).encode()).hexdigest()[:16]
         known = self._residence
@@ -120,8 +123,6 @@ class Host:
     ) -> Served:
         from hecopipe.scheduler.serving.served import Served
 
-        if tuning and not model_source.is_here(model, self._store):
-            raise NotFoundError(f"the scheduler has no copy of {model.name}")
         files = (*model.files, *((tuning.adapter, *tuning.settings) if tuning else ()))
         for file in (file for file in files if not self._store.find(file)):
             raise InputError(f"{file.name} has not been uploaded")

@@ -41,7 +41,7 @@ class ServingService:
                 from_message(ServeSpec, request.spec),
             )
             tuning = from_message(Tuning, request.tuning) if request.HasField("tuning") else None
-            residence, said = self._host.admit(model, tuning, spec), ""
+            residence, said = await self._host.admit(model, tuning, spec), ""
             with residence.used():
                 while not ((deployment := residence.deployment) and deployment.is_ready.is_set()):
                     residence.ended.check()
