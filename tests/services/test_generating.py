@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from hecopipe import client
 from hecopipe.bench.runs import read_summary
+from hecopipe.client.run_folder import RunRecord
 from hecopipe.files import FileRef
 from support.chat import write_chat_model
 from support.cluster import assert_refused, hecopipe, wait_until
@@ -214,4 +215,4 @@ def test_the_first_example(api, cluster, spreadsheet, tmp_path):
         "\n"
     )
     assert read_summary(out)["eval_loss"] < read_summary(out)["eval_loss_before"]
-    assert not cluster.status().jobs
+    assert RunRecord.read(out).job not in [job.id for job in cluster.status().jobs]

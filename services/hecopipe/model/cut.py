@@ -7,6 +7,7 @@ block does: pass its input on, take the received hidden state in its place, comp
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,9 @@ class CutModel:
     def __init__(self, model: Any, anatomy: Anatomy, *, recomputes: bool = False) -> None:
         self.model, self.anatomy, self._recomputes = model, anatomy, recomputes
         self._run = _Run(0, anatomy.blocks, None, to_logits=True)
+        # transformers has renamed it, and drops the old name in 5.40.
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_keyword = "cache" if is_renamed else "past_key_values"
         for index, block in enumerate(model.get_submodule(anatomy.blocks_path)):
             block.forward = partial(self._gate, index, block.forward)
 
@@ -86,7 +90,7 @@ class CutModel:
             inputs = torch.zeros(inputs.shape[:2], dtype=torch.long, device=inputs.device)
         idle, self._run = self._run, run
         try:
-            past = {} if run.cache is None else {"past_key_values": run.cache}
+            past = {} if run.cache is None else {self._cache_keyword: run.cache}
             logits: torch.Tensor = self.model(input_ids=inputs, use_cache=bool(past), **past).logits
         finally:
             self._run = idle
