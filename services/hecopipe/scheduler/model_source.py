@@ -32,13 +32,17 @@ def is_here(model: ModelRef, store: FileStore) -> bool:
         return False
 
 
+def revision_of(model: ModelRef, folder: Path) -> str:
+    """The commit that `settings_folder` gave. An uploaded model has none."""
+    return "" if model.files else folder.name
+
+
 def complete(model: ModelRef, folder: Path) -> ModelRef:
     """Get the weights into `folder` too, and say exactly which files a node must load."""
-    revision = ""
+    revision = revision_of(model, folder)
     if not model.files:
         from hecopipe.model import hub
 
-        revision = folder.name
         hub.download(model.name, revision, weights=True)
     files = list_model_files(folder, model.name)
     needed = tuple(f for f in files if f.name == "config.json" or ".safetensors" in f.name)

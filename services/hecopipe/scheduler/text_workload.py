@@ -20,6 +20,7 @@ from hecopipe.model_files import ModelRef
 from hecopipe.plan import Plan
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.language_model import LanguageModel
+from hecopipe.scheduler.model_source import revision_of
 from hecopipe.scheduler.workload import Workload
 from hecopipe.spec import TrainSpec
 from hecopipe.training.lessons import Lessons
@@ -35,7 +36,7 @@ class TextWorkload(Workload):
     ) -> None:
         super().__init__(job, model_folder, config_json, store)
         request, self._scratch = job.request, job.folder
-        self._base = ModelRef(self._name, "" if request.model.files else model_folder.name)
+        self._base = ModelRef(self._name, revision_of(request.model, model_folder))
         self.model = LanguageModel(self._name, config_json)
         self.model.check_spec(request.spec)
         self._lessons = Lessons(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
@@ -19,11 +19,13 @@ class AdapterParts:
         self._whole, self._anatomy, self._folder = whole, anatomy, folder
 
     def of(self, segment: Segment) -> tuple[FileRef, Path]:
+        blocks, block_of = range(segment.start, segment.end), self._anatomy.block_of
         try:
-            tensors = load_file(self._whole)
+            with safe_open(self._whole, "pt") as file:
+                keys = file.keys()
+                held = (key for key in keys if block_of(key.removeprefix(KEY_PREFIX)) in blocks)
+                own = {key: file.get_tensor(key) for key in held}
         except SafetensorError as error:
             raise InputError(f"the run's adapter cannot be read: {error}") from None
-        blocks, block_of = range(segment.start, segment.end), self._anatomy.block_of
-        own = {k: v for k, v in tensors.items() if block_of(k.removeprefix(KEY_PREFIX)) in blocks}
         save_file(own, path := self._folder / f"adapter-{segment.start}-{segment.end}")
         return FileRef.of(path), path

@@ -38,8 +38,8 @@ class Served:
         spec = TrainSpec(batch_size=_ROWS, microbatches=_ROWS, seq_len=_TOKENS, **settings)
         model.check_spec(spec)
         worded = folder
-        if tuning:
-            own = ModelRef(reference.name, files=tuning.settings or reference.files)
+        if tuning and tuning.settings:
+            own = ModelRef(reference.name, files=tuning.settings)
             worded = model_source.settings_folder(own, store, scratch / "tuned")
         self.wording = Wording(worded, model.config)
         model.check_architecture()
