@@ -29,6 +29,7 @@ def suffer(cluster, out, deaths):
 
 def test_a_pipeline(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path):
     options = *LOSSLESS, "--steps=160", "--eval-every=50"
+    options += ("--split=1,1,1,1",)  # a stage with only the head has no part to write
     deaths = [*STAGES, *SCHEDULER, ("scheduler", "receiving a copy")]
     last = [("c", "exporting"), ("scheduler", "results")]
     traps = [trapped.arm(*death) for death in last]
