@@ -11,9 +11,11 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: hecopipe}
-      ports:
-        - {protocol: TCP, port: 7470, endPort: 7471}
-        - {protocol: UDP, port: 7470, endPort: 7471}
+      ports:  # one by one, since some network plugins ignore endPort
+        - {protocol: TCP, port: 7470}
+        - {protocol: UDP, port: 7470}
+        - {protocol: TCP, port: 7471}
+        - {protocol: UDP, port: 7471}
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

@@ -37,7 +37,7 @@ def test_an_overlay_is_accepted_and_its_parts_fit(api, overlay):
         (container,) = pod["spec"]["containers"]
         settings = {each["name"]: each.get("value") for each in container["env"]}
         port = int(settings["HECOPIPE_LISTEN"].split(":")[1])
-        opened = {p["protocol"] for p in let_in["ports"] if p["port"] <= port <= p["endPort"]}
+        opened = {p["protocol"] for p in let_in["ports"] if p["port"] == port}
         assert opened == {"TCP", "UDP"}
         members = let_in["from"][0]["podSelector"]["matchLabels"]
         assert members.items() <= pod["metadata"]["labels"].items()

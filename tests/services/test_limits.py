@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import LimitError
+from hecopipe.errors import InputError, LimitError
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef, list_model_files
 from hecopipe.request import JobRequest, new_job_id
@@ -78,3 +78,22 @@ def test_a_service_keeps_downloads_in_its_state(tmp_path):
             [sys.executable, "-c", report], env=environment, text=True
         )
         assert printed.strip() == expected
+
+
+def test_an_upload_names_the_file_that_it_cannot_read(cluster, tmp_path):
+    (path := tmp_path / "gone.txt").write_text("soon")
+    files = {FileRef.of(path): path}
+    path.unlink()
+    with (
+        closing(SchedulerClient(cluster.addresses["scheduler"])) as client,
+        pytest.raises(InputError, match=r"No such file .*gone\.txt"),
+    ):
+        client.upload(files, lambda *_: None)
+
+
+def test_a_long_error_keeps_its_kind_and_its_first_words(cluster):
+    with grpc.insecure_channel(cluster.scheduler) as channel:
+        stub = scheduler_pb2_grpc.SchedulerStub(channel)
+        request = scheduler_pb2.HeartbeatRequest(node={"name": "x", "address": "я" * 20_000})
+        code, details = refusal(lambda: stub.Heartbeat(request))
+    assert (code, details[:4]) == ("INVALID_ARGUMENT", "'яяя")

@@ -7,6 +7,8 @@ from hecopipe.bench.mini import VOCABULARY, byte_tokenizer
 
 LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 2}
 GEMMA_LIKE = LLAMA_LIKE | {"head_dim": 8}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"shared_expert_intermediate_size": 16}
 # With the usual small weights, a random model says one token over and over.
 LIVELY = {"initializer_range": 0.5, "init_std": 0.5, "tie_word_embeddings": False}
 ARCHITECTURES = {
@@ -28,6 +30,7 @@ ARCHITECTURES = {
     "gptj": {"rotary_dim": 4},
     "falcon": {},
     "bloom": {},
+    "qwen2_moe": LLAMA_LIKE | EXPERTS,
 }
 
 

@@ -1,5 +1,6 @@
 """A plain single-process transformers loop: what every lossless pipeline must equal."""
 
+import re
 import warnings
 
 import numpy as np
@@ -62,8 +63,11 @@ def train_reference(folder, spec, batches):
 
 
 def _with_lora(model, spec):
-    in_blocks = r".*\.(h|layers)\.\d+\..*(c_attn|c_fc|_proj|fc\d|fc_in|fc_out|dense\w*|_value)"
-    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=in_blocks)
+    linear = r"c_attn|c_fc|_proj|fc\d|fc_in|fc_out|dense\w*|_value|expert_gate"
+    in_blocks = re.compile(rf".*\.(h|layers)\.\d+\..*({linear})")
+    # Given the pattern itself, PEFT would adapt fused experts too.
+    targets = list(filter(in_blocks.fullmatch, dict(model.named_modules())))
+    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=targets)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = get_peft_model(model, settings).eval()

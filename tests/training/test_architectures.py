@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -45,6 +45,8 @@ def test_its_stages_train_and_export_as_one_process_does(folder, tmp_path, full)
     assert_same_weights(load(pipeline.export(tmp_path)), expected, tolerance=1e-4)
     if not full:
         adapted = PeftModel.from_pretrained(load(folder), tmp_path / "adapter")
+        stored = load_file(tmp_path / "adapter/adapter_model.safetensors")
+        assert get_peft_model_state_dict(adapted).keys() == stored.keys()
         assert (adapted(TOKENS[0]).logits - pipeline.logits(TOKENS[0])).abs().max() < 1e-5
 
 
@@ -52,6 +54,26 @@ def test_its_stages_train_and_export_as_one_process_does(folder, tmp_path, full)
 def test_a_full_size_configuration_is_checked_on_a_tiny_copy(name):
     settings = AutoConfig.for_model(name, num_hidden_layers=4).to_json_string(use_diff=False)
     assert checked_anatomy(parse_config(settings)).blocks == 4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]},
+        {"model_type": "mistral", "num_hidden_layers": 1, "layer_types": ["full_attention"]},
+    ],
+)
+def test_a_configuration_is_read_as_transformers_reads_it(tmp_path, settings):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    expected = AutoConfig.from_pretrained(tmp_path).to_dict() | {"_name_or_path": ""}
+    assert parse_config(json.dumps(settings)).to_dict() == expected
+
+
+def test_lora_leaves_out_the_layer_that_mamba_does_not_call(tmp_path):
+    folder = write_model(tmp_path, "mamba", state_size=4)
+    pipeline = WiredPipeline(folder, TrainSpec(codec="fp32", lr=1e-2), [2, 2])
+    first, second = pipeline.train([BATCHES[0]] * 2)
+    assert second < first
 
 
 def test_an_architecture_that_looks_ahead_is_refused_by_name():

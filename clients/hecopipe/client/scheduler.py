@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import grpc
 
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.errors import HecopipeError, InputError, describe
 from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
 from hecopipe.forecast import Forecast, PathCheck
 from hecopipe.request import JobRequest
@@ -77,15 +77,25 @@ class SchedulerClient:
         missing = [from_message(FileRef, file) for file in found.files]
         total, sent = sum(file.size for file in missing), 0
 
+        unreadable: list[OSError] = []  # gRPC would only say that an iterator failed
+
         def pieces(file: FileRef) -> Iterator[pb.UploadFileRequest]:
             yield pb.UploadFileRequest(file=to_fields(file))
-            with files[file].open("rb") as source:
-                while data := source.read(PIECE_BYTES):
-                    yield pb.UploadFileRequest(data=data)
-                    on_bytes(sent + source.tell(), total)
+            try:
+                with files[file].open("rb") as source:
+                    while data := source.read(PIECE_BYTES):
+                        yield pb.UploadFileRequest(data=data)
+                        on_bytes(sent + source.tell(), total)
+            except OSError as error:
+                unreadable.append(error)
 
-        def send(file: FileRef) -> object:
-            return self._stub.UploadFile(pieces(file))
+        def send(file: FileRef) -> None:
+            try:
+                self._stub.UploadFile(pieces(file))
+            except grpc.RpcError:
+                if unreadable:
+                    raise InputError(f"cannot upload: {describe(unreadable[0])}") from None
+                raise
 
         for file in missing:
             self._call(partial(send, file))

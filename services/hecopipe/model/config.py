@@ -29,10 +29,12 @@ _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
 def parse_any_config(text: str | bytes) -> PreTrainedConfig:
     """Only architectures that ship with transformers: a model's own code is never run."""
     try:
-        settings = vetted(json.loads(text))
+        settings = vetted(json.loads(text, object_hook=_untag_float))
         architecture = str(settings["model_type"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"the model's config.json is not valid: {describe(error)}") from None
+    if architecture == "mistral" and "layer_types" in settings:  # as AutoConfig has it
+        architecture = settings["model_type"] = "ministral"
     if architecture not in CONFIG_MAPPING:
         raise InputError(
             f"transformers does not know the architecture {architecture!r}; a newer release may"
@@ -115,6 +117,11 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
     _cap(tiny, _EXPERT_COUNTS, 4)
     _cap(tiny, _EXPERT_CHOICES, 2)
     return tiny
+
+
+def _untag_float(found: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 def _cap(config: PreTrainedConfig, names: tuple[str, ...], most: int) -> None:

@@ -105,7 +105,8 @@ def export_adapter(
     targets = lora_targets(model, anatomy)
     # PEFT matches by suffix. Short names are the custom, where they match nothing else.
     short = {path.rpartition(".")[2] for path in targets}
-    matched = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in short]
+    named = (*model.named_modules(), *model.named_parameters())  # fused experts are parameters
+    matched = [path for path, _ in named if path.rpartition(".")[2] in short]
     settings = lora_config(model, sorted(short) if matched == targets else targets, spec)
     settings.base_model_name_or_path, settings.inference_mode = base.name, True
     settings.revision = base.revision or None

@@ -21,9 +21,11 @@ from hecopipe.spec import TrainSpec
 KEY_PREFIX = "base_model.model."
 _ADAPTER = "default"
 _ALPHA_PER_RANK = 2
+# Their kernels read out_proj's weight without calling the layer, so PEFT refuses to adapt it.
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
-def lora_targets(model: nn.Module, anatomy: Anatomy) -> list[str]:
+def lora_targets(model: Any, anatomy: Anatomy) -> list[str]:
     """The layers to adapt, among those whose weights are held."""
     return [
         path
@@ -31,6 +33,7 @@ def lora_targets(model: nn.Module, anatomy: Anatomy) -> list[str]:
         if anatomy.block_of(path) is not None
         and isinstance(module, nn.Linear | Conv1D)
         and isinstance(module.weight, nn.Parameter)
+        and not (model.config.model_type in _MAMBAS and path.endswith(".out_proj"))
     ]
 
 

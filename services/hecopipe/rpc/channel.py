@@ -20,6 +20,8 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # A new channel must be a new connection, not one that an outage has left backing off.
     ("grpc.use_local_subchannel_pool", 1),
+    # The status of 1,024 finished jobs, with their files, is more than the usual 4 MB.
+    ("grpc.max_receive_message_length", 32 << 20),
     # A proxy set for the internet cannot reach the user's own devices.
     ("grpc.enable_http_proxy", 0),
 )

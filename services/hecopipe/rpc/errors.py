@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+# gRPC escapes a byte to three, and past 8 kB may put an error of its own in the status's place.
+_MOST_DETAIL_BYTES = 2400
+
 
 class NotFoundError(InputError):
     pass
@@ -46,7 +49,8 @@ async def answering(context: Context) -> AsyncIterator[None]:
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
         if code is None:
             log.exception("unexpected error")
-        await context.abort(code or grpc.StatusCode.INTERNAL, describe(error))
+        details = describe(error).encode(errors="replace")[:_MOST_DETAIL_BYTES]
+        await context.abort(code or grpc.StatusCode.INTERNAL, details.decode(errors="ignore"))
 
 
 def error_from_status(error: grpc.RpcError, prefix: str = "") -> HecopipeError:
