@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import signal
 from pathlib import Path
@@ -22,6 +23,11 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The slow ones first, so that both workers end together."""
     items.sort(key=lambda item: item.path.parent.name != "services")
+
+
+def pytest_collection_finish():
+    """As in a service: an export collects after each shard, and would walk all the libraries."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
