@@ -90,7 +90,9 @@ def _cluster(cluster: client.Cluster, address: str) -> Iterator[Finding]:
         yield Finding("warning", "it has another HeCoPipe than this machine: install one version")
     if not nodes:
         yield Finding(
-            "problem", "no node has joined: start one with `hecopipe node --scheduler ...`"
+            "problem",
+            "no node has joined: start one with `hecopipe node --scheduler ...`, "
+            "and give it half a minute",
         )
     for node in nodes:
         yield from _node(node, versions)

@@ -80,7 +80,7 @@ def _as_tables(cluster: ClusterStatus) -> str:
         (
             f"{sender} > {link.peer}",
             link.carrier,
-            f"{link.rate_mbit:.1f}",
+            f"{link.rate_mbit:.1f}" if link.rate_mbit else "",  # 0 is not yet measured
             f"{link.rtt_s * 1e3:.0f} ms",
             f"{link.loss:.1%}",
             f"{link.queue_bytes / 1e3:,.0f} kB",
@@ -88,7 +88,7 @@ def _as_tables(cluster: ClusterStatus) -> str:
                 f"{f.bits:.1f}" for f in pace.flows if (f.sender, f.peer) == (sender, link.peer)
             ),
         )
-        for sender, link in cluster.links
+        for sender, link in sorted(cluster.links, key=lambda each: (each[0], each[1].peer))
     ]
     tables = [
         table(("NODE", "ADDRESS", "DEVICE", "STATE", "LAYERS"), nodes) or "No nodes.",
