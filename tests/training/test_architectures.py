@@ -1,7 +1,9 @@
 import json
 
+import peft
 import pytest
 import torch
+from packaging.version import Version
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
@@ -13,7 +15,14 @@ from hecopipe.model.cost import measure_costs
 from hecopipe.model.parity import checked_anatomy
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.spec import TrainSpec
-from support.models import ARCHITECTURES, assert_same_weights, load, write_model
+from support.models import (
+    ARCHITECTURES,
+    EXPERTS,
+    LLAMA_LIKE,
+    assert_same_weights,
+    load,
+    write_model,
+)
 from support.reference import train_reference
 from support.wired import WiredPipeline
 
@@ -74,6 +83,26 @@ def test_lora_leaves_out_the_layer_that_mamba_does_not_call(tmp_path):
     pipeline = WiredPipeline(folder, TrainSpec(codec="fp32", lr=1e-2), [2, 2])
     first, second = pipeline.train([BATCHES[0]] * 2)
     assert second < first
+
+
+def test_lora_on_a_mixture_with_a_plain_block_is_right_or_refused(tmp_path):
+    folder = write_model(tmp_path, "qwen3_moe", **LLAMA_LIKE, **EXPERTS, mlp_only_layers=[0])
+    spec = TrainSpec(codec="fp32", lr=1e-2)
+    if Version(peft.__version__) < Version("0.22"):  # all that Python 3.10 can have
+        with pytest.raises(InputError, match=r"'qwen3_moe' needs PEFT 0\.22"):
+            WiredPipeline(folder, spec, [2, 2])
+    else:
+        losses, _ = train_reference(folder, spec, BATCHES)
+        assert WiredPipeline(folder, spec, [2, 2]).train(BATCHES) == pytest.approx(losses, abs=1e-5)
+
+
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_path):
+    """As those of DeepSeek's coder and distilled Llama models do."""
+    folder = write_model(tmp_path, "llama")
+    expected = Tokenizer(folder, 257).encode("a b\n")
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast"}))
+    assert Tokenizer(folder, 257).encode("a b\n") == expected
 
 
 def test_an_architecture_that_looks_ahead_is_refused_by_name():

@@ -54,9 +54,15 @@ def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
     targets = lora_targets(model, anatomy)
     if not targets:
         return None
+    settings = lora_config(model, targets, spec)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the tied head, which a stage may not even hold
-        tuner = LoraModel(model, lora_config(model, targets, spec), _ADAPTER)
+        tuner = LoraModel(model, settings, _ADAPTER)
+    if settings.target_parameters:  # it took a mixture's plain layers for the fused experts
+        raise InputError(
+            f"LoRA on {model.config.model_type!r} needs PEFT 0.22 or later, and so Python 3.11: "
+            "upgrade, or use --full"
+        )
     model.eval()
     for path in targets:
         down = model.get_submodule(path).lora_A[_ADAPTER].weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import weakref
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hecopipe.errors import InputError, describe
 from hecopipe.model.vetting import vetted_folder
@@ -28,7 +29,7 @@ class Tokenizer:
         with ExitStack() as stack:
             safe = stack.enter_context(vetted_folder(folder))
             try:
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(safe, trust_remote_code=False)
+                self._tokenizer: Any = _load(safe)
             except Exception as error:
                 problem = f"the model's tokenizer does not load: {describe(error)}"
                 raise InputError(problem) from error
@@ -108,3 +109,17 @@ class Tokenizer:
                 "is it another model's tokenizer?"
             )
         return ids
+
+
+def _load(folder: Path) -> Any:
+    """Some byte-level tokenizers name Llama's class, which would drop their spaces. Before 5.23
+    transformers knows them only by their name on the hub."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if (
+        type(tokenizer).__name__ == "LlamaTokenizer"
+        and (file := folder / "tokenizer.json").exists()
+    ):
+        decoder = json.loads(file.read_bytes()).get("decoder") or {}
+        if decoder.get("type") == "ByteLevel":
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+    return tokenizer
