@@ -1,12 +1,13 @@
 """Whole jobs in which the precision, or the plan, has to follow what is measured."""
 
+import signal
 from html.parser import HTMLParser
 
 import pytest
 
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.bench.uneven import slowed
-from support.cluster import Cluster, hecopipe, start_hecopipe, wait_until
+from support.cluster import Cluster, finish, hecopipe, next_steps, start_hecopipe, wait_until
 from support.models import assert_same_weights, load, write_model
 
 SHORT_WINDOWS = "from hecopipe.scheduler.planner import revision\nrevision.WINDOW_S = 2.0\n"
@@ -99,16 +100,21 @@ def test_a_device_three_times_slower_gets_fewer_blocks(pair, deep_model, text_fi
 def test_a_device_that_slows_down_gets_a_new_plan_and_the_weights_do_not_change(
     pair, deep_model, text_file, tmp_path
 ):
-    options = *WORK, "--steps=200", "--codec=fp32", "--carrier=grpc", "--lr=1e-4"
+    # All of these steps are within the warm-up, so the length of the run does not matter to them.
+    options = *WORK, "--codec=fp32", "--carrier=grpc", "--warmup-steps=1000", "--lr=4e-3"
     moved, steady = tmp_path / "moved", tmp_path / "steady"
-    run = start_hecopipe(*pair.train_arguments(deep_model, text_file, moved, *options))
-    wait_until(lambda: any(line["seconds"] > 2.5 for line in read_metrics(moved)), "a window")
-    with slowed(pair.services["b"].pid, 5):
-        assert any("moving to it" in line for line in run.stderr)
-    errors = run.communicate()[1]
-    assert run.returncode == 0, errors
+    with pair.running(deep_model, text_file, moved, *options, "--steps=1000") as run:
+        wait_until(lambda: any(line["seconds"] > 2.5 for line in read_metrics(moved)), "a window")
+        with slowed(pair.services["b"].pid, 5):
+            assert any("moving to it" in line for line in run.stderr)
+        next_steps(moved, 10)
+        run.send_signal(signal.SIGINT)
+        assert "is kept" in run.communicate(timeout=60)[1]
+        steps = len(read_metrics(moved)) + 1
+        finish(start_hecopipe("train", "--resume", f"--out={moved}", f"--steps={steps}"))
     assert read_summary(moved)["replans"] >= 1
-    assert [line["step"] for line in read_metrics(moved)] == list(range(1, 201))
+    assert [line["step"] for line in read_metrics(moved)] == list(range(1, steps + 1))
 
-    assert pair.train(deep_model, text_file, steady, *options, "--split=4,4").returncode == 0
+    result = pair.train(deep_model, text_file, steady, *options, f"--steps={steps}", "--split=4,4")
+    assert result.returncode == 0, result.stderr
     assert_same_weights(load(moved / "model"), load(steady / "model"))

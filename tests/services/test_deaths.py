@@ -4,7 +4,7 @@ import pytest
 
 from hecopipe.bench.runs import read_metrics, read_summary
 from support.cluster import finish, next_steps, wait_until
-from support.outcomes import LOSSLESS, OFTEN, assert_same_run
+from support.outcomes import LOSSLESS, OFTEN, ON_WORKERS, assert_same_run
 
 STAGES = [
     ("a", "forward"),
@@ -52,7 +52,7 @@ def test_a_pipeline(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path):
     [("dgd", [*MASTER, *SCHEDULER]), ("gc-fr", MASTER[:1]), ("gc-cr", SCHEDULER[1:2])],
 )
 def test_an_exact_scheme(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path, scheme, deaths):
-    options = *LOSSLESS, "--steps=100", "--workers=4"
+    options = *ON_WORKERS, "--workers=4"
     with trapped.running(
         tiny_gpt2, text_file, tmp_path, *options, *OFTEN, f"--scheme={scheme}"
     ) as run:
@@ -78,7 +78,7 @@ def test_a_scheme_that_depends_on_the_order_of_arrival(
 
 
 def test_a_stuck_worker_is_replaced(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path):
-    options = *LOSSLESS, "--steps=100", "--workers=4", "--scheme=dgd"
+    options = *ON_WORKERS, "--workers=4", "--scheme=dgd"
     with trapped.running(tiny_gpt2, text_file, tmp_path, *options) as run:
         with trapped.slowed():
             next_steps(tmp_path, 3)

@@ -10,7 +10,7 @@ from hecopipe.bench.coding.tasks import digits
 from hecopipe.bench.runs import read_metrics, read_summary
 from support.cluster import assert_refused, finish, hecopipe, next_steps, start_hecopipe, wait_until
 from support.images import write_folder, write_resnet
-from support.outcomes import LOSSLESS, OFTEN, assert_same_run
+from support.outcomes import LOSSLESS, OFTEN, ON_WORKERS, assert_same_run
 
 JOB = *LOSSLESS, "--steps=40", "--full"
 
@@ -54,7 +54,7 @@ def test_ctrl_c_saves_and_four_stages_resume_on_three_devices(
 
 def test_detach_queue_stop_and_attach(trapped, undisturbed_run, tiny_gpt2, text_file, tmp_path):
     scheduler, outs = f"--scheduler={trapped.scheduler}", [tmp_path / "a", tmp_path / "b"]
-    options = [*LOSSLESS, "--steps=100", "--workers=4", "--scheme=dgd"], JOB
+    options = [*ON_WORKERS, "--workers=4", "--scheme=dgd"], JOB
 
     def states():
         return [

@@ -4,6 +4,8 @@ from hecopipe.bench.runs import read_metrics, read_summary
 from support.models import assert_same_weights, load
 
 LOSSLESS = "--codec=fp32", "--lr=1e-4", "--batch-size=8", "--microbatches=2", "--carrier=grpc"
+# A pass of a tiny model takes as long for one row as for two, so workers make one a step.
+ON_WORKERS = *LOSSLESS, "--microbatches=1", "--steps=100"
 OFTEN = "--checkpoint-seconds=0.01", "--replica-seconds=0.01"
 
 
