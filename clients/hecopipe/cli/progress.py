@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 import time
 from collections import deque
@@ -20,6 +21,7 @@ from hecopipe.status import JobUpdate, StepMetrics, size
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
 _STALL_TIMES = 10
+_TRANSFER = re.compile(r"\d [kMG]?B of \d")  # the detail changes with each layer and each node
 
 
 class ProgressDisplay:
@@ -60,7 +62,8 @@ class ProgressDisplay:
             text = f"step {job.step}/{job.steps}, catching up with step {furthest}"
             self._show("catching up", text, job.step, job.steps)
         elif job.detail and job.detail != self._phase and not (job.state.is_final or is_stepping):
-            self._show(job.detail, job.detail, job.step, job.steps or None)
+            phase = "sending" if _TRANSFER.search(job.detail) else job.detail
+            self._show(phase, job.detail, job.step, job.steps or None)
 
     def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None:
         text = f"{what} {size(done_bytes)} of {size(total_bytes)}"
