@@ -1,5 +1,7 @@
 """When checkpoints are taken and copied, and which are kept."""
 
+import asyncio
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,11 +13,14 @@ from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
 from hecopipe.node.vigil import Vigil
 from hecopipe.request import JobRequest
+from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.keeping.cadence import PACE, Cadence
 from hecopipe.scheduler.keeping.catalog import Catalog
+from hecopipe.scheduler.store import JobStore, StoredJob
+from hecopipe.scheduler.totals import Totals
 from hecopipe.scratch import own_scratch
 from hecopipe.spec import TrainSpec
-from hecopipe.status import Exposure
+from hecopipe.status import Exposure, JobStatus
 
 JOB = "0123abcd"
 REQUEST = JobRequest(ModelRef("model"), FileRef("text", "0" * 64, 1))
@@ -63,6 +68,17 @@ async def commit(catalog, step, *, is_copied=False):
         catalog.vault.folder(name).mkdir(parents=True)
         catalog.vault.path(file).touch()
     await catalog.commit(name, step, REQUEST, [Part(file, ("weight",))])
+    await catalog.prune(step)
+
+
+async def test_a_job_that_ends_while_pruning_names_the_checkpoint_that_it_will_resume(tmp_path):
+    stored, vault = StoredJob(REQUEST, JobStatus(JOB, "model"), Totals(), []), Vault(tmp_path)
+    job, loop = Job(stored, JobStore(tmp_path), vault, tmp_path), asyncio.get_running_loop()
+    vault.discard = lambda _: loop.call_soon_threadsafe(committing.cancel)
+    committing = asyncio.create_task(job.commit_checkpoint(job.catalog.begin(4), 4, []))
+    with pytest.raises(asyncio.CancelledError):
+        await committing
+    assert job.status.exposure.checkpoint_step == job.catalog.furthest_step == 4
 
 
 async def test_few_are_kept_and_among_them_those_that_an_absent_node_could_complete(tmp_path):

@@ -128,6 +128,7 @@ class Job:
         await self.catalog.commit(name, step, self.request, parts)
         self.cadence.checkpoint_step = step
         self.update()
+        await self.catalog.prune(step)  # last, since a failure may cancel it
 
     async def on_copied(self, name: str, step: int) -> None:
         self.catalog.copied.add(name)

@@ -50,7 +50,6 @@ class Catalog:
         self.in_use.discard(name)
         if self.vault.has(manifest.files):
             self.copied.add(name)
-        await self.prune(step)
         return manifest
 
     async def prune(self, step: int) -> None:
