@@ -41,7 +41,7 @@ class Catalog:
 
     async def commit(
         self, name: str, step: int, request: JobRequest, parts: Iterable[Part]
-    ) -> Manifest:
+    ) -> None:
         number = 1 + max((each.number for each in self._manifests), default=0)
         ordered = tuple(sorted(parts, key=lambda part: part.file.name))
         manifest = Manifest(name, number, step, request, ordered)
@@ -50,7 +50,6 @@ class Catalog:
         self.in_use.discard(name)
         if self.vault.has(manifest.files):
             self.copied.add(name)
-        return manifest
 
     async def prune(self, step: int) -> None:
         """Some beyond that step stay too: the job may have gone back because a node is away."""
