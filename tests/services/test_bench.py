@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from hecopipe.bench.cluster import steps_lasting
 from hecopipe.bench.matrix import Runner
 from hecopipe.bench.ranks import PEER_CAN_RUN, Ranks
 from hecopipe.bench.results import Run, Store
@@ -32,6 +33,13 @@ def test_speed_is_taken_over_whole_loops_of_the_trace():
     seconds = [0, *loop, *(20 + each for each in loop), *range(41, 50)]
     run = Run(Timeline(seconds, [100] * len(seconds)))
     assert run.tokens_per_s(FAST_THEN_SLOW) == pytest.approx(12 * 100 / 20)
+
+
+def test_steps_that_end_after_a_timed_run_is_stopped_do_not_count():
+    metrics = [{"seconds": end} for end in (8, 18, 28, 38, 48, 50, 51)]
+    assert steps_lasting(metrics, 40) == metrics[:5]
+    assert steps_lasting(metrics, 5) == metrics[:4]
+    assert steps_lasting(metrics[:4], 40) == []
 
 
 def test_the_limit_is_the_lower_of_processor_and_channel_at_each_moment():

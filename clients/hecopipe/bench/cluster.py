@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hecopipe.bench.airlink import Airlink, forward, host_address
 from hecopipe.bench.runs import read_metrics
@@ -24,6 +25,14 @@ UNCONSTRAINED = replace(SCENARIOS["stable"], rate=Rate.constant(10_000), delay_m
 _COLLECTING = "collecting the trained weights"
 _SCHEDULER_HOST = STAGES
 _SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
+
+
+def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
+    """The first steps that go on so long, and for three steps, after the first; or none."""
+    for index in range(LEAST_STEPS, len(metrics)):
+        if metrics[index]["seconds"] - metrics[0]["seconds"] >= seconds:
+            return metrics[: index + 1]
+    return []
 
 
 class Cluster:
@@ -47,7 +56,7 @@ class Cluster:
     def train(self, scenario: Scenario, seed: int, *options: str, for_s: float = 0) -> Path:
         """Returns the run's folder, which the next run replaces. The scenario's clock starts with
         the first step, and after the last the channel is free. With `for_s`, the run is stopped
-        once that time and three steps have passed since the end of its first."""
+        after `steps_lasting` so long; the steps then under way end on the free channel."""
         air, out, log = self._air, self._folder / "run", self._folder / "client.log"
         shutil.rmtree(out, ignore_errors=True)
         air.network = Network(scenario, seed)
@@ -63,8 +72,7 @@ class Cluster:
             return client.poll() is not None or line in log.read_text().split("\n")
 
         def has_lasted() -> bool:
-            ends = [line["seconds"] for line in read_metrics(out)] if for_s else []
-            return len(ends) > LEAST_STEPS and ends[-1] - ends[0] >= for_s
+            return bool(for_s and steps_lasting(read_metrics(out), for_s))
 
         try:
             forward([air], lambda: has_said("training"))

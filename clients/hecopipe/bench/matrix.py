@@ -6,11 +6,10 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from hecopipe.bench.baselines import Trial, run_trials
-from hecopipe.bench.cluster import UNCONSTRAINED, Cluster
+from hecopipe.bench.cluster import UNCONSTRAINED, Cluster, steps_lasting
 from hecopipe.bench.ranks import Ranks
 from hecopipe.bench.results import Run, Store
 from hecopipe.bench.runs import rate_options, read_metrics, read_summary
@@ -108,7 +107,8 @@ class Runner:
         """For speed alone. The learning rate warms up as in the workload."""
         options += (*self._options(_ENDLESS_STEPS), f"--warmup-steps={self._workload.steps // 10}")
         scenario, for_s = self._matrix.scenarios[name], self._matrix.least_s(name)
-        return _timed(self._cluster.train(scenario, seed, *options, for_s=for_s))
+        out = self._cluster.train(scenario, seed, *options, for_s=for_s)
+        return _timed(steps_lasting(read_metrics(out), for_s))
 
     def _train(self, scenario: Scenario, seed: int, *options: str, curve: bool = False) -> Run:
         steps = self._workload.steps
@@ -117,7 +117,7 @@ class Runner:
             options += (f"--eval-every={steps // _CURVE_POINTS}",)
         out = self._cluster.train(scenario, seed, *options)
         return replace(
-            _timed(out),
+            _timed(read_metrics(out)),
             held_out_loss=self._materials.held_out_loss(out / "model"),
             curve=[(e["step"], e["loss"]) for e in read_summary(out)["evaluations"] if curve],
         )
@@ -128,7 +128,8 @@ class Runner:
         def measure() -> Run:
             options = *self._options(self._workload.free_steps), *rate_options(*FIXED_RATES[1])
             out = self._cluster.train(UNCONSTRAINED, 0, *options)
-            return replace(_timed(out), split=[s["blocks"] for s in read_summary(out)["stages"]])
+            split = [stage["blocks"] for stage in read_summary(out)["stages"]]
+            return replace(_timed(read_metrics(out)), split=split)
 
         return self._once(self._matrix.free_key(name), measure)
 
@@ -201,6 +202,5 @@ class Runner:
         return Run(Timeline((), ()), held_out_loss=curve[-1][1], curve=[start, *curve])
 
 
-def _timed(out: Path) -> Run:
-    metrics = read_metrics(out)
+def _timed(metrics: list[dict[str, Any]]) -> Run:
     return Run(Timeline.of_metrics(metrics), [line["queue_messages"] for line in metrics])
