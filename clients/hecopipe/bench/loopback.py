@@ -35,7 +35,7 @@ def main(data: Path, steps: int = 8, rounds: int = 7) -> None:
             "peer, 4 microbatches": _peer(stack, materials, steps, 4),
             "HeCoPipe, fp32": partial(ours, "--codec=fp32"),
             "peer, 8 microbatches": _peer(stack, materials, steps, 8),
-            "HeCoPipe, adaptive": partial(ours, "--compute=fp32"),
+            "HeCoPipe, adaptive": ours,
         }
         turns = [{name: run() for name, run in systems.items()} for _ in range(rounds)]
     medians = {name: statistics.median(each[name] for each in turns) for name in systems}

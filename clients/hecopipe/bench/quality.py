@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hecopipe.bench.runs import print_header, print_row, rate_options, run_training
+from hecopipe.bench.runs import IN_FP32, print_header, print_row, rate_options, run_training
 
 
 def main(
@@ -24,6 +24,7 @@ def main(
         f"--steps={steps}",
         f"--seed={seed}",
         "--lr=1e-3",
+        IN_FP32,
         *options.split(),
     ]
     print_header(

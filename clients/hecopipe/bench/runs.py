@@ -14,6 +14,9 @@ from typing import Any
 from hecopipe.client.service import Service
 from hecopipe.model.library import users_hub_cache
 
+# As the baselines and lossless runs compute. A processor with bf16 would otherwise favour ours.
+IN_FP32 = "--compute=fp32"
+
 
 def start_service(stack: ExitStack, folder: Path, name: str, *arguments: str) -> Service:
     """On loopback, with the user's Hugging Face cache."""

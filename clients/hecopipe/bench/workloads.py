@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hecopipe.bench import mini
+from hecopipe.bench.runs import IN_FP32
 from hecopipe.data.rows import PackedRows, pack_text
 from hecopipe.data.text import read_text
 from hecopipe.errors import InputError
@@ -46,7 +47,7 @@ class Workload:
     def options(self) -> list[str]:
         spec = self.spec
         common = f"--batch-size={spec.batch_size}", f"--seq-len={spec.seq_len}", f"--lr={spec.lr}"
-        return [*common, f"--stages={STAGES}", *(["--full"] if spec.full else [])]
+        return [*common, IN_FP32, f"--stages={STAGES}", *(["--full"] if spec.full else [])]
 
     def bits_per_token(self, activation_bits: float, gradient_bits: float) -> float:
         return (STAGES - 1) * self.width * (activation_bits + gradient_bits)
