@@ -107,6 +107,7 @@ class Capacity:
     slots: int = 1
     budget_bytes: int = 0
     idle_bytes: int = 0
+    copied_bytes: int = 0
 
     @property
     def room_bytes(self) -> int:

@@ -5,10 +5,10 @@ import torch
 
 from hecopipe.data.rows import Row
 from hecopipe.files import link_folder
-from hecopipe.model import compact, export
-from hecopipe.model.anatomy import study, tiny_model
+from hecopipe.model import compact, device, export
+from hecopipe.model.anatomy import count_weights, study, tiny_model
 from hecopipe.model.config import parse_config
-from hecopipe.model.cost import _kept_bytes
+from hecopipe.model.cost import _kept_bytes, measure_costs
 from hecopipe.model.cut import CutModel
 from hecopipe.model.layers import LayerFiles
 from hecopipe.model.loading import load_segments
@@ -99,6 +99,24 @@ def test_nothing_wide_is_kept_for_the_backward_pass(form):
         torch.testing.assert_close(
             gradient[0, 0], weight.widened().sum(0), atol=0.3 * is_narrow + 1e-4, rtol=0
         )
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_a_weight"),
+    [
+        ({"lora_rank": 1, "frozen": "fp32"}, 2),
+        ({"lora_rank": 1, "frozen": "bf16"}, 0),
+        ({"full": True}, 2),
+        ({"full": True, "compute": "fp32"}, 0),
+    ],
+)
+def test_copies_of_the_weights_in_bf16_are_measured(
+    tiny_gpt2, monkeypatch, options, bytes_a_weight
+):
+    monkeypatch.setattr(device, "has_bf16", lambda _: True)
+    config, anatomy = parts(tiny_gpt2)
+    copied = measure_costs(config, anatomy, TrainSpec(seq_len=8, **options), CPU).copied_bytes
+    assert copied / count_weights(config, anatomy).block == pytest.approx(bytes_a_weight, abs=0.2)
 
 
 def test_recomputing_keeps_less_and_drops_out_the_same(tiny_gpt2):

@@ -158,6 +158,17 @@ def test_memory_bounds_the_microbatches_in_flight_and_then_calls_for_recomputing
     assert (plan.segments[0].in_flight, plan.recompute) == (4, False)
 
 
+def test_copies_of_the_weights_count_for_each_microbatch_in_flight():
+    plain, copying = problem(*[node()] * 4), problem(*[node(copied_bytes=1000)] * 4)
+    plan = best_plan(plain, {"a": 4, "b": 4, "c": 4, "d": 0})
+
+    def copies(plan, name):
+        return (copying.memory_bytes(plan, name) - plain.memory_bytes(plan, name)) // 1000
+
+    assert [copies(plan, name) for name in "ad"] == [4 * plan.segments[0].in_flight, 0]
+    assert [copies(replace(plan, recompute=True), name) for name in "ad"] == [1, 0]
+
+
 def test_a_model_that_fits_nowhere_is_refused_with_the_figures():
     posed = problem(*[node(machine="one", memory_bytes=400_000_000)] * 2)
     with pytest.raises(HecopipeError, match=r"a, b would need 658 MB and there is 400 MB"):

@@ -56,6 +56,7 @@ class MeasureResponse(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
     IDLE_BYTES_FIELD_NUMBER: builtins.int
+    COPIED_BYTES_FIELD_NUMBER: builtins.int
     embedding_s: builtins.float
     """Seconds for the forward and backward pass of one token."""
     block_s: builtins.float
@@ -72,6 +73,8 @@ class MeasureResponse(google.protobuf.message.Message):
     """What the node's --memory allows a job; 0 for no limit."""
     idle_bytes: builtins.int
     """What its process takes without a job."""
+    copied_bytes: builtins.int
+    """What a block keeps of each microbatch whatever its size: bf16 copies of its fp32 weights."""
     def __init__(
         self,
         *,
@@ -85,8 +88,9 @@ class MeasureResponse(google.protobuf.message.Message):
         slots: builtins.int = ...,
         budget_bytes: builtins.int = ...,
         idle_bytes: builtins.int = ...,
+        copied_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "budget_bytes", b"budget_bytes", "call_tokens", b"call_tokens", "embedding_s", b"embedding_s", "head_s", b"head_s", "idle_bytes", b"idle_bytes", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "budget_bytes", b"budget_bytes", "call_tokens", b"call_tokens", "copied_bytes", b"copied_bytes", "embedding_s", b"embedding_s", "head_s", b"head_s", "idle_bytes", b"idle_bytes", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
 
 global___MeasureResponse = MeasureResponse
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from transformers import PreTrainedConfig
@@ -52,8 +52,9 @@ def measure_costs(
     def block(inputs: torch.Tensor) -> None:
         both_passes(inputs.clone().requires_grad_(), middle, middle + 1)
 
-    # The difference leaves out the weights, which are saved too.
-    kept_bytes = _kept_bytes(lambda: block(hidden)) - _kept_bytes(lambda: block(hidden[:1, :few]))
+    many_bytes = _kept_bytes(lambda: block(hidden), model.parameters())
+    few_bytes = _kept_bytes(lambda: block(hidden[:1, :few]), model.parameters())
+    token_bytes = (many_bytes - few_bytes) / (many - few)
     many_s = _seconds(lambda: block(hidden), device, _BLOCK_WINDOW_S)
     few_s = min(_seconds(lambda: block(hidden[:1, :few]), device, _OTHER_WINDOW_S), 0.9 * many_s)
     call_tokens = max(0.0, (few_s * many - many_s * few) / (many_s - few_s))
@@ -66,22 +67,28 @@ def measure_costs(
         block_s=many_s / (many + call_tokens),
         head_s=head_s / (many + call_tokens) * config.vocab_size / small.vocab_size,
         call_tokens=call_tokens,
-        kept_bytes=kept_bytes / (many - few),
+        kept_bytes=token_bytes,
+        copied_bytes=max(0, round(few_bytes - few * token_bytes)),
     )
 
 
-def _kept_bytes(work: Callable[[], object]) -> int:
-    """All that autograd saves for the backward pass."""
+def _kept_bytes(work: Callable[[], object], weights: Iterable[torch.Tensor] = ()) -> int:
+    """What autograd saves for the backward pass, besides `weights` themselves."""
+    there = {each.untyped_storage().data_ptr() for each in weights if _has_storage(each)}
     sizes: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, Compact):
+        if _has_storage(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         work()
-    return sum(sizes.values())
+    return sum(size for address, size in sizes.items() if address not in there)
+
+
+def _has_storage(tensor: torch.Tensor) -> bool:
+    return not (isinstance(tensor, Compact) or tensor.is_meta)
 
 
 def _seconds(work: Callable[[], object], device: torch.device, window_s: float) -> float:

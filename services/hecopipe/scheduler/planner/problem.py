@@ -95,7 +95,9 @@ class Problem:
             tokens * (kept + _PASSING_SHARE * block_bytes * bool(passes)) + _LOGIT_BYTES * logits
         )
         spread = _FRUGAL_SPREAD if plan.frugal else _USUAL_SPREAD
-        return frozen + _TRAINED_BYTES * self.trained_values(segments) + int(spread * working)
+        copies = self.nodes[node].copied_bytes * (min(passes, 1) if plan.recompute else passes)
+        trained = _TRAINED_BYTES * self.trained_values(segments)
+        return frozen + trained + copies + int(spread * working)
 
     def memory_short(self, plan: Plan) -> dict[str, float]:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})
