@@ -28,14 +28,22 @@ def download(name: str, revision: str = "", *, weights: bool) -> Path:
             f"there is no model {name!r}: give a folder, or a name on huggingface.co such as "
             "openai-community/gpt2"
         ) from None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
         raise InputError(
-            f"the model {name!r} is not a folder, not cached, and not to be had from "
-            "huggingface.co: check the name and the network"
+            f"the model {name!r} is not a folder, not cached, and {_why_not(error.__cause__)}"
         ) from None
     except Exception as error:
         raise HecopipeError(f"could not download {name}: {describe(error)}") from error
     return Path(folder)
+
+
+def _why_not(cause: BaseException | None) -> str:
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if isinstance(cause, errors.HfHubHTTPError):
+        answer = cause.response
+        return f"{answer.url.host} answered {answer.status_code}: try later, or give a folder"
+    return "not to be had from huggingface.co: check the name and the network"
 
 
 def cached(name: str, revision: str) -> list[Path]:
