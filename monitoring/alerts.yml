@@ -9,15 +9,19 @@ groups:
           summary: The scheduler does not answer. Its jobs go on when it is back.
 
       - alert: HecopipeJobFailed
-        expr: hecopipe_job_state{state="failed"} == 1
+        # The scheduler keeps a failed job until it is deleted, so the alert ends by itself.
+        expr: |
+          hecopipe_job_state{state="failed"} == 1
+          unless ignoring (state) time() - hecopipe_job_end_timestamp_seconds > 3600
         annotations:
           summary: Job {{ $labels.job_id }} has failed. `hecopipe jobs` says why.
 
       - alert: HecopipeJobStalled
+        # Queueing, loading, evaluating and exporting take as long as they take.
         expr: |
-          increase(hecopipe_job_steps_run_total[10m]) == 0
-          and ignoring (state) hecopipe_job_state{state="queued"} == 0
-        for: 10m
+          increase(hecopipe_job_steps_run_total[5m]) == 0
+          and ignoring (state) hecopipe_job_state{state=~"training|waiting"} == 1
+        for: 15m
         annotations:
           summary: Job {{ $labels.job_id }} has made no step for twenty minutes.
 

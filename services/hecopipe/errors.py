@@ -28,6 +28,10 @@ class LimitError(InputError):
     """More than a service takes."""
 
 
+class TemplateError(InputError):
+    """A model's chat template cannot express this chat."""
+
+
 class SetbackError(HecopipeError):
     """A node or a link is gone, and the job may go on without it or when it is back."""
 

@@ -11,6 +11,7 @@ from hecopipe.model_files import ModelRef
 from hecopipe.spec import TrainSpec
 
 JOB_ID_PATTERN = r"[0-9a-f]{8}"
+SAMPLES_FILE = "samples.json"  # among a job's results: some prompts of its data
 
 
 def new_job_id() -> str:
@@ -53,6 +54,9 @@ class JobRequest:
         if bool(self.spec.workers) != bool(earlier.spec.workers):
             return f"the run was on {'--workers' if earlier.spec.workers else '--stages'}"
         old, new = _fixed_settings(earlier.spec), _fixed_settings(self.spec)
+        if not earlier.spec.names_columns and self.spec.text_column:
+            # A stored run may have data that is refused today until its text column is named.
+            new["--text-column"] = old["--text-column"]
         return " and ".join(f"{flag} was {old[flag]}" for flag in old if old[flag] != new[flag])
 
 

@@ -110,6 +110,7 @@ class TrainSpec(DataSpec):
     frozen: Frozen = "auto"
     recompute: bool = False
     pipeline: bool = False
+    trained_tokens: Annotated[tuple[CountOrZero, ...], Field(max_length=4096)] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -126,6 +127,8 @@ class TrainSpec(DataSpec):
             raise ValueError("give --steps or --epochs, not both")
         if self.full and (self.lora_rank or self.lora_dropout):
             raise ValueError("--full trains no adapter: leave out --lora-rank and --lora-dropout")
+        if self.full and self.trained_tokens:
+            raise ValueError("--full trains every token's embedding: leave out trained_tokens")
         if self.full and self.frozen not in ("auto", "fp32"):
             raise ValueError("--full freezes no weight: leave out --frozen")
         if self.microbatches and self.microbatches > self.batch_size:

@@ -29,6 +29,15 @@ def size(count: float) -> str:
     return f"{count / 1e3:.0f} kB" if count >= 1e3 else f"{count:.0f} B"
 
 
+def loss_name(rows: int, seen_rows: int) -> str:
+    """Name a loss that was measured on `rows`, of which `seen_rows` are trained on too."""
+    if not seen_rows:
+        return "held-out loss"
+    if seen_rows == rows:
+        return "loss on taught rows"
+    return f"loss on {rows:,} rows ({seen_rows:,} of them taught)"
+
+
 def check_node_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
         raise InputError(
@@ -76,6 +85,7 @@ class NodeInfo:
     chore_s: float = 0.0
     is_leaving: bool = False
     checkpoints: tuple[str, ...] = ()
+    committed: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     budget_bytes: int = 0
     advice: str = ""

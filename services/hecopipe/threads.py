@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
+from hecopipe.errors import HecopipeError, describe
+
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -19,12 +23,14 @@ class ComputeThread:
     def __init__(self, background: Callable[[], bool] = lambda: False) -> None:
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._background = background
-        self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
-        self._thread.start()
+        self._failure: Future[HecopipeError] = Future()
+        self._failure.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        threading.Thread(target=self._run, name="compute", daemon=True).start()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+    async def failure(self) -> HecopipeError:
+        """Wait until the thread has died, and return why. Only a new process cures that, as after
+        a CUDA error."""
+        return await asyncio.wrap_future(self._failure)
 
     def post(self, task: Callable[[], object]) -> None:
         """For a task that does not raise."""
@@ -44,6 +50,11 @@ class ComputeThread:
         return await asyncio.wrap_future(future)
 
     def _run(self) -> None:
-        while True:
-            if not self._tasks.empty() or not self._background():
-                self._tasks.get()()
+        try:
+            while True:
+                if not self._tasks.empty() or not self._background():
+                    self._tasks.get()()
+        except BaseException as error:
+            log.error("the compute thread has died", exc_info=error)
+            cause = f"the compute thread has died ({describe(error)}): start the service again"
+            self._failure.set_result(HecopipeError(cause))

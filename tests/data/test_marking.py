@@ -14,7 +14,7 @@ from hecopipe.data.rows import PackedRows, hold_out_evenly
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef
 from hecopipe.model.config import parse_config
-from hecopipe.model.export import add_end_tokens
+from hecopipe.model.config_files import add_end_tokens
 from hecopipe.model_files import read_config
 from hecopipe.pipeline.messages import NO_TARGET
 from hecopipe.spec import parse_spec
@@ -110,7 +110,8 @@ def test_a_template_that_drops_earlier_thoughts(tmp_path):
         chat("a", "<think>x</think>b", "c", "<think>y</think>d"),
         template="{% for m in messages %}{{ " + content + " }}<|end|>{% endfor %}",
     )
-    assert reader.shown() == "a<|end|>[b<|end|>]c<|end|>[<think>y</think>d<|end|>]"
+    assert reader.shown(0) == "a<|end|>[<think>x</think>b<|end|>]"
+    assert reader.shown(1) == "a<|end|>b<|end|>c<|end|>[<think>y</think>d<|end|>]"
 
 
 def test_empty_thoughts_that_a_template_adds_are_taught(tmp_path):
@@ -123,8 +124,7 @@ def test_empty_thoughts_that_a_template_adds_are_taught(tmp_path):
 
 def test_a_token_that_closes_replies_comes_to_stop_the_model(tmp_path):
     reader = Reader(tmp_path, chat("a", "b"), template=TEMPLATE.replace("<|end|>", "<s>"))
-    config = parse_config(read_config(reader.model, "m"))
-    add_end_tokens(reader.model, config, reader.corpus().counts.closing_tokens)
+    add_end_tokens(reader.model, reader.corpus().counts.closing_tokens)
     assert GenerationConfig.from_pretrained(reader.model).eos_token_id == [2, 0]
 
 
@@ -168,13 +168,13 @@ def test_data_is_tokenized_once_for_each_way_of_reading_it(tmp_path, monkeypatch
 @given(st.integers(2, 500), st.integers(1, 5000))
 def test_each_row_is_trained_on_or_held_out(count, mean_tokens):
     rows = PackedRows(np.arange(count + 1, dtype=np.uint32), 1)
-    train, held_out = hold_out_evenly(rows, mean_tokens, "d")
+    train, held_out = hold_out_evenly(rows, mean_tokens, "d", np.ones(count, np.intp))
     assert 1 <= len(held_out) <= len(train)
     assert sorted(row.inputs[0] for row in (*train, *held_out)) == list(range(count))
 
 
 def test_the_command(tmp_path):
-    reader = Reader(tmp_path, SKY, chat("x" * 100, "b"), {"text": ""}, template=None)
+    reader = Reader(tmp_path, SKY, SKY | {"prompt": "x" * 100}, {"text": ""}, template=None)
     command = "data", reader.path, f"--model={reader.model}", "--seq-len=32"
     found = json.loads(hecopipe(*command, "--json").stdout)
     assert (found["examples"], found["tokens"], found["target_tokens"]) == (1, 6, 3)

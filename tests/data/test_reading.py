@@ -186,7 +186,28 @@ def test_further_forms(read):
     assert read("text\none, two\n", "d.csv") == ["one, two"]
     assert read('q, a\nU, "A, B"\n', "d.csv") == [[("user", "U"), ("assistant", "A, B")]]
     assert read('q\ta\n"U" said\tA\nV\t"B\n', "d.tsv")[0] == [("user", '"U" said'), SAID[2]]
-    assert read("Привет, мир".encode("cp1251"), encoding="cp1251") == ["Привет, мир"]
+    assert read("Привет, мир".encode("koi8-r"), encoding="koi8-r") == ["Привет, мир"]
+
+
+@pytest.mark.parametrize("english_rows", [0, 50])
+@pytest.mark.parametrize(
+    ("encoding", "question", "answer"),
+    [
+        ("cp1250", "Kde je náhradní klíč?", "Pod květináčem u dveří."),
+        ("cp1250", "Gdzie jest klucz?", "Pod doniczką, obok łóżka."),
+        ("cp1250", "Kto?", "Wałęsa"),
+        ("mac_roman", "Wo ist der Schlüssel?", "Unter dem größeren Topf."),
+        ("big5", "備用鑰匙在哪裡？", "在花盆下面。"),  # noqa: RUF001
+        ("cp932", "鍵はどこですか", "植木鉢の下です"),
+        ("cp1251", "Где ключ?", "Под горшком"),
+        ("cp1252", "¿Dónde está la llave?", "Mañana se la doy al señor"),
+        ("cp1252", "How warm is the café?", "About 25 °C"),
+    ],
+)
+def test_a_code_page_is_recognised(read, encoding, question, answer, english_rows):
+    rows = [("question", "answer"), *[("Which door?", "The green one.")] * english_rows]
+    text = table([*rows, (question, answer)], delimiter=";").replace("\n", "\r\n")
+    assert read(text.encode(encoding), "d.csv")[-1] == [("user", question), ("assistant", answer)]
 
 
 @pytest.mark.parametrize(
@@ -218,8 +239,10 @@ def test_no_row_is_dropped_silently(read):
         "d.csv, line 5: it repeats the header",
         "d.csv, line 6: 'a' is empty",
     ]
-    tool = [{"role": "tool", "content": "x"}, *CHAT]
-    found = read(lines([{"text": "T"}, {"text": None}, {"messages": CHAT[:2]}, {"messages": tool}]))
+    heard = [{"role": "user", "content": [{"type": "input_audio"}]}, CHAT[2]]
+    found = read(
+        lines([{"text": "T"}, {"text": None}, {"messages": CHAT[:2]}, {"messages": heard}])
+    )
     assert [each.split(": ")[0] for each in found[1:]] == ["d, line 2", "d, line 3", "d, line 4"]
 
 
@@ -263,10 +286,8 @@ GOOD, LONG = '{"text": "a"}\n', "x" * (MOST_RECORD_CHARACTERS + 1)
             "q,answer,response\nU,A,B\n",
             "both 'answer' and 'response' could be the completion",
         ),
-        ("d.csv", "q,a\nU,Привет\n".encode("cp1251"), "line 2: byte 0xcf is not UTF-8 text"),
-        ("d.csv", "q,a\nU,Wałęsa\n".encode("cp1250"), "or name its --encoding"),
         ("d.csv", "q,a\né,é\n".encode() + b"\xe9,x\n", "line 3: byte 0xe9"),
-        ("d.csv", b"PK\x03\x04", "d.csv is a workbook"),
+        ("d.csv", b"PK\x03\x04", "d.csv is a document or a zip archive"),
         ("d.parquet", parquet([{"text": 5}]), "d.parquet, row 1: the field 'text' is a number"),
         ("d.parquet", parquet(RECORDS)[:-20], "d.parquet is a damaged Parquet file"),
         (

@@ -37,7 +37,7 @@ def test_a_file_without_spaces_is_still_read_in_pieces(tmp_path):
         (b"", "notes.txt is empty"),
         (b"\xef\xbb\xbf \r\n", "notes.txt is empty"),
         (b"\xc3\xa9\r\ntwo\r\ncaf\xe9\r\n", "notes.txt, line 3: byte 0xe9"),
-        (b"line\n" * 100_000 + b"\x81", "line 100001: byte 0x81"),
+        ("línea\n".encode() + b"line\n" * 99_999 + b"\x81", "line 100001: byte 0x81"),
         (b"one\ntwo\0", "line 2: a NUL byte"),
         ("é cut é".encode()[:-1], "line 1: byte 0xc3"),
     ],

@@ -13,7 +13,6 @@ import typer
 from hecopipe.cli import data_options as options
 from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import printable
-from hecopipe.errors import InputError
 
 if TYPE_CHECKING:
     from hecopipe.data.corpus import Corpus
@@ -38,7 +37,6 @@ def data(
 ) -> None:
     """Show how data would be read, and what would be trained on."""
     from hecopipe.client.inputs import find_data, model_folder
-    from hecopipe.data.image_files import is_packed_images
     from hecopipe.model.library import configure_libraries
     from hecopipe.spec import DataSpec, parse_spec
 
@@ -48,8 +46,6 @@ def data(
     spec = parse_spec(given)
     with interruptible("nothing is changed"), tempfile.TemporaryDirectory() as scratch:
         file, stored = find_data(Path(path), spec, Path(scratch, "data"), checks=False)
-        if Path(path).is_dir() and is_packed_images(file.name):
-            raise InputError(f"{path} is a folder of images, and this command shows text")
         folder = model_folder(model)
         configure_libraries()
         from hecopipe.model import hub
@@ -84,6 +80,7 @@ def _as_json(lessons: Lessons, corpus: Corpus) -> dict[str, Any]:
         "rows": len(corpus.rows),
         "longest_row": corpus.longest_row,
         "read_as": counts.kinds,
+        "notes": counts.notes,
         "first_row": [
             {"text": text, "trained": is_on} for text, is_on in _first_row(lessons, corpus)
         ],
@@ -95,13 +92,14 @@ def _as_text(lessons: Lessons, corpus: Corpus) -> str:
 
     counts = corpus.counts
     lines = [f"read as    {kind} ({count:,})" for kind, count in counts.kinds.items()]
+    lines += (f"note       {note} ({count:,})" for note, count in counts.notes.items())
     lines.append(f"tokens     {corpus.tokens:,}, of which {corpus.target_tokens:,} are trained on")
     if counts.documents:
         lines.append(f"rows       {len(corpus.packed):,} of {lessons.seq_len} tokens, packed")
     if counts.dialogues:
         own = "the model's chat template" if lessons.tokenizer.has_template else "a plain template"
         form = f"in {own}" if counts.uses_template else "as they are"
-        lines.append(f"rows       {counts.dialogues:,}, {form}")
+        lines.append(f"rows       {len(corpus.marked):,}, {form}")
         lengths = (
             f"{counts.median_tokens:,} tokens in the median row, {counts.longest_tokens:,} at most"
         )

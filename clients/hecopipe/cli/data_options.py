@@ -16,7 +16,5 @@ MessagesColumn = Annotated[str | None, unset_option("The field with a chat's tur
 DataFormat = Annotated[
     str | None, unset_option("What the data's files are.", "text|json|csv", "by their content")
 ]
-Encoding = Annotated[
-    str | None, unset_option("Such as cp1251.", "NAME", "UTF-8, UTF-16 or Windows-1252")
-]
+Encoding = Annotated[str | None, unset_option("Such as cp1251.", "NAME", "by the content")]
 Raw = Annotated[bool | None, flag("raw", "Put no chat template around prompts.")]

@@ -84,6 +84,7 @@ def attach(
     from hecopipe.client import training
     from hecopipe.client.options import worth_keeping
     from hecopipe.client.run_folder import RunRecord
+    from hecopipe.client.samples import DEFAULT_SAMPLES
     from hecopipe.data.image_files import is_packed_images
 
     record = RunRecord.read(out)
@@ -100,7 +101,12 @@ def attach(
     unit = "images" if record.request and is_packed_images(record.request.data.name) else "tokens"
     with interruptible("the job goes on"), closing(ProgressDisplay(unit)) as display:
         summary = training.attach(
-            address, RunRecord(record.job, options), out, display, overwrite=overwrite
+            address,
+            RunRecord(record.job, options),
+            out,
+            display,
+            overwrite=overwrite,
+            samples=options.get("samples", DEFAULT_SAMPLES),
         )
     print_summary(summary, out)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ from hecopipe.cli.terminal import printable
 
 # A signal to a process and to its group arrives twice, and is still one.
 _ECHO_S = 0.5
+_SHOWN_CHARACTERS = 300
 
 
 @contextmanager
@@ -43,11 +45,11 @@ def interruptible(otherwise: str) -> Iterator[None]:
 
 
 def print_summary(summary: dict[str, Any], out: Path) -> None:
-    from hecopipe.client.run_folder import unit_of
+    from hecopipe.client.run_folder import loss_name_of, unit_of
 
     bits, unit = summary["bits_per_value"], unit_of(summary)
     first, last = summary["evaluations"][0], summary["evaluations"][-1]
-    print(f"held-out loss   {first['loss']:.4f} -> {last['loss']:.4f}")
+    print(f"{loss_name_of(summary):<14}  {first['loss']:.4f} -> {last['loss']:.4f}")
     if "accuracy" in last:
         print(f"accuracy        {first['accuracy']:.1%} -> {last['accuracy']:.1%}")
     print(
@@ -66,3 +68,35 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
         )
     print(f"report          {printable(str(out / 'report.html'))}")
     print(f"model           {printable(str(out / 'model'))}")
+    if unit == "tokens":
+        _print_samples(out)
+
+
+def _print_samples(out: Path) -> None:
+    """Print the prompts that the result was asked, and the command that asks it more."""
+    from hecopipe.client.run_folder import RunRecord
+    from hecopipe.client.samples import read_samples
+
+    samples = read_samples(out)
+    for sample in (each for each in samples if "answer" in each):
+        print(f"\nprompt          {_excerpt(sample['prompt'])}")
+        print(f"answer          {_excerpt(sample['answer'])}{' ...' * (not sample['has_stopped'])}")
+        if sample["answer"] != sample["expected"].strip():
+            print(f"in the data     {_excerpt(sample['expected'])}")
+    first, record = samples[0] if samples else {}, RunRecord.read(out)
+    options = record.options if record else {}
+    given = {name: options.get(name) for name in ("scheduler", "certs", "insecure", "frozen")}
+    given |= {"raw": first.get("is_raw") or not samples, "system": first.get("system")}
+    words = ["hecopipe", "generate", "--model", str(out)]
+    for name, value in given.items():
+        words += [f"--{name}"] if value is True else [f"--{name}", str(value)] if value else []
+    prompt = first.get("prompt", "")
+    words += ["--prompt", prompt if 0 < len(prompt) <= _SHOWN_CHARACTERS else "TEXT"]
+    print(f"\nto ask more     {printable(shlex.join(words), keep=chr(10))}")
+
+
+def _excerpt(text: str) -> str:
+    shown = printable(text[:_SHOWN_CHARACTERS], keep="\n") + " ..." * (
+        len(text) > _SHOWN_CHARACTERS
+    )
+    return shown.replace("\n", "\n" + " " * 16)

@@ -26,17 +26,22 @@ def train(
     ] = None,
     data: Annotated[
         Path | None,
-        unset_option("Text, JSON, CSV or Parquet; a folder; hf:NAME; or images.", "PATH"),
+        unset_option(
+            "Text, JSON, CSV, a workbook or Parquet; a folder; hf:NAME; or images.", "PATH"
+        ),
     ] = None,
     out: Annotated[Path | None, unset_option("Where the results go.", "DIR")] = None,
     eval_data: Annotated[
-        Path | None, unset_option("The same, for the held-out loss.", "PATH", "a share of --data")
+        Path | None,
+        unset_option("The same, for the held-out loss.", "PATH", "a share of a large --data"),
     ] = None,
     eval_every: Annotated[
         int | None, unset_option("Steps between held-out losses.", "N", "only before and after")
     ] = None,
     steps: Annotated[int | None, unset_option("Optimizer steps.", "N")] = None,
-    epochs: Annotated[float | None, unset_option("Passes over the data.", "E", "1")] = None,
+    epochs: Annotated[
+        float | None, unset_option("Passes over the data.", "E", "1; many for a small file")
+    ] = None,
     batch_size: Annotated[
         int | None,
         unset_option("Rows per optimizer step.", "N", "8, up to a multiple of --workers"),
@@ -54,7 +59,11 @@ def train(
     raw: data_options.Raw = None,
     lr: Annotated[
         float | None,
-        unset_option("Peak learning rate.", "X", "5e-4; 5e-5 with --full; 3e-4 for images"),
+        unset_option(
+            "Peak learning rate.",
+            "X",
+            "5e-4; 5e-5 with --full; 3e-4 for images; more for a small file",
+        ),
     ] = None,
     warmup_steps: Annotated[
         int | None, unset_option("Steps up to the peak.", "N", "a tenth, at most 100")
@@ -146,6 +155,10 @@ def train(
     threads: where.Threads = None,
     containers: Annotated[
         str | None, unset_option("Put each service of a local run in a Docker container.", "IMAGE")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        unset_option("Prompts of the data that the result answers at the end.", "N", "3"),
     ] = None,
     dashboard: Annotated[
         bool | None, flag("dashboard", "Serve a live page about the run, and print its address.")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import json
+from decimal import Decimal
 from pathlib import Path
 
 from hecopipe.data.samples import Place
@@ -30,8 +32,15 @@ def fetch_data_set(given: str, spec: DataSpec, path: Path) -> None:
         with path.open("w", encoding="utf-8") as file:
             for row in rows:
                 columns = columns or [*find_shape(list(row), spec, Place(given)).fields.values()]
-                file.write(json.dumps({each: row[each] for each in columns}) + "\n")
+                record = {each: row[each] for each in columns}
+                file.write(json.dumps(record, default=_stand_in) + "\n")
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"could not read {given}: {describe(error)}") from None
+
+
+def _stand_in(value: object) -> str:
+    """Return a date or a decimal as text. Of a picture, it only matters that there is one."""
+    is_text = isinstance(value, datetime.date | datetime.time | Decimal)
+    return str(value) if is_text else type(value).__name__

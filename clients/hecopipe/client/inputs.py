@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.client import hub_data
-from hecopipe.data.folders import pack_folder
+from hecopipe.data.folders import kinds_in, pack_folder
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.data.reading import Reading
-from hecopipe.errors import InputError
+from hecopipe.errors import HecopipeError, InputError
 from hecopipe.files import FileRef
-from hecopipe.model_files import ModelRef, list_model_files
-from hecopipe.spec import DataSpec
+from hecopipe.model_files import ModelRef, list_model_files, read_config
+from hecopipe.request import JobRequest
+from hecopipe.spec import DataSpec, TrainSpec
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,50 @@ class Inputs:
 
     @classmethod
     def find(
-        cls, model: str, data: Path, eval_data: Path | None, spec: DataSpec, scratch: Path
+        cls,
+        model: str,
+        data: Path,
+        eval_data: Path | None,
+        spec: TrainSpec,
+        scratch: Path,
+        earlier: JobRequest | None = None,
     ) -> Inputs:
-        data_file, path = find_data(data, spec, scratch / "data")
-        paths, eval_file = {data_file: path}, None
-        if eval_data:
-            eval_file, path = find_data(eval_data, spec, scratch / "eval-data")
-            paths[eval_file] = path
+        """`earlier` is the request of the run that is being resumed."""
         reference, folder = find_model(model)
-        paths |= {file: folder / file.name for file in reference.files if folder}
+        paths = {file: folder / file.name for file in reference.files if folder}
+
+        def find(path: Path, name: str, then: FileRef | None) -> FileRef:
+            if then:
+                as_images = is_packed_images(then.name)
+            else:
+                as_images = path.is_dir() and _wants_images(model, folder, path, spec)
+            file, paths[file] = find_data(
+                path, spec, scratch / name, as_images=as_images, then=then
+            )
+            return file
+
+        data_file = find(data, "data", earlier.data if earlier else None)
+        eval_then = earlier.eval_data if earlier else None
+        eval_file = find(eval_data, "eval-data", eval_then) if eval_data else None
         return cls(reference, folder, data_file, eval_file, paths)
+
+
+def _wants_images(model: str, folder: Path | None, data: Path, spec: TrainSpec) -> bool:
+    """Whether a folder is to be read as labelled images. If it has text too, the model says."""
+    has_text, has_images = kinds_in(data)
+    if not (has_text and has_images):
+        return has_images
+    if folder is None:
+        from hecopipe.model.library import configure_libraries
+
+        configure_libraries()
+        from hecopipe.model import hub
+
+        try:
+            folder = hub.download(model, weights=False)
+        except HecopipeError:  # only the scheduler may reach the hub; a classifier needs workers
+            return bool(spec.workers) and not spec.seq_len and not spec.lora_rank
+    return '"vocab_size"' not in (config := read_config(folder, model)) or "ForImageCl" in config
 
 
 def find_model(model: str) -> tuple[ModelRef, Path | None]:
@@ -49,16 +84,26 @@ def find_model(model: str) -> tuple[ModelRef, Path | None]:
 
 
 def find_data(
-    path: Path, spec: DataSpec, archive: Path, *, checks: bool = True
+    path: Path,
+    spec: DataSpec,
+    archive: Path,
+    *,
+    checks: bool = True,
+    as_images: bool = False,
+    then: FileRef | None = None,
 ) -> tuple[FileRef, Path]:
-    """A folder is packed into `archive`, and a data set is fetched to there."""
+    """A folder is packed into `archive`, and a data set is fetched to there. `then` is what the
+    data was when a run that is being resumed began."""
     try:
         name, stored = path.name, archive
         if str(path).startswith(hub_data.PREFIX) and not path.exists():
             hub_data.fetch_data_set(str(path), spec, archive)
             name = f"{name.replace(':', '-')}.jsonl"
         elif path.is_dir():
-            name = (path.resolve().name or "data") + ".tar" * pack_folder(path, archive)
+            name = (path.resolve().name or "data") + ".tar" * as_images
+            pack_folder(path, archive, as_images=as_images)
+            if then and not then.matches(archive):  # a stored run may have left workbooks out
+                pack_folder(path, archive, as_images=as_images, reads_workbooks=False)
         elif path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device: give a file")
         else:

@@ -99,12 +99,17 @@ class Model:
         answers = self._calling(
             lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=spec))
         )
-        return (Token(each.token, each.text, each.finish) for each in answers)
+        return map(self._token, answers)
 
     def unload(self) -> None:
         """A job, another model or ten idle minutes do that too."""
         with _explained():
             self._stub.UnloadModel(pb.UnloadModelRequest(model_id=self._id))
+
+    def _token(self, response: pb.GenerateResponse) -> Token:
+        for note in response.notes:
+            self._say(note)
+        return Token(response.token, response.text, response.finish)
 
     def _load(self) -> Plan:
         request = pb.LoadModelRequest(

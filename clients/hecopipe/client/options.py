@@ -11,12 +11,13 @@ from pydantic import BaseModel, ValidationError, field_validator
 
 from hecopipe.client.local_cluster import Local
 from hecopipe.client.run_folder import RunRecord
+from hecopipe.client.samples import DEFAULT_SAMPLES
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.client.training import Start
 from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.spec import Count, TrainSpec, explain, parse_spec
+from hecopipe.spec import Count, CountOrZero, TrainSpec, explain, parse_spec
 
 _THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")
@@ -62,6 +63,7 @@ class RunOptions(LocalOptions):
     overwrite: bool = False
     resume: bool = False
     detach: bool = False
+    samples: CountOrZero = DEFAULT_SAMPLES
 
     @field_validator("data", "out", "eval_data", "certs")
     @classmethod

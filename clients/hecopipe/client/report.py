@@ -10,7 +10,7 @@ from typing import Any
 
 from hecopipe.bottleneck import Load, describe_bottleneck
 from hecopipe.client.plots import Timeline, loss_svg, timeline_svg
-from hecopipe.client.run_folder import unit_of
+from hecopipe.client.run_folder import loss_name_of, unit_of
 from hecopipe.emulator.rate import Rate
 from hecopipe.spec import TrainSpec
 
@@ -24,8 +24,13 @@ th, td { text-align: left; padding: .2em 1.2em .2em 0; border-bottom: 1px solid 
 
 
 def write_report(out: Path, summary: Mapping[str, Any], rate: Rate | None) -> None:
+    metrics: list[dict[str, Any]] = []
     with (out / "metrics.jsonl").open() as file:
-        metrics = [json.loads(line) for line in file]
+        for line in map(json.loads, file):
+            # A scheduler that was restored from a copy has lost some of the run's time.
+            while metrics and metrics[-1]["seconds"] > line["seconds"]:
+                metrics.pop()
+            metrics.append(line)
     held_out = [(each["seconds"], each["loss"]) for each in summary["evaluations"]]
     training = [(line["seconds"], line["loss"]) for line in metrics]
     title = escape(f"HeCoPipe run: {summary['model']}")
@@ -36,7 +41,7 @@ def write_report(out: Path, summary: Mapping[str, Any], rate: Rate | None) -> No
         f"<p>{escape(_outcome(summary))}</p>",
         f"<h2>What set the pace</h2><p>{escape(_bottleneck(summary))}</p>",
         "<h2>Loss</h2>",
-        loss_svg({"held-out": held_out}, training),
+        loss_svg({loss_name_of(summary): held_out}, training),
         "<h2>Speed and links</h2>",
         timeline_svg({"this run": Timeline.of_metrics(metrics)}, rate, unit_of(summary)),
     ]
@@ -63,12 +68,13 @@ def _bottleneck(summary: Mapping[str, Any]) -> str:
 
 def _outcome(summary: Mapping[str, Any]) -> str:
     text = (
-        f"Held-out loss went from {summary['eval_loss_before']:.4f} to {summary['eval_loss']:.4f} "
+        f"{loss_name_of(summary).capitalize()} went from {summary['evaluations'][0]['loss']:.4f} "
+        f"to {summary['eval_loss']:.4f} "
         f"nats in {summary['steps']:,} steps, "
         f"at {summary['tokens_per_s']:,.0f} {unit_of(summary)}/s."
     )
     if accuracy := summary["evaluations"][-1].get("accuracy"):
-        text += f" {accuracy:.1%} of the held-out images are classified rightly."
+        text += f" {accuracy:.1%} of those images are classified rightly."
     if summary.get("staleness_max"):
         text += f" No gradient was more than {summary['staleness_max']} steps old."
     if summary["damage"]:

@@ -14,19 +14,24 @@ from typing import Any
 
 from hecopipe.errors import InputError
 from hecopipe.files import sync_folder
-from hecopipe.request import JobRequest
-from hecopipe.status import StepMetrics
+from hecopipe.request import SAMPLES_FILE, JobRequest
+from hecopipe.status import StepMetrics, loss_name
 from hecopipe.stored import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
 # In the order that they are put in place: a summary means that the model is there.
-_RESULTS = ("report.html", "adapter", "model", "summary.json")
+_RESULTS = ("report.html", SAMPLES_FILE, "adapter", "model", "summary.json")
 
 
 def unit_of(summary: Mapping[str, Any]) -> str:
     """What its `tokens` count."""
     return "images" if summary.get("labels") else "tokens"
+
+
+def loss_name_of(summary: Mapping[str, Any]) -> str:
+    """Return what its `eval_loss` is: held-out, or measured on rows that were taught."""
+    return loss_name(summary.get("eval_rows", 0), summary.get("eval_rows_seen", 0))
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class RunFolder:
         self.incoming = self.work / "results"
         self.state = path / "hecopipe-state"  # of a local run's services
         self._metrics, self.last_step = path / "metrics.jsonl", 0
+        self._earlier_lines: list[str] = []
         self._is_new = not os.path.lexists(path)
         self.record: RunRecord | None = None
         try:
@@ -93,14 +99,23 @@ class RunFolder:
         self.record = record
 
     def add_steps(self, steps: Iterable[StepMetrics]) -> None:
-        """The scheduler sends all from the first, so the file is begun anew."""
+        """The scheduler sends all from the first, so the file is begun anew. A line that the
+        scheduler lacks, after its state was restored from a copy, is kept from the earlier file."""
         if not (new := [step for step in steps if step.step > self.last_step]):
             return
         if not self.last_step:
             (self.path / "summary.json").unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                self._earlier_lines = self._metrics.read_text(errors="replace").split("\n")[:-1]
+        lines, last = [], self.last_step
+        for step in new:
+            kept = self._earlier_lines[last : step.step - 1]
+            lines += [*(k for n, k in enumerate(kept, last + 1) if k.startswith(f'{{"step": {n},'))]
+            lines.append(json.dumps(asdict(step)))
+            last = step.step
         with self._metrics.open("a" if self.last_step else "w") as file:
-            self.last_step = new[-1].step
-            file.write("".join(json.dumps(asdict(step)) + "\n" for step in new))
+            self.last_step = last
+            file.write("".join(line + "\n" for line in lines))
 
     def publish(self) -> None:
         """Move what was downloaded into place. Only now does an earlier model go."""

@@ -13,6 +13,7 @@ from hecopipe.client import training
 from hecopipe.client.following import Observer, Quiet
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.options import as_options, parse_options, with_earlier, worth_keeping
+from hecopipe.client.run_folder import RunRecord
 from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address
 
@@ -38,15 +39,24 @@ def run(
     options = with_earlier(options)
     given, spec = parse_options(options)
     where = given.where()
+    record = RunRecord.read(given.out) if given.resume else None
+    earlier = record.request if record else None
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, scratch)
+        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, scratch, earlier)
         observer = stack.enter_context(observe(inputs.unit))
 
         def beside(address: Address) -> AbstractContextManager[object]:
             return dashboard(observer, address) if dashboard and given.dashboard else nullcontext()
 
         wanted = training.Run(
-            inputs, spec, where, given.out, worth_keeping(options), given.start, beside
+            inputs,
+            spec,
+            where,
+            given.out,
+            worth_keeping(options),
+            given.start,
+            beside,
+            given.samples,
         )
         return (training.detach if given.detach else training.train)(wanted, observer)

@@ -115,7 +115,7 @@ class SchedulerClient:
             job_id=job_id, known_steps=known_steps, known_notes=known_notes
         )
         for response in self._resuming(lambda: self._stub.WatchJob(request)):
-            request.known_steps += len(response.steps)
+            request.known_steps = response.steps[-1].step if response.steps else request.known_steps
             request.known_notes += len(response.notes)
             yield from_message(JobUpdate, response)
 

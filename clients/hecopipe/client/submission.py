@@ -25,7 +25,7 @@ class Submission:
         *,
         resumes: bool,
     ) -> None:
-        self._client, self._folder, self._observer = client, folder, observer
+        self.client, self._folder, self._observer = client, folder, observer
         self._on_status, self._earlier = on_status, folder.record
         self._is_new = not resumes
         self._job_id = self._earlier.job if self._earlier and resumes else new_job_id()
@@ -46,15 +46,15 @@ class Submission:
             job = self._follower.follow(self._see)
         except KeyboardInterrupt:
             self._observer.say("stopping, after a checkpoint; another Ctrl-C does not wait for it")
-            self._client.stop(self._job_id)
+            self.client.stop(self._job_id)
             job = self._follower.follow(self._see)
             if job.state is JobState.STOPPED:
                 is_void = self._delete_if_void(job)
                 sequel = " before its first step" if is_void else f". {way_on(job)}"
                 raise KeyboardInterrupt(f"the job is stopped{sequel}") from None
         except OSError as error:
-            self._client.stop(self._job_id)
-            job = self._client.job(self._job_id)
+            self.client.stop(self._job_id)
+            job = self.client.job(self._job_id)
             raise HecopipeError(f"{describe(error)}. {way_on(job)}") from error
         self._delete_if_void(job)
         self._follower.finish(job)
@@ -77,7 +77,7 @@ class Submission:
         # First, so that no job is left without its folder.
         self._folder.write_record(replace(record, replaces=replaced[-1] if replaced else ""))
         try:
-            self._client.submit(self._job_id, request)
+            self.client.submit(self._job_id, request)
         except HecopipeError:
             self.withdraw()
             raise
@@ -87,7 +87,7 @@ class Submission:
         assert self._earlier is not None
         for job in jobs:
             try:
-                self._client.stop(job)
+                self.client.stop(job)
             except NotFoundError:
                 if there := self._earlier.options.get("scheduler"):
                     self._observer.say(f"the earlier run's job {job} is left as it is at {there}")
@@ -95,7 +95,7 @@ class Submission:
     def _resume(self, record: RunRecord, request: JobRequest) -> None:
         assert self._earlier is not None
         try:
-            self._client.resume(self._job_id, request)
+            self.client.resume(self._job_id, request)
         except NotFoundError:
             there = self._earlier.options.get("scheduler")
             if there == record.options.get("scheduler"):
@@ -113,5 +113,5 @@ class Submission:
         if job.bad_input and not self._is_new:  # options that were refused are not remembered
             self._folder.write_record(self._earlier)
         if is_void := job.state is not JobState.DONE and self.withdraw():
-            self._client.discard(job.id)
+            self.client.discard(job.id)
         return is_void

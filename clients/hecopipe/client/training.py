@@ -13,12 +13,14 @@ from hecopipe.client.following import Follower, Observer
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.local_cluster import Local, LocalCluster
 from hecopipe.client.run_folder import RunFolder, RunRecord
+from hecopipe.client.samples import ask_samples
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.submission import Submission
 from hecopipe.emulator.rate import Rate
 from hecopipe.errors import InputError, describe
 from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address
+from hecopipe.serve_spec import ServeSpec
 from hecopipe.spec import TrainSpec
 
 LOCAL_STAGES = 4
@@ -36,6 +38,7 @@ class Run:
     start: Start = "new"
     # Open for as long as the run's scheduler, whose address it gets, is in use.
     beside: Callable[[Address], AbstractContextManager[object]] = nullcontext
+    samples: int = 0  # how many of its prompts the result is asked
 
 
 def train(run: Run, observer: Observer) -> dict[str, Any]:
@@ -50,6 +53,9 @@ def train(run: Run, observer: Observer) -> dict[str, Any]:
         else:
             with _submitted(run, folder, observer) as submission:
                 submission.run_to_end()
+                spec = _request(run).spec
+                serving = ServeSpec(frozen=spec.frozen, carrier=spec.carrier)
+                ask_samples(run.out, run.samples, serving, submission.client, observer.say)
         return _report(folder, scenario.rate if scenario else None, observer)
 
 
@@ -63,7 +69,13 @@ def detach(run: Run, observer: Observer) -> str:
 
 
 def attach(
-    address: Address, record: RunRecord, out: Path, observer: Observer, *, overwrite: bool
+    address: Address,
+    record: RunRecord,
+    out: Path,
+    observer: Observer,
+    *,
+    overwrite: bool,
+    samples: int = 0,
 ) -> dict[str, Any]:
     """Follow a job to its end. Ctrl-C leaves it running."""
     with _opened(out) as folder, closing(SchedulerClient(address, say=observer.say)) as client:
@@ -79,6 +91,9 @@ def attach(
             folder.write_record(record)
         follower = Follower(client, record.job, folder, observer)
         follower.finish(follower.follow())
+        if samples:
+            serving = ServeSpec(frozen=folder.read_summary()["spec"]["frozen"])
+            ask_samples(out, samples, serving, client, observer.say)
         return _report(folder, None, observer)
 
 

@@ -27,6 +27,8 @@ class Tuned:
             if not (record and record.is_complete):
                 return None
             config = json.loads((run / "adapter/adapter_config.json").read_bytes())
+            if config.get("trainable_token_indices"):  # stages merge only the blocks' adapters
+                return None
             files = record.request.model.files if record.request else ()
             base = ModelRef(config["base_model_name_or_path"], config["revision"] or "", files)
             settings = {FileRef.of(p): p for p in matching_files(run / "model", SETTINGS_PATTERNS)}

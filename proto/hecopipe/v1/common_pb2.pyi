@@ -112,8 +112,11 @@ class TrainSpec(google.protobuf.message.Message):
     FROZEN_FIELD_NUMBER: builtins.int
     RECOMPUTE_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
+    TRAINED_TOKENS_FIELD_NUMBER: builtins.int
     steps: builtins.int
-    """Optimizer steps, or passes over the data; not both. Default: one pass."""
+    """Optimizer steps, or passes over the data; not both. Default: many passes over a small
+    file, and one over a large one.
+    """
     epochs: builtins.float
     batch_size: builtins.int
     """Rows per optimizer step. Default: 8, rounded up to a multiple of `workers`."""
@@ -122,7 +125,9 @@ class TrainSpec(google.protobuf.message.Message):
     seq_len: builtins.int
     """Tokens per row. Default: 128, and for a prompt or a chat up to 1,024, within the model's context."""
     lr: builtins.float
-    """Peak learning rate. Default: 5e-4 for LoRA, 5e-5 with `full`, 3e-4 for images."""
+    """Peak learning rate. Default: 5e-4 for LoRA, 5e-5 with `full`, 3e-4 for images; and up to
+    four times that for a small file with no length given.
+    """
     seed: builtins.int
     """Default 0."""
     full: builtins.bool
@@ -195,6 +200,12 @@ class TrainSpec(google.protobuf.message.Message):
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Blocks per stage, for the nodes in the order of their names. Default: planned."""
 
+    @property
+    def trained_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Tokens whose rows of the head are trained beside the adapter. Default: those of the data's
+        end tokens and markers that the base model was never trained on.
+        """
+
     def __init__(
         self,
         *,
@@ -238,9 +249,10 @@ class TrainSpec(google.protobuf.message.Message):
         frozen: builtins.str | None = ...,
         recompute: builtins.bool | None = ...,
         pipeline: builtins.bool | None = ...,
+        trained_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "trained_tokens", b"trained_tokens", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload

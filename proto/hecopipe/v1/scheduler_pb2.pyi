@@ -607,6 +607,7 @@ class NodeInfo(google.protobuf.message.Message):
     VERSIONS_FIELD_NUMBER: builtins.int
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
     ADVICE_FIELD_NUMBER: builtins.int
+    COMMITTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     address: builtins.str
     """HOST:PORT at which the others reach it."""
@@ -653,6 +654,10 @@ class NodeInfo(google.protobuf.message.Message):
     def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Of HeCoPipe, torch and transformers."""
 
+    @property
+    def committed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of `checkpoints` whose manifest it has."""
+
     def __init__(
         self,
         *,
@@ -678,8 +683,9 @@ class NodeInfo(google.protobuf.message.Message):
         versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         budget_bytes: builtins.int = ...,
         advice: builtins.str = ...,
+        committed: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "advice", b"advice", "budget_bytes", b"budget_bytes", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "chore_s", b"chore_s", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "versions", b"versions", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "advice", b"advice", "budget_bytes", b"budget_bytes", "busy_s", b"busy_s", "checkpoints", b"checkpoints", "chore_s", b"chore_s", "committed", b"committed", "cores", b"cores", "device", b"device", "epoch", b"epoch", "failure", b"failure", "failure_is_setback", b"failure_is_setback", "incarnation", b"incarnation", "is_leaving", b"is_leaving", "links", b"links", "longest_s", b"longest_s", "machine", b"machine", "name", b"name", "progress", b"progress", "role", b"role", "threads", b"threads", "versions", b"versions", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___NodeInfo = NodeInfo
 
@@ -1018,6 +1024,7 @@ class HeartbeatResponse(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     DISCARD_FIELD_NUMBER: builtins.int
     IS_STUCK_FIELD_NUMBER: builtins.int
+    MANIFESTS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The epoch of the plan that this node is part of, or 0. A node unloads any other."""
     is_stuck: builtins.bool
@@ -1026,13 +1033,18 @@ class HeartbeatResponse(google.protobuf.message.Message):
     def discard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of its checkpoints that are no longer needed."""
 
+    @property
+    def manifests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """As in ReadManifestsResponse: for the node to keep, before it discards anything."""
+
     def __init__(
         self,
         *,
         epoch: builtins.int = ...,
         discard: collections.abc.Iterable[builtins.str] | None = ...,
         is_stuck: builtins.bool = ...,
+        manifests: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["discard", b"discard", "epoch", b"epoch", "is_stuck", b"is_stuck"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard", b"discard", "epoch", b"epoch", "is_stuck", b"is_stuck", "manifests", b"manifests"]) -> None: ...
 
 global___HeartbeatResponse = HeartbeatResponse

@@ -259,19 +259,25 @@ class GenerateResponse(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     FINISH_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
     token: builtins.int
     text: builtins.str
     """What is new. It lags while a character, or what may be a `stop`, is incomplete."""
     finish: builtins.str
     """In the last response: "end" for an end token, "stop", or "length"."""
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In the first response: how the prompt was changed to suit the chat template, for a person."""
+
     def __init__(
         self,
         *,
         token: builtins.int = ...,
         text: builtins.str = ...,
         finish: builtins.str = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "text", b"text", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "notes", b"notes", "text", b"text", "token", b"token"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 

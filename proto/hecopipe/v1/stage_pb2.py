@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from hecopipe.v1 import common_pb2 as hecopipe_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17hecopipe/v1/stage.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"K\n\x0eMeasureRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\"\xe6\x01\n\x0fMeasureResponse\x12\x13\n\x0b\x65mbedding_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x62lock_s\x18\x02 \x01(\x01\x12\x0e\n\x06head_s\x18\x03 \x01(\x01\x12\x13\n\x0b\x63\x61ll_tokens\x18\x04 \x01(\x01\x12\x12\n\nkept_bytes\x18\x05 \x01(\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\r\n\x05slots\x18\x08 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\t \x01(\x04\x12\x12\n\nidle_bytes\x18\n \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\x0b \x01(\x04\"D\n\x12MeasureLinkRequest\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61rrier\x18\x03 \x01(\t\"7\n\x13MeasureLinkResponse\x12\x11\n\trate_mbit\x18\x01 \x01(\x01\x12\r\n\x05rtt_s\x18\x02 \x01(\x01\"7\n\x10\x46indPartsRequest\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"8\n\x11\x46indPartsResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"\xf9\x02\n\x0bOpenRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x05model\x18\x02 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\x12\x1f\n\x04plan\x18\x04 \x01(\x0b\x32\x11.hecopipe.v1.Plan\x12:\n\taddresses\x18\x05 \x03(\x0b\x32\'.hecopipe.v1.OpenRequest.AddressesEntry\x12#\n\x05parts\x18\x06 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12$\n\x06layers\x18\x07 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06serves\x18\x08 \x01(\x08\x12%\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x1a\x30\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x0cOpenResponse\x12%\n\x07missing\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\tdifferent\x18\x02 \x01(\t\"\x1c\n\x0bLoadRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"J\n\x0cLoadResponse\x12\x14\n\x0cweight_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ompute\x18\x02 \x01(\t\x12\x13\n\x0bstate_bytes\x18\x03 \x01(\x04\"g\n\x10SendPartsRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12#\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\trate_mbit\x18\x04 \x01(\x01\"\x13\n\x11SendPartsResponse\"\x1e\n\rExportRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"4\n\x0e\x45xportResponse\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\x0f\n\rCloseResponse2\xb4\x04\n\x05Stage\x12\x44\n\x07Measure\x12\x1b.hecopipe.v1.MeasureRequest\x1a\x1c.hecopipe.v1.MeasureResponse\x12P\n\x0bMeasureLink\x12\x1f.hecopipe.v1.MeasureLinkRequest\x1a .hecopipe.v1.MeasureLinkResponse\x12J\n\tFindParts\x12\x1d.hecopipe.v1.FindPartsRequest\x1a\x1e.hecopipe.v1.FindPartsResponse\x12;\n\x04Open\x12\x18.hecopipe.v1.OpenRequest\x1a\x19.hecopipe.v1.OpenResponse\x12J\n\tSendParts\x12\x1d.hecopipe.v1.SendPartsRequest\x1a\x1e.hecopipe.v1.SendPartsResponse\x12;\n\x04Load\x12\x18.hecopipe.v1.LoadRequest\x1a\x19.hecopipe.v1.LoadResponse\x12\x41\n\x06\x45xport\x12\x1a.hecopipe.v1.ExportRequest\x1a\x1b.hecopipe.v1.ExportResponse\x12>\n\x05\x43lose\x12\x19.hecopipe.v1.CloseRequest\x1a\x1a.hecopipe.v1.CloseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17hecopipe/v1/stage.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"K\n\x0eMeasureRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\"\xe6\x01\n\x0fMeasureResponse\x12\x13\n\x0b\x65mbedding_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x62lock_s\x18\x02 \x01(\x01\x12\x0e\n\x06head_s\x18\x03 \x01(\x01\x12\x13\n\x0b\x63\x61ll_tokens\x18\x04 \x01(\x01\x12\x12\n\nkept_bytes\x18\x05 \x01(\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\r\n\x05slots\x18\x08 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\t \x01(\x04\x12\x12\n\nidle_bytes\x18\n \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\x0b \x01(\x04\"D\n\x12MeasureLinkRequest\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61rrier\x18\x03 \x01(\t\"7\n\x13MeasureLinkResponse\x12\x11\n\trate_mbit\x18\x01 \x01(\x01\x12\r\n\x05rtt_s\x18\x02 \x01(\x01\"7\n\x10\x46indPartsRequest\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"8\n\x11\x46indPartsResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"&\n\x14ReadManifestsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"*\n\x15ReadManifestsResponse\x12\x11\n\tmanifests\x18\x01 \x03(\x0c\"\xf9\x02\n\x0bOpenRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x05model\x18\x02 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\x12\x1f\n\x04plan\x18\x04 \x01(\x0b\x32\x11.hecopipe.v1.Plan\x12:\n\taddresses\x18\x05 \x03(\x0b\x32\'.hecopipe.v1.OpenRequest.AddressesEntry\x12#\n\x05parts\x18\x06 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12$\n\x06layers\x18\x07 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06serves\x18\x08 \x01(\x08\x12%\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x1a\x30\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x0cOpenResponse\x12%\n\x07missing\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\tdifferent\x18\x02 \x01(\t\"\x1c\n\x0bLoadRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"J\n\x0cLoadResponse\x12\x14\n\x0cweight_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ompute\x18\x02 \x01(\t\x12\x13\n\x0bstate_bytes\x18\x03 \x01(\x04\"g\n\x10SendPartsRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12#\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\trate_mbit\x18\x04 \x01(\x01\"\x13\n\x11SendPartsResponse\"\x1e\n\rExportRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"4\n\x0e\x45xportResponse\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\x0f\n\rCloseResponse2\x8c\x05\n\x05Stage\x12\x44\n\x07Measure\x12\x1b.hecopipe.v1.MeasureRequest\x1a\x1c.hecopipe.v1.MeasureResponse\x12P\n\x0bMeasureLink\x12\x1f.hecopipe.v1.MeasureLinkRequest\x1a .hecopipe.v1.MeasureLinkResponse\x12J\n\tFindParts\x12\x1d.hecopipe.v1.FindPartsRequest\x1a\x1e.hecopipe.v1.FindPartsResponse\x12V\n\rReadManifests\x12!.hecopipe.v1.ReadManifestsRequest\x1a\".hecopipe.v1.ReadManifestsResponse\x12;\n\x04Open\x12\x18.hecopipe.v1.OpenRequest\x1a\x19.hecopipe.v1.OpenResponse\x12J\n\tSendParts\x12\x1d.hecopipe.v1.SendPartsRequest\x1a\x1e.hecopipe.v1.SendPartsResponse\x12;\n\x04Load\x12\x18.hecopipe.v1.LoadRequest\x1a\x19.hecopipe.v1.LoadResponse\x12\x41\n\x06\x45xport\x12\x1a.hecopipe.v1.ExportRequest\x1a\x1b.hecopipe.v1.ExportResponse\x12>\n\x05\x43lose\x12\x19.hecopipe.v1.CloseRequest\x1a\x1a.hecopipe.v1.CloseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,28 +36,32 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FINDPARTSREQUEST']._serialized_end=558
   _globals['_FINDPARTSRESPONSE']._serialized_start=560
   _globals['_FINDPARTSRESPONSE']._serialized_end=616
-  _globals['_OPENREQUEST']._serialized_start=619
-  _globals['_OPENREQUEST']._serialized_end=996
-  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_start=948
-  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_end=996
-  _globals['_OPENRESPONSE']._serialized_start=998
-  _globals['_OPENRESPONSE']._serialized_end=1070
-  _globals['_LOADREQUEST']._serialized_start=1072
-  _globals['_LOADREQUEST']._serialized_end=1100
-  _globals['_LOADRESPONSE']._serialized_start=1102
-  _globals['_LOADRESPONSE']._serialized_end=1176
-  _globals['_SENDPARTSREQUEST']._serialized_start=1178
-  _globals['_SENDPARTSREQUEST']._serialized_end=1281
-  _globals['_SENDPARTSRESPONSE']._serialized_start=1283
-  _globals['_SENDPARTSRESPONSE']._serialized_end=1302
-  _globals['_EXPORTREQUEST']._serialized_start=1304
-  _globals['_EXPORTREQUEST']._serialized_end=1334
-  _globals['_EXPORTRESPONSE']._serialized_start=1336
-  _globals['_EXPORTRESPONSE']._serialized_end=1388
-  _globals['_CLOSEREQUEST']._serialized_start=1390
-  _globals['_CLOSEREQUEST']._serialized_end=1419
-  _globals['_CLOSERESPONSE']._serialized_start=1421
-  _globals['_CLOSERESPONSE']._serialized_end=1436
-  _globals['_STAGE']._serialized_start=1439
-  _globals['_STAGE']._serialized_end=2003
+  _globals['_READMANIFESTSREQUEST']._serialized_start=618
+  _globals['_READMANIFESTSREQUEST']._serialized_end=656
+  _globals['_READMANIFESTSRESPONSE']._serialized_start=658
+  _globals['_READMANIFESTSRESPONSE']._serialized_end=700
+  _globals['_OPENREQUEST']._serialized_start=703
+  _globals['_OPENREQUEST']._serialized_end=1080
+  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_start=1032
+  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_end=1080
+  _globals['_OPENRESPONSE']._serialized_start=1082
+  _globals['_OPENRESPONSE']._serialized_end=1154
+  _globals['_LOADREQUEST']._serialized_start=1156
+  _globals['_LOADREQUEST']._serialized_end=1184
+  _globals['_LOADRESPONSE']._serialized_start=1186
+  _globals['_LOADRESPONSE']._serialized_end=1260
+  _globals['_SENDPARTSREQUEST']._serialized_start=1262
+  _globals['_SENDPARTSREQUEST']._serialized_end=1365
+  _globals['_SENDPARTSRESPONSE']._serialized_start=1367
+  _globals['_SENDPARTSRESPONSE']._serialized_end=1386
+  _globals['_EXPORTREQUEST']._serialized_start=1388
+  _globals['_EXPORTREQUEST']._serialized_end=1418
+  _globals['_EXPORTRESPONSE']._serialized_start=1420
+  _globals['_EXPORTRESPONSE']._serialized_end=1472
+  _globals['_CLOSEREQUEST']._serialized_start=1474
+  _globals['_CLOSEREQUEST']._serialized_end=1503
+  _globals['_CLOSERESPONSE']._serialized_start=1505
+  _globals['_CLOSERESPONSE']._serialized_end=1520
+  _globals['_STAGE']._serialized_start=1523
+  _globals['_STAGE']._serialized_end=2175
 # @@protoc_insertion_point(module_scope)

@@ -169,6 +169,39 @@ class FindPartsResponse(google.protobuf.message.Message):
 global___FindPartsResponse = FindPartsResponse
 
 @typing.final
+class ReadManifestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___ReadManifestsRequest = ReadManifestsRequest
+
+@typing.final
+class ReadManifestsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MANIFESTS_FIELD_NUMBER: builtins.int
+    @property
+    def manifests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each as JSON (see docs/formats.md), compressed with zstd."""
+
+    def __init__(
+        self,
+        *,
+        manifests: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["manifests", b"manifests"]) -> None: ...
+
+global___ReadManifestsResponse = ReadManifestsResponse
+
+@typing.final
 class OpenRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -29,6 +29,11 @@ class StageStub(object):
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.FromString,
                 )
+        self.ReadManifests = channel.unary_unary(
+                '/hecopipe.v1.Stage/ReadManifests',
+                request_serializer=hecopipe_dot_v1_dot_stage__pb2.ReadManifestsRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_stage__pb2.ReadManifestsResponse.FromString,
+                )
         self.Open = channel.unary_unary(
                 '/hecopipe.v1.Stage/Open',
                 request_serializer=hecopipe_dot_v1_dot_stage__pb2.OpenRequest.SerializeToString,
@@ -75,6 +80,14 @@ class StageServicer(object):
 
     def FindParts(self, request, context):
         """Which of these parts of a checkpoint the node has, whole. It deletes those that are damaged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadManifests(self, request, context):
+        """The manifests that the node has of a job's checkpoints. A scheduler whose state is an old copy
+        learns of the later checkpoints from them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,6 +147,11 @@ def add_StageServicer_to_server(servicer, server):
                     servicer.FindParts,
                     request_deserializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.SerializeToString,
+            ),
+            'ReadManifests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadManifests,
+                    request_deserializer=hecopipe_dot_v1_dot_stage__pb2.ReadManifestsRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_stage__pb2.ReadManifestsResponse.SerializeToString,
             ),
             'Open': grpc.unary_unary_rpc_method_handler(
                     servicer.Open,
@@ -218,6 +236,23 @@ class Stage(object):
         return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/FindParts',
             hecopipe_dot_v1_dot_stage__pb2.FindPartsRequest.SerializeToString,
             hecopipe_dot_v1_dot_stage__pb2.FindPartsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadManifests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Stage/ReadManifests',
+            hecopipe_dot_v1_dot_stage__pb2.ReadManifestsRequest.SerializeToString,
+            hecopipe_dot_v1_dot_stage__pb2.ReadManifestsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -7,11 +7,16 @@ import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import zstandard
+
+from hecopipe.errors import PeerError
 from hecopipe.files import FileRef
 from hecopipe.request import JOB_ID_PATTERN, JobRequest
+from hecopipe.stored import from_json, to_json
 
 FORMAT_VERSION = 1
 
+_MAX_MANIFEST_BYTES = 16 << 20
 _NAME = re.compile(rf"({JOB_ID_PATTERN})-step-(\d{{8,10}})-[0-9a-f]{{6}}", re.ASCII)
 
 
@@ -48,3 +53,18 @@ class Manifest:
     @property
     def files(self) -> list[FileRef]:
         return [part.file for part in self.parts]
+
+    def packed(self) -> bytes:
+        """Return it as compressed JSON. Its parameters' names would crowd a slow link."""
+        return zstandard.compress(to_json(self).encode())
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Manifest:
+        try:
+            if 0 <= zstandard.frame_content_size(packed) <= _MAX_MANIFEST_BYTES:
+                manifest = from_json(cls, zstandard.decompress(packed).decode())
+                if (name := Name.parse(manifest.name)) and name.step == manifest.step:
+                    return manifest
+        except (zstandard.ZstdError, ValueError):
+            pass
+        raise PeerError("a checkpoint's manifest is damaged")

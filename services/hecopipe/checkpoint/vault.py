@@ -38,6 +38,10 @@ class Vault(FileStore):
     def names(self) -> list[str]:
         return sorted(path.name for path in self._folder.glob("*") if Name.parse(path.name))
 
+    def committed(self) -> list[str]:
+        """Return the names of those that have their manifest here."""
+        return [name for name in self.names() if (self._folder / name / _MANIFEST).exists()]
+
     def has(self, files: Iterable[FileRef]) -> bool:
         """Without reading them."""
         return all(self.path(file).exists() for file in files)

@@ -12,7 +12,7 @@ from hecopipe.data.corpus import COUNTS, Counts
 from hecopipe.files import sync_folder
 from hecopipe.stored import to_json
 
-_VERSION = 1  # of the files, and of the rules that data is read by
+_VERSION = 2  # of the files, and of the rules that data is read by
 _KEPT = 4
 
 

@@ -16,13 +16,28 @@ from hecopipe.errors import InputError
 from hecopipe.stored import from_json
 
 STREAM, ROWS, ROW_ENDS = "documents.tokens", "dialogues.tokens", "dialogues.ends"
+DIALOGUE_ENDS = "dialogues.rows"
 SKIPPED, CUT, COUNTS = "skipped.jsonl", "cut.jsonl", "counts.json"
-FILES = STREAM, ROWS, ROW_ENDS, SKIPPED, CUT
+FILES = STREAM, ROWS, ROW_ENDS, DIALOGUE_ENDS, SKIPPED, CUT
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One of the user's prompts, for asking the result."""
+
+    prompt: str
+    expected: str
+    system: str
+    tokens: list[int]
+    reply_tokens: int
+    is_raw: bool
 
 
 @dataclass
 class Counts:
     kinds: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    added_tokens: list[int] = field(default_factory=list)  # of those that are taught
     documents: int = 0
     stream_tokens: int = 0
     # The rest is of dialogues.
@@ -33,12 +48,13 @@ class Counts:
     longest_tokens: int = 0
     uses_template: bool = False
     closing_tokens: list[int] = field(default_factory=list)  # that end a reply in the template
+    prompts: list[Prompt] = field(default_factory=list)
     skipped: int = 0
     cut: int = 0
 
 
 class Corpus:
-    """Documents are packed into rows of `seq_len`. A dialogue is a row of its own."""
+    """Documents are packed into rows of `seq_len`. A dialogue has one row or more."""
 
     def __init__(self, folder: Path, name: str, seq_len: int) -> None:
         self._folder, self.name = folder, name
@@ -51,13 +67,16 @@ class Corpus:
         self.tokens = counts.stream_tokens + counts.row_tokens
         self.target_tokens = max(0, counts.stream_tokens - 1) + counts.taught_tokens
         self.longest_row = max(seq_len if len(self.packed) else 0, counts.longest_tokens - 1)
-        self.mean_row = max(1.0, (self.tokens - counts.dialogues) / len(self.rows))
+        self.mean_row = max(1.0, (self.tokens - len(self.marked)) / len(self.rows))
 
     def hold_out(self) -> tuple[Rows, Rows]:
         """Rows to train on, and rows to evaluate on."""
         if not self.counts.dialogues:
             return self.packed.hold_out(self.name)
-        return hold_out_evenly(self.rows, self.mean_row, self.name)
+        # A chat's rows stay together, since each holds the replies of those before it.
+        ends = _mapped(self._folder / DIALOGUE_ENDS, "<u8").astype(np.intp)
+        sizes = np.concatenate([np.ones(len(self.packed), np.intp), np.diff(ends, prepend=0)])
+        return hold_out_evenly(self.rows, self.mean_row, self.name, sizes)
 
     def remarks(self, file: str) -> Iterator[dict[str, Any]]:
         """On what was SKIPPED, or CUT."""

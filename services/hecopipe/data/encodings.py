@@ -5,11 +5,13 @@ from __future__ import annotations
 import codecs
 import re
 
+import chardet
+
 from hecopipe.data.sources import Source
 
-UTF_8, WINDOWS = "UTF-8", "Windows-1252"
+UTF_8 = "UTF-8"
 
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 16
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32",
@@ -18,13 +20,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "UTF-16",
     codecs.BOM_UTF8: UTF_8,
 }
-# What other code pages look like as Windows-1252: words of accented letters only, symbols inside
-# words, and bytes that it lacks.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]"
-    rb"|[A-Za-z][\x83\x87\x88\xa1\xa3\xa5\xaf\xb3\xb9\xbc\xbe\xbf\xd7\xf7][a-z\xe0-\xff]"
-)
-_SURELY_UTF_8, _STRAY_BYTE = re.compile("[\x80-\u017f\u2000-\u20ff]"), re.compile("[\udc80-\udcff]")
+_UTF_8_LETTER = re.compile("[^\0-\x7f\u0700-\u07ff]")  # not those that a code page's ß“ makes
+_IN_USE = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC
 
 
 def declared_encoding(head: bytes) -> str | None:
@@ -38,21 +35,22 @@ def declared_encoding(head: bytes) -> str | None:
 
 
 def find_encoding(source: Source) -> str:
-    """UTF-8 where nothing else is likely, so that reading names the byte at fault."""
-    return declared_encoding(source.head()) or (WINDOWS if _is_western(source) else UTF_8)
+    """Return the encoding that a file declares, or else the likeliest."""
+    if declared := declared_encoding(source.head()):
+        return declared
+    sample = _sample(source)
+    # UTF-8 with a stray byte must be refused at that byte. Any code page would garble all of it.
+    text = sample.decode(UTF_8, "ignore")
+    if len(_UTF_8_LETTER.findall(text)) >= len(sample) - len(text.encode()):
+        return UTF_8
+    return chardet.detect(sample, encoding_era=_IN_USE, prefer_superset=True)["encoding"] or UTF_8
 
 
-def _is_western(source: Source) -> bool:
-    """A pair of its characters, as in „groß“, may be valid UTF-8 by chance, but few are."""
-    decoder = codecs.getincrementaldecoder(UTF_8)("surrogateescape")
-    valid = invalid = 0
+def _sample(source: Source) -> bytes:
+    """Return the first line, and lines that are not plain ASCII, which the rest would drown."""
+    sample = b"".join(source.head().splitlines()[:1])[:80].decode("ascii", "ignore").encode()
     with source.open() as file:
-        while raw := file.read(_READ_BYTES):
-            if (text := decoder.decode(raw)).isascii():
-                continue
-            if _SURELY_UTF_8.search(text) or _NOT_WESTERN.search(raw):
-                return False
-            invalid += (stray := len(_STRAY_BYTE.findall(text)))
-            valid += len(text) - len(text.encode("ascii", "ignore")) - stray
-    invalid += len(decoder.decode(b"", final=True))
-    return invalid >= max(1, valid)
+        while len(sample) < _READ_BYTES and (raw := file.read(_READ_BYTES)):
+            lines = [] if raw.isascii() else raw.splitlines()
+            sample += b"".join(b"\n" + line for line in lines if not line.isascii())
+    return sample

@@ -14,53 +14,62 @@ from hecopipe.data.sources import (
     HEAD_BYTES,
     LEFT_OUT,
     PARQUET,
+    ZIP,
+    Source,
     is_hidden,
     unpacker_for,
     why_no_data,
 )
+from hecopipe.data.workbooks import is_workbook
 from hecopipe.errors import InputError
 
-_TEXT_SUFFIXES = {
-    ".txt", ".md", ".rst", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".zst",
-}  # fmt: skip
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying)(\.\w+)?|dataset_infos?\.json|desktop\.ini|~\$.*", re.IGNORECASE
 )
 
 
-def pack_folder(folder: Path, archive: Path) -> bool:
-    """Whether it is one of images. Those may each have a label file, and texts an illustration."""
+def kinds_in(folder: Path) -> tuple[bool, bool]:
+    """Return whether a folder has files that may be text data, and whether it has images."""
+    try:
+        names = [name for name in _files_in(folder) if not is_hidden(name.name)]
+    except OSError:  # packing it names the cause
+        return True, False
+    others = (n for n in names if not is_image(n) and not _ABOUT_THE_DATA.fullmatch(n.name))
+    return any(name.name != CIFAR_LABELS for name in others), any(map(is_image, names))
+
+
+def pack_folder(
+    folder: Path, archive: Path, *, as_images: bool, reads_workbooks: bool = True
+) -> None:
+    """Write a tar archive. Of text, a file that is left out is still listed, with the reason."""
     names = sorted(name for name in _files_in(folder) if not is_hidden(name.name))
     if not names:
         raise InputError(f"{folder} is a folder with no files")
-    texts = [n for n in names if n.suffix.lower() in _TEXT_SUFFIXES]
-    texts = [n for n in texts if not _ABOUT_THE_DATA.fullmatch(n.name)]
-    images = list(filter(is_image, names))
-    has_classes = len({each.parent for each in images}) > 1 or CIFAR_LABELS in {
-        t.name for t in texts
-    }
-    is_of_images = len(images) >= (len(texts) - 2 if has_classes else 2 * len(texts) + 1)
     with tarfile.open(archive, "w") as packed:
         for name in names:
             path, entry = folder / name, tarfile.TarInfo(name.as_posix())
-            if is_of_images and is_litter(name):
+            if as_images and is_litter(name):
                 continue
             path.stat()  # which names a link that leads nowhere
             if not path.is_file():
                 raise InputError(f"{path} is a pipe or a device, not a file")
             with path.open("rb") as file:
-                if not is_of_images and (reason := _why_left_out(name, file.read(HEAD_BYTES))):
+                head = file.read(HEAD_BYTES)
+                if not as_images and (reason := _why_left_out(path, head, reads_workbooks)):
                     entry.pax_headers = {LEFT_OUT: reason}
                 else:
                     entry.size = path.stat().st_size
                 file.seek(0)
                 packed.addfile(entry, file)
-    return is_of_images
 
 
-def _why_left_out(name: Path, head: bytes) -> str:
+def _why_left_out(name: Path, head: bytes, reads_workbooks: bool) -> str:
     if _ABOUT_THE_DATA.fullmatch(name.name):
         return "it is about the data"
+    if reads_workbooks and is_workbook(Source.of(name, name.name)):
+        return ""
+    if head.startswith(ZIP):  # a stored run knows its folder by the archive's bytes, these too
+        return "it is a workbook, a document or a zip archive: save it as CSV or text, or unpack it"
     if kind := why_no_data(head):
         return f"it is {kind}"
     is_readable = head.startswith(PARQUET) or unpacker_for(head) or declared_encoding(head)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Place
+from hecopipe.data.values import Number
 
 _BETWEEN = re.compile(r"[\s,]*")
 _OPENS_WITH_A_TURN = re.compile(
@@ -16,7 +17,7 @@ _OPENS_WITH_A_TURN = re.compile(
     re.IGNORECASE,
 )
 _LOOK_AHEAD = 1 << 16
-_decode = json.JSONDecoder().raw_decode
+_decode = json.JSONDecoder(parse_float=Number).raw_decode
 
 
 class _Cursor:

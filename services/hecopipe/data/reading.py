@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 from hecopipe.data import tables
 from hecopipe.data.encodings import UTF_8, declared_encoding, find_encoding
+from hecopipe.data.fields import read_sample
 from hecopipe.data.json_records import json_records
 from hecopipe.data.samples import Document, Place, Sample, Skipped
 from hecopipe.data.shapes import Shape, find_shape, known_fields, no_shape
 from hecopipe.data.sources import PARQUET, Source, sources_in, why_no_data
 from hecopipe.data.text import between_words, decoded
 from hecopipe.data.turns import is_turn
+from hecopipe.data.workbooks import Sheet, is_workbook, sheets_in
 from hecopipe.errors import InputError
 from hecopipe.spec import DataSpec
 
@@ -29,15 +31,22 @@ _MOST_KINDS = 100
 
 
 class Reading:
-    """`kinds` counts the samples so far, by their format and shape in words."""
+    """The samples of a file or a packed folder, as a stream.
+
+    `kinds` counts the samples so far by their format and shape, and `notes` by what was left out of
+    them or assumed about them. Both are in words for the user.
+    """
 
     def __init__(self, path: Path, name: str, spec: DataSpec) -> None:
         self._path, self._name, self._spec = path, name, spec
         self.kinds: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
         self._shape_of = lru_cache(_MOST_KINDS)(self._find_shape)
 
     def __iter__(self) -> Iterator[Sample]:
         first_skipped = None
+        self.kinds.clear()
+        self.notes.clear()
         for source in sources_in(self._path, self._name):
             for sample in self._samples(source):
                 if isinstance(sample, Skipped):
@@ -45,6 +54,11 @@ class Reading:
                 yield sample
         if not self.kinds:
             raise nothing_left(self._name, first_skipped)
+
+    def note(self, notes: Iterable[str]) -> None:
+        """Count notes on one sample."""
+        for note in sorted(notes):
+            _count(self.notes, note)
 
     def check(self) -> None:
         for sample in self:
@@ -57,9 +71,13 @@ class Reading:
         start, spec = source.head(), self._spec
         if start.startswith(PARQUET) and b"\0" in start:
             return self._of_parquet(source)
+        if is_workbook(source):
+            return self._of_workbook(source)
         if (kind := why_no_data(start)) and spec.data_format != "text":
             raise InputError(f"{source.name} is {kind}")
         encoding = declared_encoding(start) or spec.encoding or find_encoding(source)
+        if encoding not in (UTF_8, spec.encoding, declared_encoding(start)):
+            self.note([f"{encoding} is a guess: if letters look wrong, name the --encoding"])
         pieces = decoded(source, encoding)
         head = next(pieces)
         saved_as = "" if encoding == UTF_8 else f" in {encoding}"
@@ -107,7 +125,7 @@ class Reading:
             if not value:
                 yield Skipped(place, "it is empty")
             elif found := self._shape_of(tuple(value)):
-                yield self._counted(found[0].sample(place, value), f"{kind}: {found[1]}")
+                yield self._sample(found[0], place, value, f"{kind}: {found[1]}")
             elif (inner := _wrapped_records(value)) and is_turn(inner[0]):
                 yield from self._of_json(iter([(place, inner)]), kind)
             elif inner and not place.record:
@@ -124,12 +142,45 @@ class Reading:
         kind = f"a table{f' with {separators}' if separators else ''}{saved_as}: {shape}"
         for line in header.rows_above:
             yield Skipped(Place(name, line), "it is above the header")
-        for place, cells in tables.table_rows(pieces, name, header):
-            if cells == header.names:
+        yield from self._of_rows(tables.table_rows(pieces, name, header), header.names, shape, kind)
+
+    def _of_rows(
+        self, rows: Iterable[tuple[Place, list[str]]], names: list[str], shape: Shape, kind: str
+    ) -> Iterator[Sample]:
+        for place, cells in rows:
+            if cells == names:
                 yield Skipped(place, "it repeats the header")
             else:
-                record = dict(zip(header.names, cells, strict=True))
-                yield self._counted(shape.sample(place, record), kind)
+                yield self._sample(shape, place, dict(zip(names, cells, strict=True)), kind)
+
+    def _of_workbook(self, source: Source) -> Iterator[Sample]:
+        """Yield the rows of each sheet that has a header. One such sheet is enough."""
+        problems, has_table = [], False
+        for sheet in sheets_in(source):
+            place = Place(f"{source.name}, sheet {sheet.name!r}", unit="row")
+            top = list(islice(sheet.rows, tables.TITLE_LINES))
+            counts = [known_fields(cells, self._spec) for _, cells in top]
+            if any(counts):
+                has_table = True
+                index = next(i for i, count in enumerate(counts) if count >= min(2, max(counts)))
+                yield from self._of_sheet(sheet._replace(rows=chain(top, sheet.rows)), place, index)
+            elif top:
+                number, names = max(top, key=lambda row: min(2, tables.filled(row[1])))
+                problems.append(no_shape(names, self._spec, place._replace(line=number)))
+                yield Skipped(place, "it has no header that names the columns")
+            elif sheet.is_hidden:
+                yield Skipped(place, "it is hidden")
+        if problems and not has_table and source.is_alone:
+            raise problems[0]
+
+    def _of_sheet(self, sheet: Sheet, place: Place, title_rows: int) -> Iterator[Sample]:
+        rows = ((place._replace(line=number), cells) for number, cells in sheet.rows)
+        *titles, (header_place, names) = islice(rows, title_rows + 1)
+        for title, cells in titles:
+            if tables.filled(cells) >= max(2, tables.filled(names)):
+                yield Skipped(title, "it is above the header")
+        shape = find_shape(names, self._spec, header_place)
+        yield from self._of_rows(rows, names, shape, f"a workbook: {shape}")
 
     def _of_parquet(self, source: Source) -> Iterator[Sample]:
         from hecopipe.data.parquet import parquet_rows  # pyarrow is slow to import
@@ -143,7 +194,7 @@ class Reading:
         kind = ""
         for place, row in parquet_rows(source, choose):
             kind = kind or f"Parquet: {shapes[0]}"
-            yield self._counted(shapes[0].sample(place, row), kind)
+            yield self._sample(shapes[0], place, row, kind)
 
     def _find_shape(self, names: tuple[str, ...]) -> tuple[Shape, str] | None:
         with suppress(InputError):  # which is raised again with the record's place
@@ -151,10 +202,11 @@ class Reading:
             return shape, str(shape)
         return None
 
-    def _counted(self, sample: Sample, kind: str) -> Sample:
+    def _sample(self, shape: Shape, place: Place, record: Mapping[str, Any], kind: str) -> Sample:
+        sample, notes = read_sample(shape, place, record)
         if not isinstance(sample, Skipped):
-            has_room = kind in self.kinds or len(self.kinds) < _MOST_KINDS
-            self.kinds[kind if has_room else "other"] += 1
+            _count(self.kinds, kind)
+            self.note(notes)
         return sample
 
     def _no_header(self, head: str, name: str) -> InputError:
@@ -171,6 +223,10 @@ def nothing_left(name: str, first_skipped: Skipped | None) -> InputError:
     return InputError(
         f"nothing in {name} can be trained on; {first_skipped.place}: {first_skipped.reason}"
     )
+
+
+def _count(counts: Counter[str], words: str) -> None:
+    counts[words if words in counts or len(counts) < _MOST_KINDS else "other"] += 1
 
 
 def _wrapped_records(value: dict[str, Any]) -> list[Any]:

@@ -103,26 +103,36 @@ class JoinedRows:
 @dataclass(frozen=True)
 class _ChosenRows:
     rows: Rows
-    count: int
-    place_of: Callable[[int], int]
+    places: NDArray[np.intp]
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.places)
 
     def __getitem__(self, index: int) -> Row:
-        if index >= self.count:
-            raise IndexError(index)
-        return self.rows[self.place_of(index)]
+        return self.rows[int(self.places[index])]
 
 
-def hold_out_evenly(rows: Rows, mean_tokens: float, name: str) -> tuple[Rows, Rows]:
-    """Every n-th is for evaluation, since a spreadsheet is often sorted by topic."""
-    if (count := len(rows)) < 2:
+def hold_out_evenly(
+    rows: Rows, mean_tokens: float, name: str, sizes: NDArray[np.intp]
+) -> tuple[Rows, Rows]:
+    """Return rows to train on and to evaluate on. `sizes` is how many rows each example has.
+
+    Every n-th example is for evaluation, since a spreadsheet is often sorted by topic.
+    """
+    if (count := len(sizes)) < 2:
         raise InputError(f"{name} has only one example, too few to hold any out: give --eval-data")
-    held = max(1, min(round(count * _HELD_OUT_SHARE), int(_HELD_OUT_TOKENS / mean_tokens)))
-    stride = count // held
-    train = _ChosenRows(rows, count - held, lambda index: index + min(index // (stride - 1), held))
-    return train, _ChosenRows(rows, held, lambda index: (index + 1) * stride - 1)
+    most = int(_HELD_OUT_TOKENS / (mean_tokens * (len(rows) / count)))
+    held = max(1, min(round(count * _HELD_OUT_SHARE), most))
+    is_held = np.zeros(count, bool)
+    is_held[np.arange(1, held + 1) * (count // held) - 1] = True
+    is_held = is_held.repeat(sizes)
+    return _ChosenRows(rows, np.flatnonzero(~is_held)), _ChosenRows(rows, np.flatnonzero(is_held))
+
+
+def sample_evenly(rows: Rows, mean_tokens: float) -> Rows:
+    """Return as many rows as would be held out at most, for measuring the loss on taught rows."""
+    count = max(1, min(len(rows), int(_HELD_OUT_TOKENS / mean_tokens)))
+    return _ChosenRows(rows, np.arange(count) * len(rows) // count)
 
 
 def pack_text(

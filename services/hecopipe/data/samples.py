@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hecopipe.errors import InputError
 
 MOST_RECORD_CHARACTERS = 4_000_000
 
+Tools = tuple[Mapping[str, Any], ...]  # JSON schemas, as transformers and OpenAI take them
+
 
 class Place(NamedTuple):
     file: str
-    line: int = 0  # or a Parquet file's row; 0 for the whole file
+    line: int = 0  # or a row of a Parquet file or a sheet; 0 for the whole file
     record: int = 0  # in a JSON array, which may be one line
     unit: str = "line"
 
@@ -28,15 +30,28 @@ class Place(NamedTuple):
         return self.error(f"a record may have {MOST_RECORD_CHARACTERS:,} characters: {advice}")
 
 
+class Unusable(Exception):
+    """The record is well formed, and cannot be taught. It is skipped, and reported."""
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Mapping[str, Any]
+    id: str = ""
+
+
 class Turn(NamedTuple):
     role: str
     content: str
     is_taught: bool = False
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of the call that a tool's turn answers
 
 
 @dataclass(frozen=True)
 class Document:
-    """All of it is trained on."""
+    """Running text, all of which is taught."""
 
     place: Place
     pieces: Iterable[str]
@@ -45,10 +60,13 @@ class Document:
 
 @dataclass(frozen=True)
 class Dialogue:
+    """A chat, or a prompt and its completion. Its last turn is taught."""
+
     place: Place
     turns: tuple[Turn, ...]
     # For a prompt and its completion: what joins them where there is no chat template.
     joint: Literal["", "\n"] | None = None
+    tools: Tools = ()
 
 
 @dataclass(frozen=True)

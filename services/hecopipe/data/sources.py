@@ -24,11 +24,11 @@ from hecopipe.errors import InputError
 # In the header of a folder's file that was left out of its archive: why.
 LEFT_OUT = "HECOPIPE.left_out"
 HEAD_BYTES = 4096
-PARQUET = b"PAR1"
+PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 _NOT_DATA = {
-    b"PK\x03\x04": "a workbook, a document or a zip archive: save it as CSV or text, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an old Office file: save it as CSV or text",
+    ZIP: "a document or a zip archive: save it as CSV or text, or unpack it",
+    OLD_OFFICE: "an old Office file: save it as CSV or text",
     b"%PDF-": "a PDF: save its text as a plain file",
     b"{\\rtf": "rich text: save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer: fetch the file with `git lfs pull`",

@@ -13,7 +13,7 @@ from hecopipe.errors import InputError
 
 _NO_SEPARATOR = "\x1f"  # of a single column, whose commas are text
 SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
-_TITLE_LINES, _SAMPLED_ROWS = 30, 20
+TITLE_LINES, _SAMPLED_ROWS = 30, 20
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def find_header(head: str, fields_in: Callable[[Sequence[str]], int]) -> Header 
         if (fields := fields_in(header.names)) > 1:
             return header
         if fields and not (found or header.rows_above):
-            if _filled(header.names) > 1:
+            if filled(header.names) > 1:
                 return header
             found = header
     return found
@@ -42,19 +42,19 @@ def _rows_as_headers(head: str) -> Iterator[Header]:
     csv.field_size_limit(2 * MOST_RECORD_CHARACTERS)
     lines = head.split("\n")
     widths: dict[int, int] = {}
-    for index in islice((i for i, line in enumerate(lines) if line.strip()), _TITLE_LINES):
+    for index in islice((i for i, line in enumerate(lines) if line.strip()), TITLE_LINES):
         line, widest = lines[index], 0
         for separator in (*(each for each in SEPARATORS if each in line), _NO_SEPARATOR):
-            following = (each + "\n" for each in lines[index : index + _TITLE_LINES])
+            following = (each + "\n" for each in lines[index : index + TITLE_LINES])
             reader = csv.reader(following, delimiter=separator, skipinitialspace=True)
             names = next(reader)
-            above = tuple(n for n, width in widths.items() if width >= max(2, _filled(names)))
+            above = tuple(n for n, width in widths.items() if width >= max(2, filled(names)))
             yield Header(index + reader.line_num, separator, names, f"{separator} " in line, above)
-            widest = max(widest, _filled(names))
+            widest = max(widest, filled(names))
         widths[index + 1] = widest
 
 
-def _filled(cells: Sequence[str]) -> int:
+def filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 

@@ -1,24 +1,34 @@
-"""Writing a reading's samples to a corpus's files, a batch at a time."""
+"""Writing a reading's samples to a corpus's files, as tokens."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
 from hecopipe.data import corpus
-from hecopipe.data.corpus import Counts
-from hecopipe.data.marking import Script, Vocabulary, mark_all, script_of
+from hecopipe.data.chat import ChatFormat
+from hecopipe.data.corpus import Counts, Prompt
+from hecopipe.data.marking import MarkedRow, mark_chat, mark_completion
+from hecopipe.data.pretemplated import ChatParser
 from hecopipe.data.reading import Reading, nothing_left
 from hecopipe.data.rows import TAUGHT
-from hecopipe.data.samples import Dialogue, Document, Place, Skipped
+from hecopipe.data.samples import Dialogue, Document, Place, Skipped, Unusable
 from hecopipe.data.text import between_words
+from hecopipe.data.turns import teachable
+from hecopipe.data.vocabulary import Vocabulary
+from hecopipe.errors import TemplateError
 
-_BATCH_CHARACTERS, _BATCH_SAMPLES = 1 << 19, 2048
+_BATCH_CHARACTERS, _BATCH_PIECES = 1 << 19, 2048
 _PIECE_CHARACTERS = 1 << 18
+_MAX_PROMPTS, _MAX_PROMPT_CHARACTERS = 16, 2000
+
+
+class _NeedsTemplate(Exception):
+    """A chat has followed prompts that were written without a template."""
 
 
 def tokenize(
@@ -29,110 +39,182 @@ def tokenize(
     folder: Path,
     *,
     raw: bool,
+    as_chats: bool = False,
 ) -> Counts:
-    """A dialogue is cut after `most_tokens` inputs."""
-    with ExitStack() as stack:
-        writer = _Writer(vocabulary, most_tokens, folder, stack)
+    """Write a corpus into `folder`. A row is cut after `most_tokens` inputs.
+
+    A model without a template gets a plain one if the data has a chat, or with `as_chats`. Its
+    prompts are then put in that template too, since `generate` will put them there.
+    """
+    with suppress(_NeedsTemplate), ExitStack() as stack:
+        as_chats = (as_chats or vocabulary.has_template) and not raw
+        writer = _Writer(reading, vocabulary, most_tokens, folder, stack, raw, as_chats)
         for sample in reading:
             if isinstance(sample, Document):
                 writer.add_document(sample)
             elif isinstance(sample, Dialogue):
-                writer.add_dialogue(sample.place, script_of(sample, vocabulary, raw=raw))
+                writer.add_dialogue(sample)
             else:
                 writer.skip(sample)
-        writer.flush()
-    counts = writer.counts
-    if not (counts.documents or counts.dialogues):
-        raise nothing_left(name, writer.first_skipped)
-    counts.kinds, counts.median_tokens = dict(reading.kinds), writer.median_tokens
-    return counts
+        return writer.finish(name)
+    return tokenize(reading, name, vocabulary, most_tokens, folder, raw=raw, as_chats=True)
 
 
 class _Writer:
     def __init__(
-        self, vocabulary: Vocabulary, most_tokens: int, folder: Path, stack: ExitStack
+        self,
+        reading: Reading,
+        vocabulary: Vocabulary,
+        most_tokens: int,
+        folder: Path,
+        stack: ExitStack,
+        raw: bool,
+        as_chats: bool,
     ) -> None:
-        self._vocabulary, self._most_tokens = vocabulary, most_tokens
+        self._reading, self._vocabulary, self._most_tokens = reading, vocabulary, most_tokens
+        self._raw, self._as_chats = raw, as_chats
+        self._chat, self._parser = ChatFormat(vocabulary), ChatParser(vocabulary)
         self._files = {
             name: stack.enter_context((folder / name).open("wb")) for name in corpus.FILES
         }
         self._pieces: list[tuple[list[int], str, list[int]]] = []  # with the tokens around each
-        self._scripts: list[tuple[Place, Script]] = []
         self._waiting_characters = 0
         self._lengths: Counter[int] = Counter()
-        self.counts = Counts()
-        self.first_skipped: Skipped | None = None
-
-    @property
-    def median_tokens(self) -> int:
-        seen = 0
-        for length in sorted(self._lengths):
-            if 2 * (seen := seen + self._lengths[length]) >= self.counts.dialogues:
-                return length
-        return 0
+        self._added_tokens: set[int] = set()
+        self._prompt_stride = 1
+        self._counts = Counts()
+        self._first_skipped: Skipped | None = None
 
     def add_document(self, document: Document) -> None:
-        self.counts.documents += 1
-        pieces = document.pieces
+        vocabulary, pieces = self._vocabulary, document.pieces
+        if isinstance(pieces, list) and vocabulary.special.search(pieces[0]):
+            if self._add_as_chat(document.place, pieces[0]):
+                return
+            self._reading.note(["what spells a special token is taught as text"])
+        self._counts.documents += 1
         if isinstance(pieces, list) and len(whole := pieces[0]) > _PIECE_CHARACTERS:
             steps = range(0, len(whole), _PIECE_CHARACTERS)
             pieces = between_words(whole[at : at + _PIECE_CHARACTERS] for at in steps)
-        before = self._vocabulary.start if document.has_ends else []
+        before = vocabulary.start if document.has_ends else []
         for piece in pieces:
-            self._make_room(len(piece))
+            if self._waiting_characters > _BATCH_CHARACTERS or len(self._pieces) > _BATCH_PIECES:
+                self._write_pieces()
+            self._waiting_characters += len(piece)
             self._pieces.append((before, piece, []))
             before = []
         if document.has_ends:
-            self._pieces[-1][2].extend(self._vocabulary.end)
+            self._pieces[-1][2].extend(vocabulary.end)
+            self._added_tokens.update(vocabulary.end)
 
-    def add_dialogue(self, place: Place, script: Script) -> None:
-        self._make_room(len(script.text))
-        self._scripts.append((place, script))
-        self.counts.uses_template |= script.contents is not None
+    def add_dialogue(self, dialogue: Dialogue) -> None:
+        counts, most = self._counts, self._most_tokens
+        has_system = dialogue.turns[0].role == "system"
+        is_chat = dialogue.joint is None or self._as_chats or (has_system and not self._raw)
+        if is_chat and not (self._as_chats or self._raw):
+            raise _NeedsTemplate
+        try:
+            if is_chat:
+                marked = mark_chat(dialogue, self._chat, self._vocabulary, most)
+            else:
+                marked = mark_completion(dialogue, self._vocabulary)
+        except TemplateError as error:
+            return self.skip(Skipped(dialogue.place, str(error)))
+        if not (rows := [row for row in marked.rows if self._write_row(row)]):
+            prompt = marked.rows[0].replies[0].start
+            reason = f"its prompt has {prompt:,} tokens, which leaves no reply in --seq-len {most}"
+            return self.skip(Skipped(dialogue.place, reason if prompt else "it has only one token"))
+        if (longest := max(len(row.tokens) for row in marked.rows)) > most + 1:
+            counts.cut += 1
+            self._remark(corpus.CUT, dialogue.place, f"it needs --seq-len {longest - 1:,}")
+        self._reading.note(marked.notes)
+        self._keep_prompt(dialogue, rows[0], is_chat)
+        counts.dialogues, counts.uses_template = (
+            counts.dialogues + 1,
+            counts.uses_template | is_chat,
+        )
+        self._files[corpus.DIALOGUE_ENDS].write(self._lengths.total().to_bytes(8, "little"))
+        return None
 
     def skip(self, skipped: Skipped) -> None:
-        self.first_skipped = self.first_skipped or skipped
-        self.counts.skipped += 1
+        self._first_skipped = self._first_skipped or skipped
+        self._counts.skipped += 1
         self._remark(corpus.SKIPPED, skipped.place, skipped.reason)
 
-    def flush(self) -> None:
-        pieces, scripts = self._pieces, self._scripts
-        self._pieces, self._scripts, self._waiting_characters = [], [], 0
+    def finish(self, name: str) -> Counts:
+        self._write_pieces()
+        counts = self._counts
+        if not (counts.documents or counts.dialogues):
+            raise nothing_left(name, self._first_skipped)
+        counts.kinds, counts.notes = dict(self._reading.kinds), dict(self._reading.notes)
+        counts.added_tokens = sorted(self._added_tokens)
+        seen, rows = 0, self._lengths.total()
+        for counts.median_tokens in sorted(self._lengths):
+            if 2 * (seen := seen + self._lengths[counts.median_tokens]) >= rows:
+                break
+        return counts
+
+    def _add_as_chat(self, place: Place, text: str) -> bool:
+        if (
+            self._raw
+            or not self._vocabulary.has_template
+            or not (turns := self._parser.parse(text))
+        ):
+            return False
+        notes = {"a text that is a whole chat in the model's own template is read as that chat"}
+        try:
+            self.add_dialogue(Dialogue(place, teachable(turns, notes)))
+        except Unusable as reason:
+            self.skip(Skipped(place, str(reason)))
+        self._reading.note(notes)
+        return True
+
+    def _write_pieces(self) -> None:
+        pieces, self._pieces, self._waiting_characters = self._pieces, [], 0
         encoded = self._vocabulary.encode_all([text for _, text, _ in pieces])
         for (before, _, after), tokens in zip(pieces, encoded, strict=True):
             stream = np.array(before + tokens + after, "<u4")
             self._files[corpus.STREAM].write(stream.tobytes())
-            self.counts.stream_tokens += len(stream)
-        marked = mark_all([script for _, script in scripts], self._vocabulary)
-        for (place, script), (tokens, is_taught) in zip(scripts, marked, strict=True):
-            if not script.lacks_end and tokens[-1] not in self.counts.closing_tokens:
-                self.counts.closing_tokens.append(tokens[-1])
-            self._write_row(place, tokens, is_taught.nonzero()[0].tolist())
+            self._counts.stream_tokens += len(stream)
 
-    def _write_row(self, place: Place, tokens: list[int], taught: list[int]) -> None:
-        counts, most = self.counts, self._most_tokens
-        if not (kept := [index for index in taught if 0 < index <= most]):
-            prompt = taught[0] if taught else len(tokens)
-            reason = f"its prompt has {prompt:,} tokens, which leaves no reply in --seq-len {most}"
-            return self.skip(Skipped(place, reason if prompt else "it has only one token"))
-        if len(tokens) > most + 1:
-            counts.cut += 1
-            self._remark(corpus.CUT, place, f"it needs --seq-len {len(tokens) - 1:,}")
+    def _write_row(self, marked: MarkedRow) -> bool:
+        """Write as much of a row as fits. Return whether any of a reply did."""
+        counts, tokens, added = self._counts, marked.tokens, self._vocabulary.added
+        kept = [index for reply in marked.replies for index in reply]
+        if not (kept := [index for index in kept if 0 < index <= self._most_tokens]):
+            return False
         row = np.array(tokens[: kept[-1] + 1], "<u4")
         row[kept] |= TAUGHT
-        counts.dialogues, counts.row_tokens = counts.dialogues + 1, counts.row_tokens + len(row)
+        self._added_tokens.update(tokens[index] for index in kept if tokens[index] in added)
+        closing = {tokens[reply[-1]] for reply in marked.replies if reply}.intersection(added)
+        counts.closing_tokens += sorted(closing.difference(counts.closing_tokens))
+        counts.row_tokens += len(row)
         counts.taught_tokens += len(kept)
         counts.longest_tokens = max(counts.longest_tokens, len(row))
         self._lengths[len(row)] += 1
         self._files[corpus.ROWS].write(row.tobytes())
         self._files[corpus.ROW_ENDS].write(counts.row_tokens.to_bytes(8, "little"))
-        return None
+        return True
 
-    def _make_room(self, characters: int) -> None:
-        waiting = len(self._pieces) + len(self._scripts)
-        if self._waiting_characters > _BATCH_CHARACTERS or waiting > _BATCH_SAMPLES:
-            self.flush()
-        self._waiting_characters += characters
+    def _keep_prompt(self, dialogue: Dialogue, row: MarkedRow, is_chat: bool) -> None:
+        """Keep a few first prompts, evenly spread over a file of any length."""
+        prompts = self._counts.prompts
+        if self._counts.dialogues % self._prompt_stride:
+            return
+        index = next(index for index, turn in enumerate(dialogue.turns) if turn.is_taught)
+        system, asked, reply = (dialogue.turns[each] for each in (0, index - 1, index))
+        prompts.append(
+            Prompt(
+                prompt=asked.content[:_MAX_PROMPT_CHARACTERS],
+                expected=reply.content[:_MAX_PROMPT_CHARACTERS],
+                system=system.content[:_MAX_PROMPT_CHARACTERS] * (system.role == "system"),
+                tokens=row.tokens[: row.replies[0].start],
+                reply_tokens=len(row.replies[0]),
+                is_raw=self._raw and not is_chat,
+            )
+        )
+        if len(prompts) == _MAX_PROMPTS:
+            del prompts[1::2]
+            self._prompt_stride *= 2
 
     def _remark(self, file: str, place: Place, reason: str) -> None:
         fields = {"line": place.line, "reason": reason, "file": place.file, "place": str(place)}

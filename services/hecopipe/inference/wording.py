@@ -8,8 +8,9 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from hecopipe.data.marking import chat_script, mark_all
+from hecopipe.data.chat import ChatFormat
 from hecopipe.data.samples import Turn
+from hecopipe.data.vocabulary import encode_escaped
 from hecopipe.errors import InputError
 from hecopipe.model.config import context_length, end_tokens, generation_settings
 from hecopipe.model.tokenizer import Tokenizer
@@ -24,7 +25,8 @@ _MOST_CHARACTERS_PER_TOKEN = 100
 class Wording:
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
         self._tokenizer, self._config = Tokenizer(folder, config.vocab_size), config
-        self._usual = generation_settings(folder)
+        self._chat = ChatFormat(self._tokenizer)
+        self._usual, self._ends = generation_settings(folder), end_tokens(folder)
         self.context = context_length(config) or 2**31
 
     def begin(self, spec: GenerateSpec, most_tokens: int) -> Continuation:
@@ -40,21 +42,21 @@ class Wording:
             > most * _MOST_CHARACTERS_PER_TOKEN
         ):
             raise too_long
-        prompt = self._prompt(spec, turns)
+        chat = self._chat.prompt(turns) if turns else None
+        prompt = encode_escaped(chat.prompt, tokenizer) if chat else self._plain_prompt(spec)
         if len(prompt) >= most:
             raise too_long
-        ends = set(end_tokens(self._usual, self._config))
-        ends.update(tokenizer.end if turns or not ends else ())
+        ends = set(self._ends)
+        ends.update(tokenizer.end_ids if turns or not ends else ())
         count = min(spec.max_new_tokens, most - len(prompt))
         context = [] if turns else prompt[-_CONTEXT_TOKENS:]
-        return Continuation(
-            tokenizer, prompt, context, count, ends, spec.stop, self._sampling(spec)
-        )
+        sampling = self._sampling(spec)
+        text = Continuation(tokenizer, prompt, context, count, ends, spec.stop, sampling)
+        text.notes = chat.notes if chat else ()
+        return text
 
-    def _prompt(self, spec: GenerateSpec, turns: Sequence[Turn]) -> list[int]:
+    def _plain_prompt(self, spec: GenerateSpec) -> list[int]:
         tokenizer = self._tokenizer
-        if turns:
-            return mark_all([chat_script(turns, tokenizer, opens_reply=True)], tokenizer)[0][0]
         if spec.tokens and max(spec.tokens) >= self._config.vocab_size:
             raise InputError(f"the model has no token {max(spec.tokens)}")
         if prompt := list(spec.tokens) or tokenizer.start + tokenizer.encode(spec.prompt or ""):
@@ -90,6 +92,7 @@ class Continuation:
     ) -> None:
         self.tokens, self.sampling, self.finish = prompt, sampling, ""
         self.most_tokens = len(prompt) + count
+        self.notes: Sequence[str] = ()  # on how the prompt was changed to suit the template
         self._tokenizer, self._ends, self._stops = tokenizer, ends, stops
         self._window, self._decoded_tokens = list(context), len(context)
         self._held = ""  # decoded, and perhaps the start of a stop

@@ -18,6 +18,8 @@ from hecopipe.plan import Segment, Weights
 
 # A copy that is not shrunk is still cheap below this many parameters.
 _SMALL_PARAMETERS = 400_000_000
+# A trained parameter that belongs with its module's `weight`: see token_rows.py.
+TOKEN_ROWS = "token_rows"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Anatomy:
     before_blocks: frozenset[str]
     # For each further name of a shared parameter, its first name.
     aliases: dict[str, str]
+    head_path: str = ""  # of the layer that gives the logits, if that is a linear one
+
+    @property
+    def head_owner(self) -> str:
+        """The module that has the head's weight under its first name."""
+        weight = f"{self.head_path}.weight"
+        return self.aliases.get(weight, weight).removesuffix(".weight")
 
     def block_of(self, name: str) -> int | None:
         prefix = self.blocks_path + "."
@@ -38,26 +47,34 @@ class Anatomy:
         """The least that a plan can move."""
         if (block := self.block_of(name)) is not None:
             return f"block-{block:03d}"
-        return "embedding" if name in self.before_blocks else "head"
+        return "embedding" if _as_weight(name) in self.before_blocks else "head"
 
     def uses(self, segments: Sequence[Segment], name: str) -> bool:
         """Whether the segments compute with the weight of that name."""
-        block = self.block_of(name)
+        name, block = _as_weight(name), self.block_of(name)
         if block is not None:
             return any(each.start <= block < each.end for each in segments)
         return any(each.embeds if name in self.before_blocks else each.head for each in segments)
 
     def holds(self, segments: Sequence[Segment], name: str) -> bool:
         """As `uses`, under any of the weight's names."""
-        first = self.aliases.get(name, name)
+        first = self.aliases.get(name := _as_weight(name), name)
         others = (alias for alias, target in self.aliases.items() if target == first)
         return any(self.uses(segments, each) for each in (first, *others))
+
+    def is_tied(self, name: str) -> bool:
+        """Whether both the embedding and the head use a parameter."""
+        return _as_weight(name) in self.tied_ends
 
     @property
     def tied_ends(self) -> list[str]:
         """Parameters that both the embedding and the head use."""
         before = self.before_blocks
         return sorted({b for a, b in self.aliases.items() if (a in before) != (b in before)})
+
+
+def _as_weight(name: str) -> str:
+    return name.replace(f".{TOKEN_ROWS}", ".weight")
 
 
 def skeleton(config: PreTrainedConfig) -> Any:
@@ -151,4 +168,6 @@ def study(model: Any) -> Anatomy:
         names[id(parameter)].append(name)
     aliases = {alias: first for first, *rest in names.values() for alias in rest}
     block_outputs = 0 if isinstance(outputs[0], torch.Tensor) else len(outputs[0])
-    return Anatomy(blocks_path, count, block_outputs, before_blocks, aliases)
+    head = model.get_output_embeddings()
+    heads = (path for path, m in model.named_modules() if m is head and isinstance(m, nn.Linear))
+    return Anatomy(blocks_path, count, block_outputs, before_blocks, aliases, next(heads, ""))

@@ -78,14 +78,22 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
+    return _settings_in(folder / "generation_config.json")
+
+
+def end_tokens(folder: Path) -> list[int]:
+    """Return the tokens at which a model stops, by its generation settings or else its config."""
+    for settings in (generation_settings(folder), _settings_in(folder / "config.json")):
+        if (ends := settings.get("eos_token_id")) is not None:
+            listed = ends if isinstance(ends, list) else [ends]
+            return [each for each in listed if isinstance(each, int)]
+    return []
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     return {}
-
-
-def end_tokens(generation: dict[str, Any], config: PreTrainedConfig) -> list[int]:
-    ends = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
-    return [each for each in (ends if isinstance(ends, list) else [ends]) if isinstance(each, int)]
 
 
 def with_vocabulary(config: PreTrainedConfig, most: int) -> PreTrainedConfig:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import gc
-import json
-import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +15,12 @@ from transformers import PreTrainedConfig
 
 from hecopipe import machine
 from hecopipe.errors import PeerError
-from hecopipe.model.anatomy import Anatomy, count_weights, skeleton
+from hecopipe.model.anatomy import TOKEN_ROWS, Anatomy, count_weights, skeleton
 from hecopipe.model.compact import Compact
-from hecopipe.model.config import end_tokens, generation_settings, model_class
+from hecopipe.model.config_files import write_config
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import adapter_key, add_lora, lora_config, lora_targets
+from hecopipe.model.lora import KEY_PREFIX, adapter_key, add_lora, lora_config, lora_targets
+from hecopipe.model.token_rows import merge_token_rows
 from hecopipe.model_files import ModelRef
 from hecopipe.plan import Plan, Segment, Weights
 from hecopipe.spec import TrainSpec
@@ -40,42 +38,35 @@ def export_model(
     plan: Plan,
     trained: Mapping[str, Path],
     out: Path,
-) -> None:
-    """`trained` has each node's safetensors file.
+) -> torch.Tensor | None:
+    """Write the merged model. `trained` has each node's safetensors file. Return the rows of the
+    head for `spec.trained_tokens`, if there are any.
 
     What was trained is fp32: a narrower type would round much of a small update away.
     """
     out.mkdir(parents=True)
     weights = count_weights(config, anatomy)
     shards = [shard for node in plan.nodes for shard in _shards(plan.segments_of(node), weights)]
+    token_rows = None
     for number, segments in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        is_frozen = not spec.full and all(each.start == each.end for each in segments)
+        has_rows = spec.trained_tokens and anatomy.uses(segments, f"{anatomy.head_owner}.weight")
+        is_frozen = not (spec.full or has_rows) and all(s.start == s.end for s in segments)
         frozen = stored_form(base) if is_frozen else "fp32"
         model = load_segments(base, config, anatomy, segments, torch.device("cpu"), frozen)
         tuner = None if spec.full else add_lora(model, anatomy, spec)
         _put_trained(model, anatomy, segments, trained[segments[0].node])
         model = model if tuner is None else tuner.merge_and_unload()
+        if has_rows:
+            token_rows = merge_token_rows(model, anatomy, spec.trained_tokens)
         _save_shard(model, anatomy, segments, out / (name if len(shards) > 1 else _WEIGHTS))
         del model, tuner
         gc.collect()
         machine.give_memory_back()
     if len(shards) > 1:
         write_index(out)
-
-    config = copy.deepcopy(config)
-    config.dtype, config.architectures = torch.float32, [model_class(config).__name__]
-    config.save_pretrained(out)
-    if (base / "generation_config.json").exists():
-        shutil.copyfile(base / "generation_config.json", out / "generation_config.json")
-
-
-def add_end_tokens(model: Path, config: PreTrainedConfig, tokens: Sequence[int]) -> None:
-    """A base model's chat template may end a reply with a token that does not stop `generate`."""
-    known = end_tokens(settings := generation_settings(model), config)
-    if new := [token for token in tokens if token not in known]:
-        settings["eos_token_id"] = known + new
-        (model / "generation_config.json").write_text(json.dumps(settings, indent=2))
+    write_config(base, config, out)
+    return token_rows
 
 
 def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
@@ -99,6 +90,7 @@ def export_adapter(
     anatomy: Anatomy,
     spec: TrainSpec,
     trained: Mapping[str, Path],
+    token_rows: torch.Tensor | None,
     out: Path,
 ) -> None:
     model = skeleton(config)
@@ -110,12 +102,17 @@ def export_adapter(
     settings = lora_config(model, sorted(short) if matched == targets else targets, spec)
     settings.base_model_name_or_path, settings.inference_mode = base.name, True
     settings.revision = base.revision or None
-    settings.save_pretrained(str(out))
     tensors = {
         adapter_key(name): tensor
         for path in trained.values()
         for name, tensor in load_file(path).items()
+        if not name.endswith(TOKEN_ROWS)
     }
+    if token_rows is not None:  # PEFT stores the rows themselves, in spite of the name
+        settings.trainable_token_indices = {anatomy.head_owner: list(spec.trained_tokens)}
+        for path in {anatomy.head_owner, anatomy.head_path}:
+            tensors[f"{KEY_PREFIX}{path}.token_adapter.trainable_tokens_delta"] = token_rows.clone()
+    settings.save_pretrained(str(out))
     save_file(tensors, out / "adapter_model.safetensors", metadata={"format": "pt"})
 
 

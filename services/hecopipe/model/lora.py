@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hecopipe.errors import InputError
 from hecopipe.model.anatomy import Anatomy, skeleton
+from hecopipe.model.token_rows import add_token_rows
 from hecopipe.seeds import derive_seed
 from hecopipe.spec import TrainSpec
 
@@ -49,11 +50,15 @@ def lora_config(model: nn.Module, targets: list[str], spec: TrainSpec) -> LoraCo
 
 
 def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
-    """Freeze the model and adapt it in place. None if it holds no block."""
+    """Freeze the model and adapt it in place. Return None if it holds no block."""
     model.requires_grad_(False)
     targets = lora_targets(model, anatomy)
-    if not targets:
-        return None
+    tuner = _adapt(model, targets, spec) if targets else None
+    add_token_rows(model, anatomy, spec.trained_tokens)
+    return tuner
+
+
+def _adapt(model: Any, targets: list[str], spec: TrainSpec) -> LoraModel:
     settings = lora_config(model, targets, spec)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the tied head, which a stage may not even hold

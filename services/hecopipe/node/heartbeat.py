@@ -29,7 +29,8 @@ _TIMEOUT_S = 4.0
 
 class Heartbeat:
     """`describe_node` gets the address to advertise. `on_answer` gets what was said, the epoch that
-    the scheduler has the node in, and the checkpoints that it may discard."""
+    the scheduler has the node in, the checkpoints that it may discard, and the manifests that it
+    should keep."""
 
     def __init__(
         self,
@@ -38,7 +39,7 @@ class Heartbeat:
         server: Server,
         endpoint: Endpoint,
         describe_node: Callable[[Address], NodeInfo],
-        on_answer: Callable[[NodeInfo, int, set[str]], None],
+        on_answer: Callable[[NodeInfo, int, set[str], list[bytes]], None],
     ) -> None:
         self._scheduler, self._advertise = scheduler, advertise
         self._server, self._endpoint = server, endpoint
@@ -80,7 +81,7 @@ class Heartbeat:
                 return "the connection is not accepted: have both the same --certs?"
             return error.code().name.lower().replace("_", " ")
         self._is_stuck = response.is_stuck
-        self._on_answer(info, response.epoch, set(response.discard))
+        self._on_answer(info, response.epoch, set(response.discard), list(response.manifests))
         return None
 
     async def _advertised(self) -> Address:

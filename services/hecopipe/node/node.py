@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from hecopipe import machine
+from hecopipe.checkpoint.manifest import Manifest
 from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import HecopipeError, SetbackError
+from hecopipe.errors import HecopipeError, SetbackError, describe
 from hecopipe.files import FileStore
 from hecopipe.link import endpoint
 from hecopipe.node.heartbeat import Heartbeat
@@ -70,7 +71,7 @@ class Node:
         self._newest_epoch, self._is_leaving = 0, False
         ends = settings.scheduler, settings.advertise, self._server, self.endpoint
         self._heartbeat = Heartbeat(*ends, self._info, self._on_answer)
-        self._discarding: asyncio.Future[None] | None = None
+        self._tidying: asyncio.Future[None] | None = None
         self._incarnation = secrets.randbits(53)
         self._progress = 0
         self._hardware: Hardware | None = None
@@ -86,13 +87,23 @@ class Node:
     async def run(self, on_listening: Callable[[Address], None]) -> None:
         """Serve until cancelled."""
         await self._server.start(self._services)
+        on_listening(self._server.address)
+        working, failure = map(asyncio.ensure_future, (self._work(), self.compute.failure()))
         try:
-            on_listening(self._server.address)
-            self._hardware = await self.compute.call(self._start_hardware)
-            await self._heartbeat.run()
+            await asyncio.wait([working, failure], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+            working.cancel()
+            await self._server.fail(await failure)
         finally:
+            working.cancel()
+            failure.cancel()
             self.leave()
             await self._server.stop()
+
+    async def _work(self) -> NoReturn:
+        self._hardware = await self.compute.call(self._start_hardware)
+        await self._heartbeat.run()
 
     async def wind_down(self) -> None:
         """A stage lets its job save a checkpoint first."""
@@ -148,18 +159,29 @@ class Node:
         self.vigil.has_trained |= session is not None and session.has_trained
         return worked
 
-    def _on_answer(self, info: NodeInfo, epoch: int, discard: set[str]) -> None:
+    def _on_answer(
+        self, info: NodeInfo, epoch: int, discard: set[str], manifests: list[bytes]
+    ) -> None:
         if epoch != info.epoch:
             self.leave(info.epoch)
         needless = discard.intersection(info.checkpoints)
-        if needless and (self._discarding is None or self._discarding.done()):
-            self._discarding = asyncio.ensure_future(
-                asyncio.to_thread(self.vault.discard, needless)
+        if (needless or manifests) and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.ensure_future(
+                asyncio.to_thread(self._tidy, manifests, needless)
             )
 
+    def _tidy(self, manifests: list[bytes], needless: set[str]) -> None:
+        """Manifests first, so that the newer checkpoints can be found before the older ones go."""
+        try:
+            for manifest in map(Manifest.unpacked, manifests):
+                if self.vault.folder(manifest.name).is_dir():
+                    self.vault.write_manifest(manifest)
+        except (OSError, HecopipeError) as error:  # on a full disk, deleting is what helps
+            log.warning("a checkpoint's manifest is not kept here: %s", describe(error))
+        if needless:
+            self.vault.discard(needless)
+
     def _info(self, address: Address) -> NodeInfo:
-        if not self.compute.is_alive:  # as after a CUDA error, which only a new process cures
-            raise HecopipeError("the compute thread has ended: start the node again")
         session = self._session
         return NodeInfo(
             name=self.name,
@@ -181,6 +203,7 @@ class Node:
             chore_s=self.vigil.chore_s,
             is_leaving=self._is_leaving,
             checkpoints=tuple(self.vault.names()),
+            committed=tuple(self.vault.committed()),
             versions=machine.versions(),
             budget_bytes=self.settings.budget_bytes,
             advice=self.hardware.advice,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hecopipe.errors import HecopipeError, SetbackError
+from hecopipe.errors import HecopipeError, InputError, SetbackError
 from hecopipe.files import FileRef
 from hecopipe.link.probe import probe
 from hecopipe.model_files import ModelRef
@@ -15,6 +16,7 @@ from hecopipe.node.serving_session import ServingSession
 from hecopipe.node.session import Assignment, Facilities, Session
 from hecopipe.node.stage_session import StageSession
 from hecopipe.plan import Plan
+from hecopipe.request import JOB_ID_PATTERN
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
 from hecopipe.rpc.server import Server
@@ -57,6 +59,16 @@ class StageService:
             files = [from_message(FileRef, each) for each in request.files]
             found = await asyncio.to_thread(self._node.vault.intact, files)
             return pb.FindPartsResponse(files=to_fields(found))
+
+    async def ReadManifests(
+        self, request: pb.ReadManifestsRequest, context: Context
+    ) -> pb.ReadManifestsResponse:
+        async with answering(context):
+            if not re.fullmatch(JOB_ID_PATTERN, request.job_id):
+                raise InputError(f"{request.job_id[:20]!r} is not a job's id")
+            found = self._node.vault.manifests(request.job_id)
+            packed = await asyncio.to_thread(lambda: [each.packed() for each in found])
+            return pb.ReadManifestsResponse(manifests=packed)
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import socket
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -19,6 +21,7 @@ from hecopipe.rpc.udp_port import bind_udp, resolve
 LIVENESS = "liveness"
 
 _FREE_PORT_TRIES = 20
+_FAILING_S = 2.0
 _OPTIONS = (
     # With it, gRPC's default, a second server on a port would silently take half the calls.
     ("grpc.so_reuseport", 0),
@@ -70,6 +73,13 @@ class Server:
         states = {LIVENESS: live} | dict.fromkeys(("", *self._services), ready)
         for name, good in states.items():
             await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
+
+    async def fail(self, error: Exception) -> NoReturn:
+        """Fail every health check for a moment, so that watchers hear of it, and then raise.
+        Exiting gets the service restarted where nothing acts on its health."""
+        await self._health.enter_graceful_shutdown()
+        await asyncio.sleep(_FAILING_S)
+        raise error
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()

@@ -10,8 +10,9 @@ from typing import Any
 
 from hecopipe.errors import HecopipeError
 from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.workload import Workload
 from hecopipe.spec import TrainSpec
-from hecopipe.status import JobState
+from hecopipe.status import JobState, loss_name
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class Trained:
 
 
 class History:
-    def __init__(self, job: Job, steps: int) -> None:
-        self._job, self._totals, self._steps = job, job.totals, steps
-        self._every = job.request.spec.eval_every or steps
+    def __init__(self, job: Job, workload: Workload) -> None:
+        self._job, self._totals, self._steps = job, job.totals, workload.steps
+        self._every = job.request.spec.eval_every or self._steps
+        self._rows = len(workload.held_out), workload.seen_rows
+        self._loss = loss_name(*self._rows)
 
     def begin(self) -> None:
         """On weights from a checkpoint. The last evaluation must be of those that are exported."""
@@ -43,16 +46,16 @@ class History:
         return min(self._steps, (self._job.status.step // self._every + 1) * self._every)
 
     def begin_evaluation(self) -> None:
-        self._job.enter(JobState.EVALUATING, f"measuring held-out loss {self._when}")
+        self._job.enter(JobState.EVALUATING, f"measuring {self._loss} {self._when}")
 
     def add_evaluation(self, loss_sum: float, targets: int, correct: int | None = None) -> None:
         if not math.isfinite(loss_sum):
             raise HecopipeError(
-                f"training diverged: the held-out loss {self._when} is {loss_sum}. Try a lower --lr"
+                f"training diverged: the {self._loss} {self._when} is {loss_sum}. Try a lower --lr"
             )
         totals, step = self._totals, self._job.status.step
         result = {"step": step, "seconds": totals.seconds, "loss": loss_sum / targets}
-        text = f"held-out loss {self._when}: {result['loss']:.4f}"
+        text = f"{self._loss} {self._when}: {result['loss']:.4f}"
         if correct is not None:
             result["accuracy"] = correct / targets
             text += f", with {correct / targets:.1%} right"
@@ -63,9 +66,14 @@ class History:
     def summary(self, spec: TrainSpec) -> dict[str, Any]:
         totals = self._totals
         return {
-            "eval_loss_before": totals.evaluations[0]["loss"],
+            # It is missing if the scheduler was restored from a copy of before the first step.
+            "eval_loss_before": next(
+                (e["loss"] for e in totals.evaluations if not e["step"]), None
+            ),
             "eval_loss": totals.evaluations[-1]["loss"],
             "eval_tokens": totals.eval_tokens,
+            "eval_rows": self._rows[0],
+            "eval_rows_seen": self._rows[1],
             "evaluations": totals.evaluations,
             "recoveries": totals.recoveries,
             "steps_redone": totals.steps_run - totals.steps,

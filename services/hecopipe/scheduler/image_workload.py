@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from hecopipe.data.images import ImageSet
+from hecopipe.data.overlap import count_repeated
 from hecopipe.errors import InputError, describe
 from hecopipe.files import FileRef, FileStore
 from hecopipe.gradcode.messages import Lesson
@@ -44,6 +45,8 @@ class ImageWorkload(Workload):
             held_out = read(request.eval_data, "held-out.images").all_held_out(images)
         assert held_out is not None
         self.held_out = held_out
+        records = (map(each.record, range(len(each))) for each in (held_out, self.train))
+        self.seen_rows = count_repeated(*records)
         self._check_rows(request.data.name)
 
     @property

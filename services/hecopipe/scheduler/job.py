@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hecopipe.checkpoint.manifest import Part
 from hecopipe.checkpoint.vault import Vault
+from hecopipe.errors import InputError
 from hecopipe.request import JobRequest
 from hecopipe.scheduler.keeping.cadence import Cadence
 from hecopipe.scheduler.keeping.catalog import Catalog
@@ -28,6 +29,13 @@ _STEPS_PER_UPDATE, _NOTES_PER_UPDATE = 2000, 500
 
 class StopRequested(Exception):
     """The run has saved what it could, and ended as it was asked to."""
+
+
+def check_length(steps: int | None, done: int) -> None:
+    if steps and steps < done:
+        raise InputError(
+            f"cannot resume: {done:,} steps are done, more than the {steps:,} asked for"
+        )
 
 
 class Job:
@@ -63,11 +71,12 @@ class Job:
         """Anew, or again after it has ended: then as of its furthest checkpoint."""
         stored, totals = self._stored, self.totals
         step = self.catalog.furthest_step
+        totals.most_tokens = max(totals.most_tokens, totals.tokens)
         totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
         totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
         totals.crashes = 0
         if not self.has_trained:
-            totals.layout, totals.favourites = {}, []
+            totals.layout, totals.favourites, totals.recipe = {}, [], None
         exposure = Exposure(step, self.catalog.replica_step(step))
         status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
         status = replace(status, steps=request.spec.steps or self.status.steps)
@@ -112,6 +121,18 @@ class Job:
             totals.first_tokens, totals.first_seconds = step.tokens, step.seconds
         self._apply({"step": step.step}, step if is_new else None)
 
+    async def add_unrecorded(self, tokens: Sequence[int]) -> None:
+        """Count steps that a checkpoint holds and the record lacks, given each one's tokens."""
+        totals, first = self.totals, self.totals.steps + 1
+        await self._store.add_unrecorded(self.status.id, first, tokens)
+        totals.steps, totals.steps_run = totals.steps + len(tokens), totals.steps_run + len(tokens)
+        totals.tokens += sum(tokens)
+        totals.first_tokens += sum(tokens)
+        self.note(
+            f"the scheduler's state is older than the job's checkpoints: steps {first:,} to "
+            f"{totals.steps:,} are done, though it has no metrics of them"
+        )
+
     def go_to(self, step: int) -> None:
         """That of the checkpoint which is being loaded."""
         if (lost := self.totals.steps - step) > 0:
@@ -145,7 +166,8 @@ class Job:
             changed, status = self._changed, self.status
             notes = self._stored.notes[known_notes : known_notes + _NOTES_PER_UPDATE]
             steps = await self._store.steps(status.id, known_steps, _STEPS_PER_UPDATE)
-            known_steps, known_notes = known_steps + len(steps), known_notes + len(notes)
+            known_steps = steps[-1].step if steps else known_steps
+            known_notes += len(notes)
             caught_up = len(steps) < _STEPS_PER_UPDATE and len(notes) < _NOTES_PER_UPDATE
             yield JobUpdate(status, tuple(steps), tuple(notes))
             if caught_up and status.state.is_final:

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import re
 import shutil
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,12 +16,12 @@ from hecopipe.checkpoint.manifest import Name
 from hecopipe.errors import HecopipeError, InputError, LimitError, describe, is_disk_full
 from hecopipe.request import JOB_ID_PATTERN, JobRequest, new_job_id
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.scheduler.job import Job, StopRequested
-from hecopipe.scheduler.runner import Runner, check_length
+from hecopipe.scheduler.job import Job, StopRequested, check_length
+from hecopipe.scheduler.runner import Runner
 from hecopipe.scheduler.store import JobStore, StoredJob
 from hecopipe.scheduler.tasks import unless
 from hecopipe.scheduler.totals import Totals
-from hecopipe.status import JobState, JobStatus
+from hecopipe.status import JobState, JobStatus, NodeInfo
 
 log = logging.getLogger(__name__)
 
@@ -102,15 +103,28 @@ class Jobs:
         return list(self._jobs.values())
 
     def needless(self, checkpoints: Iterable[str]) -> list[str]:
-        """Of a node's. Those of unknown jobs stay: they may be another scheduler's."""
+        """Return those of a node's checkpoints that it may delete.
+
+        Those of unknown jobs stay, since they may be another scheduler's. So do those beyond what
+        this scheduler knows of a job, since its state may be an old copy.
+        """
 
         def is_needless(text: str) -> bool:
             name = Name.parse(text)
             if name and (job := self._jobs.get(name.job)):
-                return not job.catalog.keeps(text)
+                is_done = job.status.state is JobState.DONE
+                known = job.status.step if is_done else job.catalog.latest_step
+                return name.step <= known and not job.catalog.keeps(text)
             return name is not None and name.job in self._store.deleted
 
         return list(filter(is_needless, checkpoints))
+
+    def manifests_for(self, node: NodeInfo) -> list[bytes]:
+        """Return the manifests that a node lacks, of the checkpoints that it has parts of."""
+        lacking = set(node.checkpoints).difference(node.committed)
+        jobs = {name.job for name in map(Name.parse, lacking) if name}.intersection(self._jobs)
+        known = (each for job in jobs for each in self._jobs[job].catalog.furthest_first())
+        return [each.packed() for each in known if each.name in lacking]
 
     async def stop(self, job_id: str) -> None:
         job = self.get(job_id)
@@ -202,7 +216,7 @@ class Jobs:
 
     def _end(self, job: Job, state: JobState, detail: str = "") -> None:
         self._tasks.pop(job.status.id, None)
-        job.totals.last_step_at = 0.0
+        job.totals.last_step_at, job.totals.ended_at = 0.0, time.time()
         job.enter(state, detail)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from hecopipe.errors import HecopipeError
 from hecopipe.pipeline.messages import Coded
 from hecopipe.plan import Flow
-from hecopipe.scheduler.adaptation.guard import damage, worker_damage
+from hecopipe.scheduler.adaptation.guard import Damage, damage
 from hecopipe.scheduler.totals import FlowTotal, Totals
 from hecopipe.status import LinkStats, StepMetrics
 
@@ -39,10 +39,12 @@ class StepTaken:
 
 
 class Meter:
-    def __init__(self, totals: Totals, forward: Literal["activations", "weights"]) -> None:
+    def __init__(
+        self, totals: Totals, forward: Literal["activations", "weights"], damage: Damage = damage
+    ) -> None:
         """`forward` is what travels against the gradients."""
         self._totals, self._forward = totals, forward
-        self._damage_of = damage if forward == "activations" else worker_damage
+        self._damage_of = damage
         self._read_at: float | None = None
         self._wire_count = 0
         self._links: Links = {}
@@ -97,7 +99,7 @@ class Meter:
         )
 
     def busy_share(self, node: str) -> float:
-        return self._totals.compute_s.get(node, 0.0) / self._totals.seconds
+        return self._totals.compute_s.get(node, 0.0) / (self._totals.seconds or 1)
 
     def summary(self) -> dict[str, Any]:
         totals = self._totals
@@ -111,12 +113,12 @@ class Meter:
             "steps": totals.steps,
             "tokens": totals.tokens,
             "seconds": totals.seconds,
-            "tokens_per_s": tokens / seconds,
+            "tokens_per_s": tokens / seconds if seconds else 0.0,
             "bits_per_value": self._bits_per_value(coded),
             "damage": sum(each.damage for each in flows) / totals.steps_run,
             "wire_bytes": totals.wire_bytes,
-            "queue_depth_mean": totals.queue_byte_s / totals.seconds,
-            "queue_messages_mean": totals.queue_message_s / totals.seconds,
+            "queue_depth_mean": totals.queue_byte_s / (totals.seconds or 1),
+            "queue_messages_mean": totals.queue_message_s / (totals.seconds or 1),
             "flows": [
                 {
                     "cut": each.coded.cut,

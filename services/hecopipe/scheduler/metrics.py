@@ -76,10 +76,12 @@ def _of_job(job: Job) -> Iterator[Sample]:
         is_now = status.state is state
         yield sample("state", "1 for the state that it is in.", is_now, state=state.name.lower())
     if status.state.is_final:
+        yield sample("end_timestamp_seconds", "When it ended, in Unix time.", totals.ended_at)
         return
     yield sample("step", "Steps done; it goes back after a failure.", status.step)
     yield sample("planned_steps", "Steps in all.", status.steps)
-    yield sample("tokens_total", "Tokens or images trained on, each step once.", totals.tokens)
+    tokens = max(totals.tokens, totals.most_tokens)  # a counter may not fall
+    yield sample("tokens_total", "Tokens or images trained on, each step once.", tokens)
     yield sample("wire_bytes_total", "All that the links sent.", totals.wire_bytes)
     yield sample("recoveries_total", "Failures that it went on after.", totals.recoveries)
     yield sample("steps_run_total", "Steps, with those that were done again.", totals.steps_run)

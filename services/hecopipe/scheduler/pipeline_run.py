@@ -47,7 +47,7 @@ class PipelineRun:
         self._registry, self._endpoint = registry, endpoint
         self._roster = Roster(job, registry, workload.model.blocks)
         self._planning = planning
-        self._meter, self._history = Meter(job.totals, "activations"), History(job, workload.steps)
+        self._meter, self._history = Meter(job.totals, "activations"), History(job, workload)
         self._steps = PipelineSteps(job, workload, self._meter, self._history)
         self._epoch: Epoch | None = None
         self._watched: list[Member] = []
@@ -95,7 +95,7 @@ class PipelineRun:
     async def _work(self, lease: Lease, failure: Alarm) -> Trained | None:
         job, steps = self._job, self._steps
         epoch = await self._deploy(lease, failure)
-        steps.begin(epoch)
+        steps.begin(epoch, saves_progress=self._roster.is_failing_again)
         while not await steps.run(epoch, self._should_pause, self._must_save):
             change = self._roster.change()
             if change:
@@ -119,8 +119,9 @@ class PipelineRun:
             steps_left = self._workload.steps - job.status.step
             plan = await self._planning.plan(job.status.plan, steps_left, may_leave_out=is_free)
         self._roster.keep_to(plan)
-        holders = [m for m in self._watched if any(map(job.catalog.keeps, m.info.checkpoints))]
-        origin = await find_origin(job, [nodes[m.name] for m in dict.fromkeys(members + holders)])
+        holders = [m for m in self._watched if any(map(job.catalog.owns, m.info.checkpoints))]
+        asked = [nodes[member.name] for member in dict.fromkeys(members + holders)]
+        origin = await find_origin(job, self._workload, asked)
         job.enter(JobState.LOADING, "loading the stages", plan=plan)
         epoch = self._epoch = Epoch(
             lease.epoch, job, self._workload, plan, origin, nodes, self._endpoint, failure

@@ -27,10 +27,12 @@ _SLOW_STEP_S = 5.0
 class PipelineSteps:
     def __init__(self, job: Job, workload: TextWorkload, meter: Meter, history: History) -> None:
         self._job, self._workload, self._meter, self._history = job, workload, meter, history
-        self.drift = Drift()
+        self.drift, self._save_at = Drift(), 0
 
-    def begin(self, epoch: Epoch) -> None:
-        self.drift = Drift()
+    def begin(self, epoch: Epoch, *, saves_progress: bool) -> None:
+        """With `saves_progress`, a checkpoint is saved at the furthest step that the job has done,
+        so that a failure which comes back after it costs no more work."""
+        self.drift, self._save_at = Drift(), self._job.totals.steps * saves_progress
         self._meter.begin(epoch.exchange.wire_bytes)
         self._history.begin()
 
@@ -46,9 +48,13 @@ class PipelineSteps:
             if job.status.step == self._workload.steps:
                 return True
             until = history.next_evaluation
+            if job.status.step < self._save_at:
+                until = min(until, self._save_at)
             await self._train(epoch, until, should_pause)
             if job.status.step < until:
                 return False
+            if until == self._save_at:
+                await epoch.save()
 
     async def _evaluate(self, epoch: Epoch, must_pause: Callable[[], bool]) -> bool:
         self._history.begin_evaluation()

@@ -21,10 +21,10 @@ _FIRST_REST_S = 120.0
 _MEASURE_AGAIN_S = 60.0
 
 
-def died_too_often(last: Exception) -> HecopipeError:
+def failed_too_often(last: Exception) -> HecopipeError:
+    hint = ". Is it out of memory?" * isinstance(last, NodeLostError)
     return HecopipeError(
-        f"{last}: that is {MOST_DEATHS} times since the job last gained a step. "
-        "Is it out of memory?"
+        f"{last}: that is {MOST_DEATHS} times since the job last gained a step{hint}"
     )
 
 
@@ -60,6 +60,12 @@ class Roster:
         self._deaths: Counter[str] = Counter()
         self._mysteries = 0
         self._rests: dict[str, tuple[float, float]] = {}  # until when, and for how long
+
+    @property
+    def is_failing_again(self) -> bool:
+        """Whether the job has failed more than once since it last gained a step."""
+        failures = self._mysteries + max(self._deaths.values(), default=0)
+        return failures > 1 and self._job.totals.steps == self._steps_then
 
     async def muster(self) -> None:
         """Those that it has had come first, since they have their parts of the checkpoint."""
@@ -117,7 +123,7 @@ class Roster:
             else:
                 job.note(str(each))
             if self._deaths[name] >= MOST_DEATHS:
-                raise died_too_often(each)
+                raise failed_too_often(each)
         if not lost:
             self._suspect(error)
         job.totals.recoveries += 1
@@ -139,6 +145,8 @@ class Roster:
         if not self._job.has_trained:
             raise HecopipeError(str(error))
         self._mysteries += 1
+        if self._mysteries >= MOST_DEATHS:
+            raise failed_too_often(error)
         is_member = error.node in (member.name for member in self.members)
         if self._mysteries > 1 and is_member and self._has_others(error.node):
             self._rest(error.node, str(error))
@@ -161,5 +169,6 @@ class Roster:
         return member.name not in self._rests or time.monotonic() > self._rests[member.name][0]
 
     def _has_further_checkpoint(self, member: Member) -> bool:
-        kept: Sequence[str] = list(filter(self._job.catalog.keeps, member.info.checkpoints))
+        catalog, info = self._job.catalog, member.info
+        kept = *filter(catalog.keeps, info.checkpoints), *filter(catalog.owns, info.committed)
         return any(name and name.step > self._job.status.step for name in map(Name.parse, kept))

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore, sync_folder
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.model_files import ModelRef
@@ -18,11 +16,12 @@ from hecopipe.scheduler.coded.course import prepare_course
 from hecopipe.scheduler.coded.run import CodedRun
 from hecopipe.scheduler.foresight import choose_layout
 from hecopipe.scheduler.history import Trained
-from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.job import Job, check_length
 from hecopipe.scheduler.paths import warn_of_paths
 from hecopipe.scheduler.pipeline_run import PipelineRun
 from hecopipe.scheduler.planning import Planning
 from hecopipe.scheduler.registry import NodeLostError, Registry
+from hecopipe.scheduler.roster import MOST_DEATHS, failed_too_often
 from hecopipe.scheduler.tasks import unless
 from hecopipe.scheduler.workload import Workload, read_workload
 from hecopipe.status import JobState
@@ -60,8 +59,7 @@ class Runner:
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
         workload = await call(lambda: read_workload(job, folder, self._store, self._token_cache))
         check_length(workload.steps, job.totals.steps)
-        for remark in () if job.has_trained else workload.remarks:
-            job.note(remark)
+        _pass_on_remarks(workload, job)
 
         job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)
         await call(workload.check_architecture)
@@ -69,6 +67,8 @@ class Runner:
         complete = await call(lambda: model_source.complete(model, folder))
         await job.pin_revision(complete.revision)
         await call(workload.study_weights)
+        _pass_on_remarks(workload, job)
+        job.totals.recipe = workload.recipe
 
         trained = await self._train(job, workload, complete)
         job.enter(JobState.EXPORTING, "writing the model")
@@ -79,9 +79,13 @@ class Runner:
         if not job.request.spec.workers:
             text = cast("TextWorkload", workload)
             planning = Planning(text.model, text.spec, job.totals, text.mean_row / text.seq_len)
-            while not (job.spec.has_layout or job.has_trained):
-                with suppress(NodeLostError):
-                    await choose_layout(job, planning, len(text.train), registry, endpoint)
+            for attempt in range(1, MOST_DEATHS + 1):
+                try:
+                    if not (job.spec.has_layout or job.has_trained):
+                        await choose_layout(job, planning, len(text.train), registry, endpoint)
+                except NodeLostError as error:
+                    if attempt == MOST_DEATHS:
+                        raise failed_too_often(error) from None
             if not job.spec.workers:
                 return await PipelineRun(job, text, model, planning, registry, endpoint).run()
             workload.spec = workload.spec.model_copy(update=job.totals.layout)
@@ -90,11 +94,10 @@ class Runner:
         return await CodedRun(job, course, registry, endpoint, compute).run()
 
 
-def check_length(steps: int | None, done: int) -> None:
-    if steps and steps < done:
-        raise InputError(
-            f"cannot resume: {done:,} steps are done, more than the {steps:,} asked for"
-        )
+def _pass_on_remarks(workload: Workload, job: Job) -> None:
+    for remark in () if job.has_trained else workload.remarks:
+        job.note(remark)
+    workload.remarks.clear()
 
 
 def _make_empty(folder: Path) -> None:

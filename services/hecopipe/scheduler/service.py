@@ -76,7 +76,7 @@ class Scheduler:
             self._jobs.carry_on()
             await self._server.set_health(ready=True)
             on_listening(self._server.address)
-            await asyncio.Event().wait()
+            await self._server.fail(await self._compute.failure())
         finally:
             await self._server.set_health(ready=False)
             await self._server.stop()
@@ -178,9 +178,11 @@ class Scheduler:
     ) -> pb.HeartbeatResponse:
         async with answering(context):
             member = await self._registry.hear(from_message(NodeInfo, request.node))
-            needless = self._jobs.needless(member.info.checkpoints)
             return pb.HeartbeatResponse(
-                epoch=member.epoch, discard=needless, is_stuck=member.is_stuck
+                epoch=member.epoch,
+                discard=self._jobs.needless(member.info.checkpoints),
+                is_stuck=member.is_stuck,
+                manifests=self._jobs.manifests_for(member.info),
             )
 
     def _status(self) -> ClusterStatus:

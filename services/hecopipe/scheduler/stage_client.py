@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from hecopipe.checkpoint.manifest import Manifest
 from hecopipe.files import FileRef
 from hecopipe.model_files import ModelRef
 from hecopipe.plan import Capacity, PathSpeed, Plan
@@ -32,6 +33,10 @@ class StageClient(NodeClient):
     async def find_parts(self, files: Sequence[FileRef]) -> list[FileRef]:
         response = await self._call("FindParts", pb.FindPartsRequest(files=to_fields(files)))
         return [from_message(FileRef, file) for file in response.files]
+
+    async def read_manifests(self, job_id: str) -> list[Manifest]:
+        response = await self._call("ReadManifests", pb.ReadManifestsRequest(job_id=job_id))
+        return list(map(Manifest.unpacked, response.manifests))
 
     async def open(
         self,

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hecopipe.data.recipe import Recipe
 from hecopipe.errors import HecopipeError, InputError, describe
 from hecopipe.request import JobRequest
 from hecopipe.scheduler.totals import Totals
@@ -22,7 +23,7 @@ from hecopipe.stored import NewerFormatError, from_json, to_json
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE jobs (
@@ -86,12 +87,22 @@ class JobStore:
             )
         return self._write(statements, durably)
 
+    def add_unrecorded(
+        self, job_id: str, first_step: int, tokens: Sequence[int]
+    ) -> asyncio.Future[None]:
+        """Add steps that have no metrics."""
+        insert = "REPLACE INTO steps VALUES (?, ?, ?, '')"
+        return self._write([(insert, (job_id, *each)) for each in enumerate(tokens, first_step)])
+
     def add_note(self, job_id: str, number: int, text: str) -> asyncio.Future[None]:
         storable = text.encode(errors="replace").decode()
         return self._write([("REPLACE INTO notes VALUES (?, ?, ?)", (job_id, number, storable))])
 
     async def steps(self, job_id: str, after: int, most: int) -> list[StepMetrics]:
-        query = "SELECT metrics FROM steps WHERE job = ? AND step > ? ORDER BY step LIMIT ?"
+        query = (
+            "SELECT metrics FROM steps WHERE job = ? AND step > ? AND metrics != '' "
+            "ORDER BY step LIMIT ?"
+        )
 
         def read() -> list[StepMetrics]:
             rows = self._db.execute(query, (job_id, after, most))
@@ -131,6 +142,17 @@ class JobStore:
         self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if not version:
             self._db.executescript(_SCHEMA)
+        elif version == 1:
+            self._migrate_from_1()
+
+    def _migrate_from_1(self) -> None:
+        """Jobs had no recipe then: each held rows out, and made one pass at the usual rate."""
+        with self._db as db:
+            for job_id, text in db.execute("SELECT id, totals FROM jobs").fetchall():
+                if (totals := from_json(Totals, text)).steps_run:
+                    totals.recipe = Recipe(holds_out=True, epochs=1, rate_factor=1)
+                    db.execute("UPDATE jobs SET totals = ? WHERE id = ?", (to_json(totals), job_id))
+            db.execute("PRAGMA user_version = 2")
 
     def _read_jobs(self) -> list[StoredJob]:
         jobs, db = [], self._db

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,10 +16,16 @@ from hecopipe.checkpoint.manifest import Part
 from hecopipe.data.corpus import Corpus
 from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
+from hecopipe.data.overlap import count_seen
+from hecopipe.data.recipe import choose_recipe
+from hecopipe.data.rows import Rows, sample_evenly
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
+from hecopipe.model.config_files import add_end_tokens
+from hecopipe.model.token_rows import find_untrained
 from hecopipe.model_files import ModelRef
 from hecopipe.plan import Plan
+from hecopipe.request import SAMPLES_FILE
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.language_model import LanguageModel
 from hecopipe.scheduler.model_source import revision_of
@@ -42,22 +50,32 @@ class TextWorkload(Workload):
         self._lessons = Lessons(
             model_folder, self.model.config, self._name, request.spec, token_cache
         )
-        corpora = [self._read(file) for file in (request.data, request.eval_data) if file]
-        remarks = (remark for each in corpora for remark in self._lessons.remarks(each))
+        corpus = self._read(request.data)
+        self._counts, self.mean_row = corpus.counts, corpus.mean_row
+        others = (
+            [self._read(request.eval_data, self._counts.uses_template)] if request.eval_data else []
+        )
+        remarks = (remark for each in (corpus, *others) for remark in self._lessons.remarks(each))
         self.remarks = list(dict.fromkeys(remarks))  # both may be one file
-        self._counts, self.mean_row = corpora[0].counts, corpora[0].mean_row
-        if request.eval_data:
-            self.train_rows, self.held_out_rows = (each.rows for each in corpora)
-        else:
-            self.train_rows, self.held_out_rows = corpora[0].hold_out()
-            if corpora[0].counts.dialogues:
-                self.remarks.append(
-                    f"held out, and so not taught: {len(self.held_out_rows):,} of the "
-                    f"{len(corpora[0].rows):,} rows. With --eval-data all are taught"
-                )
-        self.seq_len = max(each.longest_row for each in corpora)
-        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len})
+        self._is_settled = job.totals.recipe is not None
+        self.recipe = job.totals.recipe or choose_recipe(
+            request.spec,
+            rows=len(corpus.rows),
+            taught_tokens=corpus.target_tokens,
+            has_dialogues=bool(self._counts.dialogues),
+            width=self.model.config.hidden_size,
+        )
+        self.train_rows, self.held_out_rows = self._split(corpus, *others)
         self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
+        self.seen_rows = count_seen(self.held_out_rows, self.train_rows)
+        self.seq_len = max(each.longest_row for each in (corpus, *others))
+        lr = request.spec.peak_lr * (self.recipe.rate_factor if request.spec.lr is None else 1)
+        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len, "lr": lr})
+        if self.recipe.epochs > 1 and not (self.spec.steps or self.spec.epochs):
+            self.remarks.append(
+                f"so little data is learned by repeating it: {self.recipe.epochs:.0f} passes, in "
+                f"{self.steps:,} steps at --lr {lr:.2g}. --steps or --epochs sets another length"
+            )
         self._check_rows(request.data.name)
 
     def check_architecture(self) -> None:
@@ -65,7 +83,17 @@ class TextWorkload(Workload):
 
     def study_weights(self) -> None:
         self.model.study_files(self.model_folder, self._scratch)
-        self.spec = self.model.filled(self.spec)
+        model, tokens = self.model, self.spec.trained_tokens
+        if not (self._is_settled or self.spec.full or tokens):
+            taught = self._counts.added_tokens
+            tokens = find_untrained(self.model_folder, model.config, model.anatomy, taught)
+        if not self._is_settled:
+            self.recipe = replace(self.recipe, trained_tokens=tokens)
+        if tokens and not self._is_settled:
+            named = ", ".join(self._lessons.tokenizer.decode([each]) for each in tokens[:5])
+            self.remarks.append(f"the embeddings of {named} are trained too, beside the adapter")
+        changes = {"trained_tokens": self.recipe.trained_tokens}
+        self.spec = model.filled(self.spec.model_copy(update=changes))
 
     def load_learner(self, spec: TrainSpec) -> Learner:
         from hecopipe.training.coded.text import TextLearner
@@ -83,18 +111,37 @@ class TextWorkload(Workload):
         self.export(plan, {plan.nodes[0]: path}, out)
 
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
-        from hecopipe.model.export import add_end_tokens, export_adapter, export_model
+        from hecopipe.model.export import export_adapter, export_model
 
         config, anatomy, spec = self.model.config, self.model.anatomy, self.spec
-        export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
+        rows = export_model(self.model_folder, config, anatomy, spec, plan, trained, out / "model")
         self._lessons.tokenizer.save(out / "model", with_template=self._counts.uses_template)
-        add_end_tokens(out / "model", config, self._counts.closing_tokens)
+        add_end_tokens(out / "model", self._counts.closing_tokens)
+        if prompts := self._counts.prompts:
+            (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
         if not spec.full:
-            export_adapter(self._base, config, anatomy, spec, trained, out / "adapter")
+            export_adapter(self._base, config, anatomy, spec, trained, rows, out / "adapter")
 
-    def _read(self, file: FileRef) -> Corpus:
+    def _split(self, corpus: Corpus, evaluated: Corpus | None = None) -> tuple[Rows, Rows]:
+        """Return the rows to train on, and the rows to measure the loss on."""
+        if evaluated:
+            return corpus.rows, evaluated.rows
+        if not self.recipe.holds_out:
+            self.remarks.append(
+                "every row is taught, and none is held out. For a loss on unseen rows, give "
+                "--eval-data"
+            )
+            return corpus.rows, sample_evenly(corpus.rows, corpus.mean_row)
+        train, held_out = corpus.hold_out()
+        self.remarks.append(
+            f"held out, and so not taught: {len(held_out):,} of the {len(corpus.rows):,} rows. "
+            "With --eval-data all are taught"
+        )
+        return train, held_out
+
+    def _read(self, file: FileRef, as_chats: bool = False) -> Corpus:
         try:
-            return self._lessons.read(self._path_of(file), file)
+            return self._lessons.read(self._path_of(file), file, as_chats=as_chats)
         except InputError:
             if not is_packed_images(file.name):
                 raise

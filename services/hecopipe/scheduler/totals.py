@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from hecopipe.data.recipe import Recipe
 from hecopipe.pipeline.messages import Coded
 
 
@@ -18,7 +19,8 @@ class Totals:
     # Each step once.
     steps: int = 0
     tokens: int = 0
-    first_tokens: int = 0
+    most_tokens: int = 0  # that `tokens` has ever been, since a resumed job may go back
+    first_tokens: int = 0  # these are left out of the speed, with those whose time is not known
     first_seconds: float = 0.0
     # These count steps that were done again too.
     steps_run: int = 0
@@ -36,6 +38,7 @@ class Totals:
     eval_tokens: int = 0
     recoveries: int = 0
     replans: int = 0
+    recipe: Recipe | None = None
     # A lossless run keeps to its first plan's, since they decide how sums are rounded.
     microbatches: int | None = None
     # What was added to the spec of a job that named neither stages nor workers.
@@ -44,5 +47,6 @@ class Totals:
     favourites: list[str] = field(default_factory=list)
     # By the wall clock, which alone outlives the process; 0 once the job has ended.
     last_step_at: float = 0.0
+    ended_at: float = 0.0
     # Times that the scheduler has died since the job last gained a step.
     crashes: int = 0

@@ -4,12 +4,12 @@ its compute thread, and only once there is a job."""
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hecopipe.data.batches import steps_for_epochs
+from hecopipe.data.batches import Partitioning, steps_for_epochs
 from hecopipe.data.examples import Examples
+from hecopipe.data.recipe import Recipe
 from hecopipe.errors import InputError
 from hecopipe.files import FileRef, FileStore
 from hecopipe.gradcode.messages import Lesson
@@ -27,21 +27,27 @@ class Workload(ABC):
     spec: TrainSpec
     train: Examples
     held_out: Examples
-    remarks: Sequence[str] = ()  # on the data, for the user
+    seen_rows: int  # how many of `held_out` are trained on too
 
     def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
         """Needs the model's settings, and not yet its weights."""
         self._name, self.model_folder = job.request.model.name, model_folder
         self.config_json, self._store = config_json, store
+        self.recipe = Recipe()
+        self.remarks: list[str] = []  # on the data, for the user
 
     @property
     def steps(self) -> int:
-        spec = self.spec
-        return spec.steps or steps_for_epochs(len(self.train), spec.batch_size, spec.epochs or 1)
+        spec, epochs = self.spec, self.spec.epochs or self.recipe.epochs
+        return spec.steps or steps_for_epochs(len(self.train), spec.batch_size, epochs)
 
     @property
     def lesson(self) -> Lesson:
         return Lesson(len(self.train))
+
+    def tokens_in(self, step: int) -> int:
+        """Return how many tokens, or images, a step trains on."""
+        return sum(map(self.train.targets, Partitioning.of(len(self.train), self.spec).batch(step)))
 
     @abstractmethod
     def check_architecture(self) -> None: ...

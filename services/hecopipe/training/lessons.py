@@ -44,11 +44,14 @@ class Lessons:
         paths = {path for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern)}
         self._settings = [FileRef.of(path) for path in sorted(paths)]
 
-    def read(self, path: Path, file: FileRef) -> Corpus:
+    def read(self, path: Path, file: FileRef, *, as_chats: bool = False) -> Corpus:
+        """With `as_chats`, prompts go in a template even if the model has none of its own."""
         spec, most = self._spec, self.most_tokens
         reading = Reading(path, file.name, spec)
-        write = partial(tokenize, reading, file.name, self.tokenizer, most, raw=spec.raw)
-        key = file, self._settings, spec.reading_flags(), most
+        write = partial(
+            tokenize, reading, file.name, self.tokenizer, most, raw=spec.raw, as_chats=as_chats
+        )
+        key = file, self._settings, spec.reading_flags(), most, as_chats
         return Corpus(cached_corpus(self._cache, key, write), file.name, self.seq_len)
 
     def remarks(self, corpus: Corpus) -> Iterator[str]:
@@ -57,6 +60,8 @@ class Lessons:
         if counts.kinds != {"plain text": 1}:
             kinds = "; ".join(f"{kind} ({count:,})" for kind, count in counts.kinds.items())
             yield f"read {corpus.name} as {kinds}"
+        for note, count in counts.notes.items():
+            yield f"in {corpus.name}, {note} ({count:,})"
         if counts.uses_template and not self.tokenizer.has_template:
             yield "the model has no chat template, and gets a plain one"
         for file, count, fate in ((SKIPPED, counts.skipped, "skipped"), (CUT, counts.cut, "cut")):

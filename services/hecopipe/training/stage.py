@@ -94,8 +94,8 @@ class Stage:
         self._previous = nodes[place - 1] if place else None
         self._next = nodes[place + 1] if place + 1 < len(nodes) else None
         ends = {plan.segments[0].node, plan.segments[-1].node}
-        shares_ends = spec.full and len(ends) == 2 and node in ends
-        self._tied = anatomy.tied_ends if shares_ends else []
+        shares_ends = len(ends) == 2 and node in ends
+        self._tied = sorted(filter(anatomy.is_tied, self._optimizer.parameters)) * shares_ends
         self._other_end = min(ends - {node}, default=node)
 
         self._arrived: dict[int, _Arrived] = defaultdict(_Arrived)

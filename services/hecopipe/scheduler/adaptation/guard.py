@@ -14,7 +14,10 @@ Damage = Callable[[Coded], float]
 # What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
 # in docs/part-benchmarks.md. Training takes back most of the loss that rounded activations add.
 _ACTIVATION_NATS, _GRADIENT_NATS = 0.2, 0.014
-_WORKER_WEIGHT_NATS, _WORKER_GRADIENT_NATS = 0.05, 0.1
+_WORKER_WEIGHT_NATS = 0.05
+# How far the loss is taken to fall, beyond what a coded job has shown so far.
+_EXPECTED_FALL_NATS = 0.5
+_LOSS_NEWS_WEIGHT = 0.3
 # The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
 # which is nearly all for a new model, so this share of 4^-bits is added.
 _UNSEEN_NATS = 0.14
@@ -30,9 +33,26 @@ def damage(coded: Coded) -> float:
     return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * coded.coarseness / coded.values
 
 
-def worker_damage(coded: Coded) -> float:
-    """The same for a coded job, whose noise is a share of a gradient's or an update's power."""
-    return (_WORKER_GRADIENT_NATS if coded.backward else _WORKER_WEIGHT_NATS) * coded.noise
+class WorkerDamage:
+    """The same for a coded job, whose noise is a share of a gradient's or an update's power.
+
+    Adam divides by the gradient's root mean square, so noise shortens every step by about its
+    share, as if the run were that much shorter. What that costs depends on how fast the loss is
+    falling: little while a good model is tuned, and several times as much while a new one learns.
+    """
+
+    def __init__(self) -> None:
+        self._loss: float | None = None
+        self._gradient_nats = _EXPECTED_FALL_NATS
+
+    def on_step(self, step: int, loss: float, first_loss: float) -> None:
+        known = loss if self._loss is None else self._loss
+        self._loss = known + _LOSS_NEWS_WEIGHT * (loss - known)
+        fall = max(0.0, first_loss - self._loss) + _EXPECTED_FALL_NATS
+        self._gradient_nats = fall / (1 + math.log(step))  # for each e-fold of the run's length
+
+    def __call__(self, coded: Coded) -> float:
+        return (self._gradient_nats if coded.backward else _WORKER_WEIGHT_NATS) * coded.noise
 
 
 class Guard:

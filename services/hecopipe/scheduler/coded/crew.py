@@ -26,7 +26,7 @@ from hecopipe.scheduler.coded.worker_client import Loaded, WorkerClient
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.node_client import try_to_close
 from hecopipe.scheduler.registry import Member, NodeLostError, Registry
-from hecopipe.scheduler.roster import MOST_DEATHS, died_too_often
+from hecopipe.scheduler.roster import MOST_DEATHS, failed_too_often
 from hecopipe.scheduler.tasks import Alarm, all_of, unless
 from hecopipe.status import Holding, JobState, size
 from hecopipe.threads import ComputeThread
@@ -230,9 +230,9 @@ class Crew:
             self._fatal.ring(error)
             return
         step, deaths = self._job.status.step, self._deaths
-        deaths[step, hand.name] += isinstance(error, NodeLostError)
+        deaths[step, hand.name] += not has_failed
         if deaths[step, hand.name] >= MOST_DEATHS and all(deaths[step, n] for n in self.hands):
-            self._fatal.ring(died_too_often(error))
+            self._fatal.ring(failed_too_often(error))
             return
         sequel = "its partitions go to the others" if self.hands else "waiting for a new worker"
         self._job.note(f"{describe(error)}; {sequel}")

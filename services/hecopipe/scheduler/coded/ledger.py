@@ -10,6 +10,7 @@ from hecopipe.gradcode.decoder import Mix
 from hecopipe.gradcode.messages import GRADIENTS, WEIGHTS, Order, Reply, Usage
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import Coded
+from hecopipe.scheduler.adaptation.guard import Damage
 from hecopipe.scheduler.coded.crew import Hand
 from hecopipe.scheduler.meter import Links, Meter, StepTaken
 from hecopipe.scheduler.totals import Totals
@@ -17,9 +18,9 @@ from hecopipe.status import SCHEDULER, Holding, StepMetrics
 
 
 class Ledger:
-    def __init__(self, exchange: Exchange, values: int, totals: Totals) -> None:
+    def __init__(self, exchange: Exchange, values: int, totals: Totals, damage: Damage) -> None:
         self._exchange, self._values, self._totals = exchange, values, totals
-        self._meter = Meter(totals, "weights")
+        self._meter = Meter(totals, "weights", damage)
         self._usage: dict[Hand, Usage] = {}
         self._counted_s: dict[Hand, float] = {}
         self._replies: list[Reply] = []

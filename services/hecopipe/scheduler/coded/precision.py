@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from hecopipe.gradcode.messages import GRADIENTS, WEIGHTS
 from hecopipe.pipeline.messages import Coded, FlowQueue
-from hecopipe.scheduler.adaptation.guard import Guard, worker_damage
+from hecopipe.scheduler.adaptation.guard import Damage, Guard
 from hecopipe.scheduler.adaptation.policy import Decision, Policy
 from hecopipe.scheduler.coded.courier import Trip
 from hecopipe.spec import MOST_BITS, TrainSpec
@@ -19,9 +19,9 @@ _SPARED_SHARE = 0.1
 
 
 class PrecisionKeeper:
-    def __init__(self, spec: TrainSpec, values: int) -> None:
+    def __init__(self, spec: TrainSpec, values: int, damage: Damage) -> None:
         self._adapts = spec.adapts
-        self._guard = Guard(spec, (WEIGHTS, GRADIENTS), worker_damage)
+        self._guard = Guard(spec, (WEIGHTS, GRADIENTS), damage)
         self._policy = Policy(values, self._guard.fixed)
         self._trips: list[Trip] = []
         self.decision = Decision(dict(self._guard.floors), "")

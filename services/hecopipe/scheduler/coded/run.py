@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from hecopipe.data.batches import Partitioning
+from hecopipe.errors import HecopipeError
 from hecopipe.gradcode.decoder import make_decoder
 from hecopipe.gradcode.messages import Reply, Taken
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.pipeline.learning_rate import learning_rate
+from hecopipe.scheduler.adaptation.guard import WorkerDamage
 from hecopipe.scheduler.coded.course import Course, remarks
 from hecopipe.scheduler.coded.crew import Crew, Hand
 from hecopipe.scheduler.coded.ledger import Ledger
@@ -27,6 +28,10 @@ from hecopipe.scheduler.roster import gather_nodes
 from hecopipe.scheduler.tasks import unless
 from hecopipe.status import SCHEDULER, JobState, LinkStats
 from hecopipe.threads import ComputeThread
+
+
+class _WorkersFailed(HecopipeError):
+    """The job cannot go on, and the scheduler still has its weights to save."""
 
 
 class CodedRun:
@@ -46,28 +51,37 @@ class CodedRun:
         )
         self._decoder = make_decoder(course.scheme)
         self._census = make_decoder(course.shards.census)
-        self._partitioning = Partitioning.of(len(self._workload.train), spec)
-        self._precision = PrecisionKeeper(spec, self._master.values)
-        self._ledger = Ledger(self._crew.exchange, self._master.values, job.totals)
-        self._history = History(job, self._workload.steps)
+        self._damage = WorkerDamage()
+        self._precision = PrecisionKeeper(spec, self._master.values, self._damage)
+        self._ledger = Ledger(self._crew.exchange, self._master.values, job.totals, self._damage)
+        self._is_sound = True  # the weights are those of the last step that was recorded
+        self._history = History(job, self._workload)
         self._keeper, self._registry = MasterKeeper(job, self._master, compute), registry
 
     async def run(self) -> Trained:
         job, n, registry = self._job, self._course.scheme.n, self._registry
         try:
-            await self._keeper.restore()
+            await self._keeper.restore(self._workload)
             idle = await gather_nodes(job, registry.grace_s, lambda: registry.idle("worker"), n)
             job.enter(JobState.LOADING, "loading the workers")
             self._crew.take_on(idle[:n])
             links = watch_links(self._links_by_sender, job.note)
-            return await unless(self._run(), self._crew.keep_full(), links)
-        except StopRequested:
+            return await unless(self._run(), self._keep_workers(), links)
+        except (StopRequested, _WorkersFailed):
+            if not self._is_sound:
+                raise
             job.enter(JobState.TRAINING, f"saving a checkpoint of step {job.status.step}")
             await self._keeper.save_now()
             raise
         finally:
             await self._crew.dismiss()
             await self._keeper.close()
+
+    async def _keep_workers(self) -> None:
+        try:
+            await self._crew.keep_full()
+        except HecopipeError as error:
+            raise (_WorkersFailed(str(error)) if error.exit_status == 1 else error) from None
 
     async def _run(self) -> Trained:
         job, crew, history = self._job, self._crew, self._history
@@ -89,7 +103,7 @@ class CodedRun:
     async def _train(self, step: int) -> None:
         spec, master, precision = self._course.spec, self._master, self._precision
         started = time.monotonic()
-        targets = sum(map(self._workload.train.targets, self._partitioning.batch(step)))
+        targets = self._workload.tokens_in(step)
         order = replace(
             self._decoder.begin(next(self._round_numbers), step),
             targets=max(1, targets) / self._course.scheme.n,
@@ -105,11 +119,15 @@ class CodedRun:
         coded = self._ledger.take_coded(sizes, master.bits, master.noise)
         precision.on_step(coded)
         lr = learning_rate(step, self._workload.steps, spec.peak_lr, spec.warmup_steps)
+        self._is_sound = False
         norm = await self._compute.call(
             lambda: master.step(mix.weighted, lr, precision.weight_bits)
         )
         self._job.cadence.on_step(time.monotonic() - started)
-        self._job.record(self._ledger.add_step(order, mix, lr, norm, coded, reason, stragglers))
+        metrics = self._ledger.add_step(order, mix, lr, norm, coded, reason, stragglers)
+        self._job.record(metrics)
+        self._is_sound = True
+        self._damage.on_step(step, metrics.loss, self._job.totals.evaluations[0]["loss"])
         await self._keeper.on_step()
 
     async def _evaluate(self) -> None:

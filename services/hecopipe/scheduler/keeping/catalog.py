@@ -16,7 +16,7 @@ _KEPT_AHEAD = 4
 
 class Catalog:
     def __init__(self, job_id: str, vault: Vault) -> None:
-        self._job_id, self.vault = job_id, vault
+        self.job_id, self.vault = job_id, vault
         self._manifests = sorted(vault.manifests(job_id), key=lambda each: each.number)
         self.copied = {each.name for each in self._manifests if vault.has(each.files)}
         self.in_use: set[str] = set()  # being written or copied
@@ -28,6 +28,21 @@ class Catalog:
     def furthest_step(self) -> int:
         return max((each.step for each in self._manifests), default=0)
 
+    @property
+    def latest_step(self) -> int:
+        """The step of the checkpoint that was committed last."""
+        return self._manifests[-1].step if self._manifests else 0
+
+    def owns(self, name: str) -> bool:
+        return name.startswith(f"{self.job_id}-")
+
+    async def adopt(self, found: Iterable[Manifest]) -> None:
+        """Take on the checkpoints that were committed after this scheduler's state was copied."""
+        latest_step = self.latest_step
+        for each in sorted(found, key=lambda each: each.number):
+            if self.owns(each.name) and each.step > latest_step and not self.keeps(each.name):
+                await self.commit(each.name, each.step, each.request, each.parts)
+
     def replica_step(self, at_most: int) -> int:
         steps = (each.step for each in self._manifests if each.name in self.copied)
         return max((step for step in steps if step <= at_most), default=0)
@@ -36,7 +51,7 @@ class Catalog:
         return name in self.in_use or any(each.name == name for each in self._manifests)
 
     def begin(self, step: int) -> str:
-        self.in_use.add(name := Name(self._job_id, step).unique())
+        self.in_use.add(name := Name(self.job_id, step).unique())
         return name
 
     async def commit(
@@ -56,12 +71,15 @@ class Catalog:
         copied = [each for each in self._manifests if each.name in self.copied]
         ahead = [each for each in self.furthest_first() if each.step > step][:_KEPT_AHEAD]
         kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
+        known = {each.name for each in self._manifests}
         names = {each.name for each in kept} | self.in_use
         self._manifests = [each for each in self._manifests if each.name in names]
         self.copied &= names
-        own = (name for name in self.vault.names() if name.startswith(self._job_id))
-        await asyncio.to_thread(self.vault.discard, [name for name in own if name not in names])
+        own = filter(self.owns, self.vault.names())
+        # Parts without a manifest here may belong to one that a node has.
+        old = (n for n in own if n in known or ((p := Name.parse(n)) and p.step <= step))
+        await asyncio.to_thread(self.vault.discard, [name for name in old if name not in names])
 
     async def clear(self) -> None:
-        self._manifests, self.in_use = [], set()
-        await self.prune(0)
+        self._manifests, self.in_use, self.copied = [], set(), set()
+        await asyncio.to_thread(self.vault.discard, list(filter(self.owns, self.vault.names())))

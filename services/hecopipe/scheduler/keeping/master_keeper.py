@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hecopipe.checkpoint.manifest import Part
 from hecopipe.scheduler.job import Job
 from hecopipe.scheduler.keeping.origin import find_origin
+from hecopipe.scheduler.workload import Workload
 from hecopipe.threads import ComputeThread
 
 if TYPE_CHECKING:
@@ -22,10 +23,10 @@ class MasterKeeper:
         self._name, self._step = "", 0
         self._writing: asyncio.Future[tuple[Part, ...]] | None = None
 
-    async def restore(self) -> None:
+    async def restore(self, workload: Workload) -> None:
         from hecopipe.training.snapshot import read_parts
 
-        if manifest := (await find_origin(self._job, [])).manifest:
+        if manifest := (await find_origin(self._job, workload, [])).manifest:
             tensors = read_parts(self._job.catalog.vault, manifest.files)
             await self._compute.call(lambda: self._master.restore(tensors))
 

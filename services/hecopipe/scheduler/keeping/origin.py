@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from hecopipe.checkpoint.manifest import Manifest, Part
 from hecopipe.files import FileRef
-from hecopipe.scheduler.job import Job
+from hecopipe.scheduler.job import Job, check_length
 from hecopipe.scheduler.stage_client import StageClient
 from hecopipe.scheduler.tasks import all_of
+from hecopipe.scheduler.workload import Workload
 from hecopipe.status import SCHEDULER
 
 
@@ -35,9 +37,11 @@ class Origin:
         return next(each for each in holders if file in self.held.get(each, ()))
 
 
-async def find_origin(job: Job, nodes: Sequence[StageClient]) -> Origin:
+async def find_origin(job: Job, workload: Workload, nodes: Sequence[StageClient]) -> Origin:
     """The furthest checkpoint whose every part is whole somewhere. The job goes back to it."""
     catalog, origin = job.catalog, Origin()
+    copies = await all_of(node.read_manifests(job.status.id) for node in nodes)
+    await catalog.adopt(chain.from_iterable(copies))
     for manifest in catalog.furthest_first():
         own = asyncio.to_thread(catalog.vault.intact, manifest.files)
         found = await all_of([own, *(node.find_parts(manifest.files) for node in nodes)])
@@ -50,5 +54,10 @@ async def find_origin(job: Job, nodes: Sequence[StageClient]) -> Origin:
             break
         layer = min(file.name for file in missing).partition("/")[2]
         job.note(f"the checkpoint of step {manifest.step} is not whole here: it lacks {layer}")
+    check_length(workload.steps, origin.step)
+    if forgotten := range(job.totals.steps + 1, origin.step + 1):
+        await job.add_unrecorded(
+            await asyncio.to_thread(lambda: [*map(workload.tokens_in, forgotten)])
+        )
     job.go_to(origin.step)
     return origin

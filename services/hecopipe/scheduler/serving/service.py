@@ -57,6 +57,8 @@ class ServingService:
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async def emit(token: int, new: str) -> None:
             response = pb.GenerateResponse(token=token, text=new, finish=text.finish)
+            response.notes.extend(text.notes)
+            text.notes = ()
             try:
                 await asyncio.wait_for(context.write(response), SEQUENCE_LIFE_S)
             except asyncio.TimeoutError:

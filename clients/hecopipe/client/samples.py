@@ -1,0 +1,52 @@
+"""Asking a finished run a few of its own prompts, so that the user sees what it has learned."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.errors import HecopipeError, describe
+from hecopipe.files import replacing
+from hecopipe.request import SAMPLES_FILE
+from hecopipe.serve_spec import ServeSpec
+
+DEFAULT_SAMPLES = 3
+_SPARE_TOKENS, _MAX_TOKENS = 16, 100
+
+
+def read_samples(run: Path) -> list[dict[str, Any]]:
+    """Return the prompts that the job picked. Those that were asked have an `answer`."""
+    with suppress(FileNotFoundError):
+        samples: list[dict[str, Any]] = json.loads((run / SAMPLES_FILE).read_bytes())
+        return samples
+    return []
+
+
+def ask_samples(
+    run: Path, count: int, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
+) -> None:
+    """Answer that many prompts on the cluster. The run is complete whether or not this works."""
+    from hecopipe.client.model import Model
+
+    if not (count and (samples := read_samples(run))):
+        return
+    count = min(count, len(samples))
+    say("the model is saved; asking it a few of its prompts, which Ctrl-C skips")
+    try:
+        if not any(n.state == "idle" and n.info.role != "worker" for n in client.status().nodes):
+            raise HecopipeError("no node that can be a stage is idle")
+        model = Model(str(run), spec, client, lambda _: None)
+        for sample in (samples[index * len(samples) // count] for index in range(count)):
+            most = min(sample["reply_tokens"] + _SPARE_TOKENS, _MAX_TOKENS)
+            tokens = list(model.stream(sample["tokens"], max_new_tokens=most))
+            sample["answer"] = "".join(token.text for token in tokens).strip()
+            sample["has_stopped"] = tokens[-1].finish == "end"
+        model.unload()
+        with replacing(run / SAMPLES_FILE) as partial:
+            partial.write_text(json.dumps(samples) + "\n")
+    except (HecopipeError, OSError, KeyboardInterrupt) as error:
+        say(f"the model is whole, but was not asked its prompts ({describe(error)})")

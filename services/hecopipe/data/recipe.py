@@ -1,0 +1,45 @@
+"""How long and how fast to train, and whether to hold rows out, where the user has not said.
+
+A small file is there to be learned by heart, which takes many passes at a high rate. A large one
+gets one pass. docs/training.md has the runs that the constants rest on.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from hecopipe.spec import TrainSpec
+
+SMALL_ROWS, SMALL_TOKENS = 1000, 65_536
+_LARGE = 2.0  # times the size of the largest small file
+_SMALL_EPOCHS, _MIN_STEPS = 20, 40
+# For a small file and a model of this width. Wider ones learn more from a step of the same size.
+_RATE_FACTOR, _WIDTH = 4.0, 576
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a job settled before its first step. It is stored, so that a resumed job keeps it."""
+
+    holds_out: bool = True
+    epochs: float = 1.0  # without --steps and --epochs
+    rate_factor: float = 1.0  # times the usual rate, without --lr
+    trained_tokens: tuple[int, ...] = ()  # whose embeddings are trained beside a LoRA adapter
+
+
+def choose_recipe(
+    spec: TrainSpec, *, rows: int, taught_tokens: int, has_dialogues: bool, width: int
+) -> Recipe:
+    size = max(rows / SMALL_ROWS, taught_tokens / SMALL_TOKENS)
+    if spec.steps or spec.epochs:
+        # A record that is held out is an answer that is never learned. The end of a text is not.
+        return Recipe(holds_out=size > 1 or not has_dialogues)
+    smallness = min(max(1 - math.log(size, _LARGE), 0.0), 1.0)
+    min_epochs = math.ceil(_MIN_STEPS / math.ceil(rows / spec.batch_size)) if size <= 1 else 1
+    factor = min(max(_RATE_FACTOR * math.sqrt(_WIDTH / width), 1.0), _RATE_FACTOR)
+    return Recipe(
+        holds_out=size > 1,
+        epochs=max(round(_SMALL_EPOCHS**smallness), min_epochs),
+        rate_factor=factor**smallness,
+    )

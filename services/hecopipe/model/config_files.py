@@ -1,0 +1,66 @@
+"""An export's config.json and generation_config.json: the base's own, with what training changed.
+
+transformers 5 would write the rotary settings only as `rope_parameters`. Version 4, llama.cpp and
+Ollama do not know that key, and fall back to their defaults without a word.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from hecopipe.errors import InputError
+from hecopipe.model.config import end_tokens, generation_settings, model_class, parse_config
+from hecopipe.model.vetting import vetted
+from hecopipe.model_files import read_config
+
+
+def write_config(base: Path, config: PreTrainedConfig, out: Path) -> None:
+    settings = vetted(json.loads(read_config(base, "the model")))
+    settings |= {"dtype": "float32", "torch_dtype": "float32"}
+    settings["architectures"] = [model_class(config).__name__]
+    if settings.get("rope_parameters"):
+        older = settings | _older_rope_keys(config)
+        with suppress(InputError):
+            if _rope_of(parse_config(json.dumps(older))) == _rope_of(config):
+                settings = older
+    (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    if (base / "generation_config.json").exists():
+        shutil.copyfile(base / "generation_config.json", out / "generation_config.json")
+
+
+def add_end_tokens(model: Path, tokens: Sequence[int]) -> None:
+    """Make `generate` stop at the tokens that the model was taught to end its replies with."""
+    known = end_tokens(model)
+    if new := [token for token in tokens if token not in known]:
+        settings = generation_settings(model) | {"eos_token_id": known + new}
+        settings.pop("_from_model_config", None)  # with it, config.json's end token may win
+        (model / "generation_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def _rope_of(config: PreTrainedConfig) -> dict[str, Any]:
+    return {key: each for key, each in dict(config.rope_parameters or {}).items() if key != "type"}
+
+
+def _older_rope_keys(config: PreTrainedConfig) -> dict[str, Any]:
+    given = _rope_of(config)
+    rope = dict(given.get("full_attention") or given)  # some have settings for each kind of layer
+    if "rope_theta" not in rope:
+        return {}
+    keys = {"rope_theta": rope.pop("rope_theta")}
+    if "partial_rotary_factor" in rope:
+        keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if config.model_type.startswith("gpt_neox"):
+        keys["rotary_emb_base"] = keys["rope_theta"]
+        keys["rotary_pct"] = keys.get("partial_rotary_factor", 1.0)
+    if config.model_type.startswith("gemma3"):
+        keys["rope_local_base_freq"] = given["sliding_attention"]["rope_theta"]
+    if rope.get("rope_type") == "longrope" and config.model_type == "phi3":
+        rope = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    return keys | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}

@@ -1,0 +1,87 @@
+"""Training a few tokens' rows of the head beside a LoRA adapter.
+
+A base model may have a chat template's markers in its vocabulary, and never have been trained on
+them. Their rows are then alike, so no hidden state can pick out the end token, and no adapter on
+the blocks can make the model stop. Each such token gets a trained vector that is added to its row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hecopipe.errors import InputError
+from hecopipe.model.anatomy import TOKEN_ROWS, Anatomy
+from hecopipe.model.compact import Compact
+from hecopipe.model.loading import load_segments
+from hecopipe.plan import Segment
+from hecopipe.weight_files import stored_form
+
+# Of the usual distance between a row and the mean row.
+_ALIKE = 0.25
+_ROWS_AT_ONCE = 4096
+
+
+@torch.no_grad()
+def find_untrained(
+    folder: Path, config: PreTrainedConfig, anatomy: Anatomy, tokens: Sequence[int]
+) -> tuple[int, ...]:
+    """Return those tokens whose row of the head is nearly another's, the mean row, or zero."""
+    if not (tokens and anatomy.head_path):
+        return ()
+    head, cpu = Segment("", anatomy.blocks, anatomy.blocks, head=True), torch.device("cpu")
+    model = load_segments(folder, config, anatomy, [head], cpu, stored_form(folder))
+    weight = model.get_submodule(anatomy.head_path).weight
+    weight = weight.stored if isinstance(weight, Compact) else weight
+    blocks, ids = weight.split(_ROWS_AT_ONCE), torch.tensor(tokens)
+    rows = weight[ids].float()
+    mean = torch.stack([block.float().sum(0) for block in blocks]).sum(0) / len(weight)
+    spread = torch.cat([(block.float() - mean).norm(dim=1) for block in blocks]).median()
+    distances = torch.cat([torch.cdist(rows, block.float()) for block in blocks], 1)
+    distances[torch.arange(len(ids)), ids] = torch.minimum(
+        rows.norm(dim=1), (rows - mean).norm(dim=1)
+    )
+    return tuple(ids[distances.amin(1) < _ALIKE * spread].tolist())
+
+
+def add_token_rows(model: Any, anatomy: Anatomy, tokens: Sequence[int]) -> None:
+    """Add the trained vectors, if this part of the model holds the head's weight."""
+    if not tokens:
+        return
+    owner, head = map(model.get_submodule, (anatomy.head_owner, anatomy.head_path))
+    if not isinstance(weight := owner.weight, nn.Parameter):
+        return
+    if max(tokens) >= len(weight):
+        raise InputError(f"the model has no token {max(tokens)}")
+    device = torch.device("cpu") if weight.is_meta else weight.device
+    ids = torch.tensor(tokens, device=device)
+    rows = nn.Parameter(torch.zeros(len(ids), weight.shape[1], device=device))
+    owner.register_parameter(TOKEN_ROWS, rows)
+
+    def add_to_logits(_: nn.Module, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> None:
+        logits.index_add_(-1, ids, (inputs[0] @ rows.T).to(logits.dtype))
+
+    def add_to_embeddings(
+        _: nn.Module, inputs: tuple[torch.Tensor], embeddings: torch.Tensor
+    ) -> torch.Tensor:
+        chosen = (inputs[0].unsqueeze(-1) == ids).to(rows.dtype)
+        return embeddings + chosen @ rows * getattr(owner, "embed_scale", 1.0)
+
+    head.register_forward_hook(add_to_logits)
+    if owner is not head:
+        owner.register_forward_hook(add_to_embeddings)
+
+
+@torch.no_grad()
+def merge_token_rows(model: Any, anatomy: Anatomy, tokens: Sequence[int]) -> torch.Tensor:
+    """Add the trained vectors to the weight itself, and return those rows of it."""
+    owner, ids = model.get_submodule(anatomy.head_owner), torch.tensor(tokens)
+    owner.weight.data = owner.weight.data.index_add(0, ids, getattr(owner, TOKEN_ROWS))
+    delattr(owner, TOKEN_ROWS)
+    rows: torch.Tensor = owner.weight[ids]
+    return rows
