@@ -43,6 +43,18 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+@pytest.fixture(
+    params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cpu", "cuda")]
+)
+def device(request):
+    """Each device in turn. scripts/gpu-check selects the tests that use this by their mark."""
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return torch.device(request.param)
+
+
 @pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
     from support.models import write_model

@@ -10,7 +10,7 @@ from hecopipe import client
 
 def main(model: str, data: str, out: str, question: str, scheduler: str = "") -> None:
     with client.connect(scheduler) if scheduler else client.local(2, model=model) as cluster:
-        job = cluster.submit(model, data, eval_data=data, steps=60, lr=2e-3)
+        job = cluster.submit(model, data)
         for step in job.watch():
             print(f"step {step.step}: loss {step.loss:.3f}", file=sys.stderr)
         job.fetch(out)

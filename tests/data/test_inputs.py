@@ -82,7 +82,8 @@ def read(model, tmp_path):
             "dpo-alpaca.jsonl",
             "plain",
             [
-                "(system: Be brief.)(user: Translate to French.\n\nGood morning)(assistant: [Bonjour)]"
+                "(system: Be brief.)(user: Translate to French.\n\nGood morning)"
+                "(assistant: [Bonjour)]"
             ],
             "'rejected' is not used",
         ),
@@ -108,7 +109,8 @@ def read(model, tmp_path):
             "think.jsonl",
             "drops-thoughts",
             [
-                "(user: Six eggs, two break?)(assistant: [<think>\nSix less two.\n</think>\n\nFour.)]"
+                "(user: Six eggs, two break?)"
+                "(assistant: [<think>\nSix less two.\n</think>\n\nFour.)]"
             ],
             "",
         ),

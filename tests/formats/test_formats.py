@@ -1,6 +1,7 @@
 """What earlier releases stored must keep opening, whole."""
 
 import json
+import math
 import shutil
 import sqlite3
 from contextlib import closing
@@ -53,6 +54,22 @@ def test_stored_jobs_go_on_to_the_weights_of_one_process(sample):
         assert read_summary(out)["steps_redone"] == 0
         assert [line["loss"] for line in read_metrics(out)] == pytest.approx(losses, abs=1e-5)
         assert_same_weights(load(out / "model"), expected)
+
+
+def test_a_job_of_version_1_keeps_its_one_pass_and_its_held_out_rows(tmp_path):
+    sample = shutil.copytree(SAMPLES[0], tmp_path / "sample")
+    with closing(sqlite3.connect(sample / "scheduler/scheduler.db")) as database, database:
+        database.execute("UPDATE jobs SET request = json_remove(request, '$.spec.steps')")
+    with Cluster(sample) as cluster:
+        cluster.start_scheduler(f"--model-dir={sample / 'given'}")
+        for name in "xy":
+            cluster.start_node(name)
+        there = f"--scheduler={cluster.scheduler}"
+        result = hecopipe("attach", UNFINISHED, there, f"--out={tmp_path / 'out'}")
+    assert "going on from the checkpoint" in result.stderr
+    taught, held_out = rows_of(sample / "given", sample / "given/sums.txt").hold_out("")
+    summary = read_summary(tmp_path / "out")
+    assert (summary["steps"], summary["eval_rows"]) == (math.ceil(len(taught) / 8), len(held_out))
 
 
 async def test_a_newer_format_is_refused_and_left_alone(sample):

@@ -76,11 +76,11 @@ class WiredPipeline:
 
     @torch.no_grad()
     def logits(self, tokens):
-        hidden = tokens
+        hidden = tokens.to(self._device)
         for segment in self.plan.segments:
             model = self.stages[segment.node].model
             hidden = model.hidden(hidden, segment.start, segment.end)
-        return model.logits(hidden.flatten(0, 1)).view(*tokens.shape, -1)
+        return model.logits(hidden.flatten(0, 1)).view(*tokens.shape, -1).cpu()
 
     def export(self, out):
         out.mkdir(exist_ok=True)

@@ -25,13 +25,16 @@ PROMPT = [5, 200, 17, 99, 3, 64, 128]
 
 
 class Stages:
-    def __init__(self, folder, split=(0, 1, 3, 0)):
+    def __init__(self, folder, split=(0, 1, 3, 0), device=CPU):
         config = parse_config((folder / "config.json").read_text())
         anatomy = study(tiny_model(config))
         self.is_cached = can_cache(config, anatomy)
         self.stages = [
             ServingStage(
-                CutModel(load_segments(folder, config, anatomy, [s], CPU), anatomy), s, "fp32", CPU
+                CutModel(load_segments(folder, config, anatomy, [s], device), anatomy),
+                s,
+                "fp32",
+                device,
             )
             for s in make_plan(dict(enumerate(split)), ring=False).segments
         ]
@@ -57,12 +60,12 @@ class Stages:
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "lfm2"])
-def test_greedy_tokens_are_those_of_transformers(architecture, tmp_path):
+def test_greedy_tokens_are_those_of_transformers(architecture, tmp_path, device):
     mixed = {"layer_types": ["conv", "full_attention"] * 2, "num_key_value_heads": 2}
     folder = write_model(
         tmp_path, architecture, **LIVELY, **(mixed if architecture == "lfm2" else {})
     )
-    stages, expected = Stages(folder), greedy(folder, PROMPT, 16)
+    stages, expected = Stages(folder, device=device), greedy(folder, PROMPT, 16)
     assert stages.is_cached == (architecture != "lfm2")
     assert len(set(expected)) > 3
     assert stages.generate(len(expected)) == expected

@@ -5,7 +5,8 @@ import torch
 
 from hecopipe.data.rows import Row
 from hecopipe.files import link_folder
-from hecopipe.model import compact, device, export
+from hecopipe.model import compact, export
+from hecopipe.model import device as device_module
 from hecopipe.model.anatomy import count_weights, study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import _kept_bytes, measure_costs
@@ -43,9 +44,9 @@ def parts(folder):
     return config, study(tiny_model(config))
 
 
-def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path):
+def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path, device):
     spec = TrainSpec(codec="fp32", lr=1e-3, frozen=stored_form(folder), recompute=True)
-    pipeline = WiredPipeline(folder, spec, [1, 3, 0])
+    pipeline = WiredPipeline(folder, spec, [1, 3, 0], device=device)
     assert (spec.frozen, pipeline.plan.recompute) == ("bf16", True)
     losses, expected = train_reference(folder, spec, BATCHES)
     assert pipeline.train(BATCHES) == pytest.approx(losses, abs=1e-5)
@@ -73,10 +74,11 @@ def test_a_stage_loads_from_its_own_layers_alone(folder, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "mixtral"])
-def test_eight_bits_take_a_quarter_and_stay_near(architecture, tmp_path):
+def test_eight_bits_take_a_quarter_and_stay_near(architecture, tmp_path, device):
     folder = write_model(tmp_path, architecture)
     narrow, wide = (
-        WiredPipeline(folder, TrainSpec(frozen=f, codec="fp32"), [2, 2]) for f in ("int8", "fp32")
+        WiredPipeline(folder, TrainSpec(frozen=f, codec="fp32"), [2, 2], device=device)
+        for f in ("int8", "fp32")
     )
     adapters = narrow.stages["n0"].state_bytes // 3
     assert narrow.stages["n0"].weight_bytes - adapters < 0.3 * (
@@ -113,7 +115,7 @@ def test_nothing_wide_is_kept_for_the_backward_pass(form):
 def test_copies_of_the_weights_in_bf16_are_measured(
     tiny_gpt2, monkeypatch, options, bytes_a_weight
 ):
-    monkeypatch.setattr(device, "has_bf16", lambda _: True)
+    monkeypatch.setattr(device_module, "has_bf16", lambda _: True)
     config, anatomy = parts(tiny_gpt2)
     copied = measure_costs(config, anatomy, TrainSpec(seq_len=8, **options), CPU).copied_bytes
     assert copied / count_weights(config, anatomy).block == pytest.approx(bytes_a_weight, abs=0.2)

@@ -22,10 +22,6 @@ from support.reference import batch_loss, train_reference
 from support.wired import WiredPipeline
 
 FULL = TrainSpec(full=True, codec="fp32", lr=1e-3)
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
 
 
 def row(length, targets=None, seed=0):
@@ -79,7 +75,6 @@ def test_ragged_rows_and_a_short_batch_give_the_single_process_loss(
         assert pipeline.run_round(rows, step) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("split", "ring"),
     [([1, 1, 1, 1], False), ([0, 2, 1, 1], True), ([2, 2], True), ([2, 2], False)],
@@ -93,7 +88,6 @@ def test_tied_embeddings_end_with_the_single_process_weights(
     assert_same_weights(load(pipeline.export(tmp_path)), expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("codec", ["adaptive", "bf16", "int8"])
 def test_lossy_codecs_learn_and_keep_the_tied_copies_equal(tiny_gpt2, codec, device):
     spec = TrainSpec(full=True, codec=codec, lr=1e-3)
@@ -168,9 +162,9 @@ def test_cuda_without_a_gpu_is_an_error():
 
 @pytest.mark.parametrize("spec", [FULL, TrainSpec(codec="fp32", lr=1e-2)], ids=["full", "lora"])
 @pytest.mark.parametrize("then", [{"n0": 4}, {"n0": 1, "n1": 3}, {"n1": 3, "n2": 1, "n0": 0}])
-def test_any_plan_goes_on_from_a_checkpoint(tiny_gpt2, tmp_path, spec, then):
+def test_any_plan_goes_on_from_a_checkpoint(tiny_gpt2, tmp_path, spec, then, device):
     _, expected = train_reference(tiny_gpt2, spec, batches(8))
-    pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0])
+    pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0], device=device)
     for step, rows in enumerate(batches(8), 1):
         if step == 5:
             pipeline.move_to(make_plan(then, ring=len(then) == 2 and spec.full), Vault(tmp_path))

@@ -12,7 +12,7 @@ from hecopipe.pipeline.flows import OutgoingFlows
 from hecopipe.pipeline.messages import PULSE_S, Advice, Coded, FlowQueue, FlowRate
 from hecopipe.plan import Flow
 from hecopipe.scheduler.adaptation import policy
-from hecopipe.scheduler.adaptation.guard import Guard, damage
+from hecopipe.scheduler.adaptation.guard import Guard, WorkerDamage, damage
 from hecopipe.spec import TrainSpec
 
 FLOWS = [Flow(cut, backward) for cut in range(3) for backward in (False, True)]
@@ -166,3 +166,17 @@ def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
     assert flows.bits == {stuck: 2.5, fine: 7}
     flows.on_advice(2.1, Advice(3, 0.1, advice.rates))
     assert flows.bits == {stuck: 8, fine: 7}
+
+
+def test_a_workers_gradient_noise_costs_more_while_the_loss_falls_fast():
+    """A tiny GPT-2 whose loss fell from 5.5 to 1.2 in 80 steps lost 0.09 nats to this noise."""
+    noisy = Coded(0, True, values=1000, size=250, noise=0.088, coarseness=1000 * 4.0**-2)
+
+    def counted(last_loss):
+        damage = WorkerDamage()
+        for step in range(1, 81):
+            damage.on_step(step, last_loss, 5.5)
+        return damage(noisy)
+
+    assert counted(1.2) == pytest.approx(0.09, rel=0.2)
+    assert counted(5.3) < 0.015

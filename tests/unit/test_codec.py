@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from hecopipe.codec import decode, encode, entropy
+from hecopipe.codec import Rotator, Unrotator, decode, encode, entropy
 from hecopipe.codec.payload import Encoding, PayloadError, Reader, write_header
 
 CODECS = ["adaptive", "fp32", "bf16", "int8"]
@@ -45,6 +45,22 @@ def test_the_rate_follows_its_target(bits, dither_seed):
     tensor = noise(256, 256) * noise(256, 1, seed=1).mul(0.5).exp()
     payload = encode(tensor, "adaptive", bits=bits, dither_seed=dither_seed)
     assert bits_per_value(payload, tensor) == pytest.approx(bits, rel=0.04, abs=0.06)
+
+
+@pytest.mark.parametrize("dither_seed", [None, 1])
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_device_and_the_cpu_read_each_others_payloads(codec, dither_seed, device):
+    mixing, cpu = noise(8, 64), torch.device("cpu")
+    for source, target in ((device, cpu), (cpu, device)):
+        rotator, unrotator = Rotator(), Unrotator()
+        for seed in range(12):
+            tensor = noise(256, 8, seed=seed) @ mixing + 0.1 * noise(256, 64, seed=seed)
+            payload = encode(
+                tensor.to(source), codec, bits=6, dither_seed=dither_seed, rotator=rotator
+            )
+            decoded = decode(payload, target, unrotator=unrotator)
+            assert decoded.device.type == target.type
+            assert (decoded.cpu() - tensor).norm() < 0.03 * tensor.norm()
 
 
 def test_outliers_and_channel_offsets_cost_no_accuracy():

@@ -1,4 +1,4 @@
-"""The codec's speed on one core, on a real model's activations and gradients."""
+"""The codec's speed on one core or a GPU, on a real model's activations and gradients."""
 
 from __future__ import annotations
 
@@ -17,10 +17,15 @@ from hecopipe.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS
 
 
 def main(
-    data: Path, model: str = "openai-community/gpt2", rows: int = 2, tensors: int = 24
+    data: Path,
+    model: str = "openai-community/gpt2",
+    rows: int = 2,
+    tensors: int = 24,
+    device: str = "cpu",
 ) -> None:
     """Each case codes one flow of `tensors` tensors, so that finding rotations counts too."""
-    activations, gradients = zip(*_middle_tensors(model, data, rows, tensors), strict=True)
+    where = torch.device(device)
+    activations, gradients = zip(*_middle_tensors(model, data, rows, tensors, where), strict=True)
     torch.set_num_threads(1)
     tune_allocator(frugal=False)
     print_header(
@@ -39,7 +44,7 @@ def main(
             ]
             middle = time.perf_counter()
             for payload in payloads:
-                decode(payload, unrotator=unrotator)
+                decode(payload, where, unrotator=unrotator).view(-1)[0].item()  # waits for a GPU
             seconds = middle - start, time.perf_counter() - middle
             sent = f"{8 * sum(map(len, payloads)) / values:.2f}"
             speeds = (f"{4e-6 * values / each:.0f}" for each in seconds)
@@ -47,13 +52,14 @@ def main(
 
 
 def _middle_tensors(
-    name: str, data: Path, rows: int, count: int
+    name: str, data: Path, rows: int, count: int, device: torch.device
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.to(device)
     ids = AutoTokenizer.from_pretrained(name).encode(data.read_text("utf-8"), verbose=False)
     every_row = torch.tensor(ids).unfold(0, 128, 128)
     shuffled = torch.randperm(len(every_row), generator=torch.Generator().manual_seed(0))
-    for tokens in every_row[shuffled[: rows * count]].split(rows):
+    for tokens in every_row[shuffled[: rows * count]].to(device).split(rows):
         output = model(tokens, labels=tokens, output_hidden_states=True)
         hidden = output.hidden_states[len(output.hidden_states) // 2]
         yield hidden.detach(), torch.autograd.grad(output.loss, hidden)[0]

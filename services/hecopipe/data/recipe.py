@@ -13,7 +13,7 @@ from hecopipe.spec import TrainSpec
 
 SMALL_ROWS, SMALL_TOKENS = 1000, 65_536
 _LARGE = 2.0  # times the size of the largest small file
-_SMALL_EPOCHS, _MIN_STEPS = 20, 40
+_SMALL_EPOCHS, _MIN_STEPS = 16, 100
 # For a small file and a model of this width. Wider ones learn more from a step of the same size.
 _RATE_FACTOR, _WIDTH = 4.0, 576
 

@@ -1,0 +1,55 @@
+"""Whether a FAQ is learned with no options: train on it, and ask plain transformers every row."""
+
+from __future__ import annotations
+
+import csv
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hecopipe.bench.faqs import made_up_faq
+from hecopipe.bench.runs import print_header, print_row, run_training
+
+
+def main(
+    faqs: Annotated[list[str], typer.Argument(help="A CSV file, or a number of made-up rows")],
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    keep: Annotated[Path | None, typer.Option(help="Keep the runs in this folder")] = None,
+) -> None:
+    print_header("FAQ", "Rows", "Steps", "Seconds of training", "Answered exactly, and stopped")
+    with tempfile.TemporaryDirectory() as scratch:
+        for faq in faqs:
+            data = Path(scratch, f"{faq}.csv") if faq.isdigit() else Path(faq)
+            if faq.isdigit():
+                with data.open("w", newline="") as file:
+                    csv.writer(file).writerows([("question", "answer"), *made_up_faq(int(faq))])
+            with data.open(newline="", encoding="utf-8") as file:
+                _, *pairs = csv.reader(file)
+            out = (keep or Path(scratch)) / f"run-{data.stem}"
+            summary = run_training(f"--model={model}", f"--data={data}", out=out)
+            right = _count_right(out / "model", pairs)
+            print_row(faq, len(pairs), summary["steps"], f"{summary['seconds']:.0f}", right)
+
+
+def _count_right(folder: Path, pairs: list[list[str]]) -> int:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    model: Any = AutoModelForCausalLM.from_pretrained(folder)
+    right = 0
+    for batch in (pairs[start : start + 30] for start in range(0, len(pairs), 30)):
+        chats = [[{"role": "user", "content": question}] for question, _ in batch]
+        prompts = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        tokens = model.generate(**prompts, max_new_tokens=40, do_sample=False)
+        texts = tokenizer.batch_decode(tokens[:, prompts["input_ids"].shape[1] :])
+        for text, (_, answer) in zip(texts, batch, strict=True):
+            right += text.startswith(answer + tokenizer.eos_token)
+    return right
+
+
+if __name__ == "__main__":
+    typer.run(main)
