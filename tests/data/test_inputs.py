@@ -11,15 +11,15 @@ import pyarrow.parquet
 import pytest
 
 from hecopipe.client.inputs import Inputs
+from hecopipe.core.errors import InputError
+from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.corpus import SKIPPED
-from hecopipe.errors import InputError
-from hecopipe.files import FileRef
-from hecopipe.inference.wording import Wording
+from hecopipe.inference.text_processor import TextProcessor
 from hecopipe.model.config import parse_config
-from hecopipe.model_files import read_config
-from hecopipe.serve_spec import GenerateSpec
-from hecopipe.spec import parse_spec
-from hecopipe.training.lessons import Lessons
+from hecopipe.schema.serve_spec import GenerateSpec
+from hecopipe.schema.spec import parse_spec
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import read_config
 from support.chat import write_chat_model
 from support.cluster import assert_refused, hecopipe
 from support.templated import write_templated_model
@@ -33,15 +33,15 @@ class Read:
 
     def __init__(self, model, path, cache_folder, options):
         config = parse_config(read_config(model, "m"))
-        lessons = Lessons(model, config, "m", parse_spec(options), cache_folder)
-        self.corpus = corpus = lessons.read(path, FileRef.of(path))
+        builder = DatasetBuilder(model, config, "m", parse_spec(options), cache_folder)
+        self.corpus = corpus = builder.read(path, FileRef.of(path))
         self.examples = corpus.counts.dialogues + corpus.counts.documents
         self.skipped = [(each["line"], each["reason"]) for each in corpus.remarks(SKIPPED)]
-        self.said, self.rows = "\n".join(lessons.remarks(corpus)), []
+        self.said, self.rows = "\n".join(builder.remarks(corpus)), []
         for index in range(len(corpus.marked)):
             runs = groupby(zip(*corpus.marked.marked_tokens(index), strict=True), lambda t: t[1])
             text = "".join(
-                ("[{}]" if on else "{}").format(lessons.tokenizer.decode([t for t, _ in run]))
+                ("[{}]" if on else "{}").format(builder.tokenizer.decode([t for t, _ in run]))
                 for on, run in runs
             )
             text = re.sub(r"\n?<\|im_start\|>(\w+)\n", r"(\1: ", text)
@@ -246,8 +246,8 @@ def test_a_marker_anywhere_else_stays_text(read):
 def test_generate_joins_the_system_text_as_training_does(read, model):
     folder = model("strict")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Key?"}]
-    wording = Wording(folder, parse_config(read_config(folder, "m")))
-    text = wording.begin(GenerateSpec(messages=messages), 1000)
+    text_processor = TextProcessor(folder, parse_config(read_config(folder, "m")))
+    text = text_processor.begin(GenerateSpec(messages=messages), 1000)
     assert text.tokens == read("system-turn.jsonl", "strict").corpus.counts.prompts[0].tokens
     assert "joins the user's" in text.notes[0]
 

@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, GenerationConfig
 
+from hecopipe.core.errors import InputError
+from hecopipe.data import builder as lessons_module
+from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.corpus import CUT, SKIPPED
 from hecopipe.data.rows import PackedRows, hold_out_evenly
-from hecopipe.errors import InputError
-from hecopipe.files import FileRef
 from hecopipe.model.config import parse_config
 from hecopipe.model.config_files import add_end_tokens
-from hecopipe.model_files import read_config
 from hecopipe.pipeline.messages import NO_TARGET
-from hecopipe.spec import parse_spec
-from hecopipe.training import lessons as lessons_module
-from hecopipe.training.lessons import Lessons
+from hecopipe.schema.spec import parse_spec
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import read_config
 from support.chat import TEMPLATE, write_chat_model
 from support.cluster import assert_refused, hecopipe
 
@@ -36,14 +36,14 @@ class Reader:
         self.model, self.path = write_chat_model(folder / "model", **tokenizer), folder / "d.jsonl"
         self.path.write_text("".join(json.dumps(each) + "\n" for each in records))
         config, spec = parse_config(read_config(self.model, "m")), parse_spec(options or {})
-        self.lessons = Lessons(self.model, config, "m", spec, folder / "cache")
+        self.builder = DatasetBuilder(self.model, config, "m", spec, folder / "cache")
 
     def corpus(self):
-        return self.lessons.read(self.path, FileRef.of(self.path))
+        return self.builder.read(self.path, FileRef.of(self.path))
 
     def shown(self, index=0):
         """As the model gets it, with what it is to predict in brackets."""
-        row, decode = self.corpus().rows[index], self.lessons.tokenizer.decode
+        row, decode = self.corpus().rows[index], self.builder.tokenizer.decode
         tokens = [*row.inputs, row.targets[-1]]
         assert all(
             each in (NO_TARGET, token) for each, token in zip(row.targets, tokens[1:], strict=True)

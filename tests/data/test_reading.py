@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hecopipe.client.inputs import find_data
+from hecopipe.core.errors import InputError
 from hecopipe.data.reading import Reading
-from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Document, Skipped
-from hecopipe.errors import InputError
-from hecopipe.spec import parse_spec
+from hecopipe.data.samples import MAX_RECORD_CHARACTERS, Document, Skipped
+from hecopipe.schema.spec import parse_spec
 
 PAIRS = [
     ("Café, or tea?", 'Two lines;\nthe "second" has\ta tab.'),
@@ -246,7 +246,7 @@ def test_no_row_is_dropped_silently(read):
     assert [each.split(": ")[0] for each in found[1:]] == ["d, line 2", "d, line 3", "d, line 4"]
 
 
-GOOD, LONG = '{"text": "a"}\n', "x" * (MOST_RECORD_CHARACTERS + 1)
+GOOD, LONG = '{"text": "a"}\n', "x" * (MAX_RECORD_CHARACTERS + 1)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from hecopipe.data.overlap import count_seen
 from hecopipe.data.recipe import Recipe, choose_recipe
-from hecopipe.data.rows import PackedRows, Row, hold_out_evenly
-from hecopipe.spec import TrainSpec
-from hecopipe.status import loss_name
+from hecopipe.data.rows import PackedRows, TokenSequence, hold_out_evenly
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import loss_name
 
 
 def recipe(rows, tokens=20, has_dialogues=True, width=576, **options):
@@ -54,7 +54,7 @@ def test_text_is_found_in_the_trained_text_wherever_its_rows_are_cut(offset, seq
 
 
 def test_a_repeated_record_is_not_called_held_out():
-    rows = [Row([1, index % 30], [-1, 2]) for index in range(40)]
+    rows = [TokenSequence([1, index % 30], [-1, 2]) for index in range(40)]
     train, held_out = hold_out_evenly(rows, 2, "d", np.ones(40, np.intp))
     assert (
         loss_name(len(held_out), count_seen(held_out, train)) == "loss on 2 rows (1 of them taught)"
@@ -63,7 +63,7 @@ def test_a_repeated_record_is_not_called_held_out():
 
 
 def test_the_rows_of_one_chat_are_held_out_together():
-    rows = [Row([index // 3], [index]) for index in range(120)]
+    rows = [TokenSequence([index // 3], [index]) for index in range(120)]
     train, held_out = hold_out_evenly(rows, 1, "d", np.full(40, 3))
     chats = [{each[i].inputs[0] for i in range(len(each))} for each in (train, held_out)]
     assert (len(chats[0]), len(chats[1]), len(held_out)) == (38, 2, 6)

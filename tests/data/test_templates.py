@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from hecopipe.core.errors import TemplateError
 from hecopipe.data.chat import ChatFormat
 from hecopipe.data.marking import mark_chat
 from hecopipe.data.pretemplated import ChatParser
 from hecopipe.data.samples import Dialogue, Place, ToolCall, Turn
 from hecopipe.data.vocabulary import encode_escaped
-from hecopipe.errors import TemplateError
 from hecopipe.model.tokenizer import Tokenizer
 from support.chat import write_tokenizer
 

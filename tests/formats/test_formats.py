@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from hecopipe.bench.runs import read_metrics, read_summary
-from hecopipe.checkpoint.vault import Vault
+from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.client.run_folder import RunRecord
+from hecopipe.core.errors import InputError
 from hecopipe.data.batches import training_batch
-from hecopipe.errors import InputError
-from hecopipe.scheduler.store import JobStore
-from hecopipe.spec import TrainSpec
+from hecopipe.scheduler.state.store import JobStore
+from hecopipe.schema.spec import TrainSpec
 from support.cluster import Cluster, hecopipe
 from support.models import assert_same_weights, load
 from support.reference import rows_of, train_reference
@@ -80,19 +80,19 @@ async def test_a_newer_format_is_refused_and_left_alone(sample):
     for read in (
         lambda: JobStore(sample / "scheduler"),
         lambda: RunRecord.read(sample / "run"),
-        lambda: list(Vault(sample / "scheduler").manifests(STOPPED)),
+        lambda: list(CheckpointStore(sample / "scheduler").manifests(STOPPED)),
     ):
         with pytest.raises(InputError, match="format 99, from a newer HeCoPipe"):
             read()
 
 
 async def test_damage_is_named(sample):
-    vault = Vault(sample / "scheduler")
-    whole = len(list(vault.manifests(STOPPED)))
+    checkpoint_store = CheckpointStore(sample / "scheduler")
+    whole = len(list(checkpoint_store.manifests(STOPPED)))
     manifest = next(sample.glob(f"scheduler/checkpoints/{STOPPED}*/*.json"))
     for path in (manifest, sample / "run/run.json", sample / "scheduler/scheduler.db"):
         path.write_bytes(path.read_bytes()[:50])
-    assert len(list(vault.manifests(STOPPED))) == whole - 1
+    assert len(list(checkpoint_store.manifests(STOPPED))) == whole - 1
     with pytest.raises(InputError, match=r"run\.json is damaged"):
         RunRecord.read(sample / "run")
     with pytest.raises(InputError, match=r"cannot read .*scheduler\.db"):

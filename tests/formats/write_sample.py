@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.files import FileRef
 from hecopipe.model.library import configure_libraries
-from hecopipe.model_files import ModelRef, list_model_files
-from hecopipe.request import JobRequest
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef, list_model_files
 
 COMMON = {"steps": 20, "seq_len": 16, "lr": 1e-3, "codec": "fp32", "checkpoint_seconds": 0.01}
 STOPPED, UNFINISHED = "0000000a", "0000000b"

@@ -15,17 +15,24 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["hecopipe"]):
-    from hecopipe.errors import PeerError
-    from hecopipe.files import FilePiece, FileRef
-    from hecopipe.gradcode.messages import Duty, Order, Part, Reply, Term, Update
+    from hecopipe.core.errors import PeerError
+    from hecopipe.gradcode.messages import (
+        PartitionResult,
+        Task,
+        Term,
+        WeightUpdate,
+        WorkRequest,
+        WorkResult,
+    )
     from hecopipe.harq.congestion import DATAGRAMS
     from hecopipe.harq.outgoing import Priority
     from hecopipe.harq.packets import MAX_PACKET_BYTES, SYMBOL_BYTES, Framer
     from hecopipe.harq.receiver import Receiver
     from hecopipe.harq.sender import Sender
     from hecopipe.link.sealing import Seal
-    from hecopipe.pipeline.messages import Microbatch, Report, Round, Tensor
-    from hecopipe.rpc.envelope import seal, unseal
+    from hecopipe.pipeline.messages import Microbatch, StepReport, StepRequest, TensorMessage
+    from hecopipe.rpc.envelope import decode_envelope, encode_envelope
+    from hecopipe.storage.files import FilePiece, FileRef
 
 FRAMER = Framer(1)
 SEAL = Seal(bytes(32), b"", 0, is_sender=False)
@@ -97,14 +104,14 @@ def codec_target():
 
 def envelope_target():
     bodies = [
-        Round(0, 1, 0.1, 2, (Microbatch(1, (1, 2), (2, -1)),)),
-        Tensor(0, 1, 0, True, b"payload"),
-        Report(0),
-        Order(1, 1, (Duty(0, (Term(0),)),), update=Update((b"piece",), 7)),
-        Reply(1, 1, 0, (Part(0, 1),), pieces=(b"piece",)),
+        StepRequest(0, 1, 0.1, 2, (Microbatch(1, (1, 2), (2, -1)),)),
+        TensorMessage(0, 1, 0, True, b"payload"),
+        StepReport(0),
+        WorkRequest(1, 1, (Task(0, (Term(0),)),), update=WeightUpdate((b"piece",), 7)),
+        WorkResult(1, 1, 0, (PartitionResult(0, 1),), pieces=(b"piece",)),
         FilePiece(FileRef("a/b", "0" * 64, 3), 0, b"abc"),
     ]
-    return lambda data: unseal(1, data), [seal(1, body) for body in bodies]
+    return lambda data: decode_envelope(data, [1]), [encode_envelope(1, body) for body in bodies]
 
 
 TARGETS = {

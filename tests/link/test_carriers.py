@@ -11,15 +11,15 @@ import pytest
 from hecopipe.client.relay import Relay
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS
-from hecopipe.files import FileRef, FileStore
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link import carriers, endpoint
 from hecopipe.link import link as link_module
 from hecopipe.link.exchange import Exchange
 from hecopipe.link.link import Link, LinkError
-from hecopipe.pipeline.messages import Commit, Tensor
+from hecopipe.pipeline.messages import GlobalGradNorm, TensorMessage
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.server import Server
+from hecopipe.storage.files import FileRef, FileStore
 
 STABLE = SCENARIOS["stable"]
 
@@ -261,7 +261,7 @@ async def exchanges(folder, epochs=(1, 1)):
 
 async def test_another_epochs_message_is_dropped(tmp_path):
     async with exchanges(tmp_path, epochs=(1, 2)) as (sender, _, received):
-        await sender.send("b", Commit(0, 1.0))
+        await sender.send("b", GlobalGradNorm(0, 1.0))
         assert received == []
 
 
@@ -279,7 +279,7 @@ async def test_a_600_mb_file_and_tensor_arrive_in_chunks(tmp_path):
         arrived.unlink()
         (tmp_path / "checkpoint").unlink()
 
-        await sender.send("b", Tensor(0, 1, 0, False, payload))
+        await sender.send("b", TensorMessage(0, 1, 0, False, payload))
         assert len(received) == 1
         is_intact = received[0].payload == payload  # pytest would try to print a difference
         assert is_intact

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from hecopipe.client.scenarios import load_scenario
+from hecopipe.core.errors import InputError
 from hecopipe.emulator.network import Network
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS, Bursts
-from hecopipe.errors import InputError
 
 PLAIN = replace(SCENARIOS["stable"], jitter_ms=0)
 

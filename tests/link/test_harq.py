@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hecopipe.core.errors import InputError
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS, Bursts
-from hecopipe.errors import InputError
-from hecopipe.harq import erasure, packets
+from hecopipe.harq import fec, packets
 from hecopipe.harq.congestion import DATAGRAMS, STREAM
 from hecopipe.harq.outgoing import Priority
 from hecopipe.harq.packets import BLOCK_BYTES, CREDIT_BYTES, SYMBOL_BYTES, Data, Framer
@@ -117,10 +117,10 @@ def test_after_a_restart_nothing_old_arrives_or_is_confirmed(world, messages, re
 def test_any_enough_symbols_give_the_block_back(size, chance):
     block, sources = content(size), packets.symbol_count(size)
     symbols = [block[i * SYMBOL_BYTES : (i + 1) * SYMBOL_BYTES] for i in range(sources)]
-    symbols += erasure.repair_symbols(block, chance.choice([1, 9, 128]))
-    assert erasure.repair_symbols(block, 1)[0] == symbols[sources]
+    symbols += fec.repair_symbols(block, chance.choice([1, 9, 128]))
+    assert fec.repair_symbols(block, 1)[0] == symbols[sources]
     chosen = chance.sample(range(len(symbols)), sources)
-    assert erasure.recover({index: symbols[index] for index in chosen}, size) == block
+    assert fec.recover({index: symbols[index] for index in chosen}, size) == block
 
 
 def symbols_in(sent):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hecopipe.harq.congestion import DATAGRAMS
 from hecopipe.harq.outgoing import Priority
-from hecopipe.harq.packets import MAX_PACKET_BYTES, SYMBOL_BYTES, Data, Feedback, Framer, Lack
+from hecopipe.harq.packets import MAX_PACKET_BYTES, SYMBOL_BYTES, Data, Feedback, Framer, Nack
 from hecopipe.harq.packets import ProtocolError as Refused
 from hecopipe.harq.receiver import Receiver
 from hecopipe.harq.sender import Sender
@@ -60,7 +60,7 @@ def test_a_sender_that_ignores_its_credit_is_refused():
 
 small = st.integers(0, 12)
 wide = small | st.integers(0, 2**32 - 1)
-lacks = st.dictionaries(st.integers(-3, 0), st.builds(Lack, st.integers(0, 255), wide), max_size=3)
+lacks = st.dictionaries(st.integers(-3, 0), st.builds(Nack, st.integers(0, 255), wide), max_size=3)
 
 
 @given(st.lists(st.builds(Feedback, small, wide, wide, wide, wide, st.integers(0, 2), lacks)))

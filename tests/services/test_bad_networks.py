@@ -28,7 +28,7 @@ import pathlib, sys, time
 from hecopipe.rpc import channel
 options = dict(channel._OPTIONS) | {"grpc.keepalive_time_ms": 300}
 channel._OPTIONS = tuple(options.items())
-from hecopipe.training.optimizer import Optimizer
+from hecopipe.training.updates.optimizer import Optimizer
 step, flag = Optimizer.step, pathlib.Path(folder, "busy")
 
 def slow_step(*arguments):

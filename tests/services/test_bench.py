@@ -13,9 +13,9 @@ from hecopipe.bench.suite import choose_matrix, pin_scenario
 from hecopipe.bench.tables import Tables
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.client.plots import Timeline
+from hecopipe.core.errors import InputError
 from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS
-from hecopipe.errors import InputError
 from hecopipe.scheduler.planner.search import best_plan
 from hecopipe.scheduler.planner.timing import step_seconds
 from support.cluster import assert_refused, hecopipe

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.data.batches import training_batch
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 from support.cluster import start_hecopipe
 from support.models import assert_same_weights, load, write_model
 from support.reference import batch_loss, rows_of, train_reference

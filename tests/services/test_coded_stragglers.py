@@ -7,7 +7,7 @@ import pytest
 
 from hecopipe.bench.runs import read_summary
 from hecopipe.data.batches import training_batch
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 from support.cluster import Cluster, hecopipe, next_steps, wait_until
 from support.models import assert_same_weights, load
 from support.reference import rows_of, train_reference

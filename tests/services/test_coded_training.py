@@ -11,7 +11,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 from hecopipe.bench.coding.tasks import digits
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.data.batches import training_batch
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 from support.cluster import assert_refused, hecopipe
 from support.images import write_cifar, write_folder, write_resnet
 from support.models import assert_same_weights, load

@@ -10,7 +10,7 @@ from hecopipe.bench.coding.suite import run_coding
 from hecopipe.bench.coding.tasks import Task, load_task
 from hecopipe.bench.coding.trials import TRIALS
 from hecopipe.bench.coding.tuning import climb
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 TRIAL = TRIALS["coding"]
 

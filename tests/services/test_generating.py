@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from hecopipe import client
 from hecopipe.bench.runs import read_summary
 from hecopipe.client.run_folder import RunRecord
-from hecopipe.files import FileRef
+from hecopipe.storage.files import FileRef
 from support.chat import write_chat_model
 from support.cluster import assert_refused, hecopipe, wait_until
 from support.daemons import ROOT, output

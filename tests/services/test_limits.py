@@ -9,12 +9,12 @@ import grpc
 import pytest
 
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import InputError, LimitError
-from hecopipe.files import FileRef
-from hecopipe.model_files import ModelRef, list_model_files
-from hecopipe.request import JobRequest, new_job_id
-from hecopipe.scheduler.jobs import MOST_UNFINISHED
-from hecopipe.scheduler.service import MOST_STREAMS
+from hecopipe.core.errors import InputError, LimitError
+from hecopipe.scheduler.server.job_queue import MAX_UNFINISHED
+from hecopipe.scheduler.server.service import MAX_STREAMS
+from hecopipe.schema.request import JobRequest, new_job_id
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef, list_model_files
 from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc, stage_pb2, stage_pb2_grpc
 from support.cluster import Cluster, is_serving, wait_until
 
@@ -31,7 +31,7 @@ def test_jobs_streams_messages_and_uploads(tiny_gpt2, text_file, tmp_path):
     with Cluster(tmp_path) as cluster, grpc.insecure_channel(cluster.scheduler) as channel:
         cluster.start_scheduler(f"--model-dir={tiny_gpt2}", f"--model-dir={text_file.parent}")
         with closing(SchedulerClient(cluster.addresses["scheduler"])) as client:
-            for _ in range(MOST_UNFINISHED):
+            for _ in range(MAX_UNFINISHED):
                 client.submit(job := new_job_id(), request)
             client.submit(job, request)  # a repeat is no further job
             with pytest.raises(LimitError, match="64 jobs are waiting"):
@@ -39,7 +39,7 @@ def test_jobs_streams_messages_and_uploads(tiny_gpt2, text_file, tmp_path):
 
         stub = scheduler_pb2_grpc.SchedulerStub(channel)
         watch = scheduler_pb2.WatchJobRequest(job_id=job)
-        streams = [stub.WatchJob(watch) for _ in range(MOST_STREAMS)]
+        streams = [stub.WatchJob(watch) for _ in range(MAX_STREAMS)]
         assert all(next(stream).job.id == job for stream in streams)
         assert refusal(lambda: next(stub.WatchJob(watch)))[0] == "RESOURCE_EXHAUSTED"
         for stream in streams:

@@ -28,23 +28,23 @@ NO_COPIES = "--checkpoint-seconds=0.01", "--replica-seconds=0"
 # For as long as a file is there, step 8 fails with an error that a retry might cure.
 BREAK_STEP_8 = """
 from pathlib import Path
-from hecopipe.errors import SetbackError
+from hecopipe.core.errors import RetryableError
 from hecopipe.training.coded.worker import Worker
-from hecopipe.training.passes import RoundPasses
+from hecopipe.training.passes import StepPasses
 
 def failing(function, step_of):
     def run(self, *arguments):
         if step_of(self, *arguments) == 8 and Path({!r}).exists():
-            raise SetbackError("the radio is jammed")
+            raise RetryableError("the radio is jammed")
         return function(self, *arguments)
     return run
 
-RoundPasses.run = failing(RoundPasses.run, lambda self, *_: self._round.step)
+StepPasses.run = failing(StepPasses.run, lambda self, *_: self._request.step)
 Worker._gradient = failing(Worker._gradient, lambda *arguments: arguments[-1].step)
 """
 KILL_COMPUTE_THREAD = """
 import os, threading, time
-from hecopipe.threads import ComputeThread
+from hecopipe.core.threads import ComputeThread
 
 def die_on_request(self, *arguments, begin=ComputeThread.__init__):
     begin(self, *arguments)

@@ -10,11 +10,11 @@ import pytest
 
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.data.batches import training_batch
-from hecopipe.files import FileRef
+from hecopipe.data.builder import DatasetBuilder
 from hecopipe.model.config import parse_config
 from hecopipe.rpc.certs import read_certs, write_certs
-from hecopipe.spec import TrainSpec
-from hecopipe.training.lessons import Lessons
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import FileRef
 from support.chat import write_chat_model
 from support.cluster import finish, next_steps, start_hecopipe, wait_until
 from support.models import load
@@ -93,8 +93,8 @@ def model(tmp_path_factory):
 def plain_training(model, data, spec):
     """Its held-out loss, and the rows that it is of."""
     config = parse_config((model / "config.json").read_text())
-    lessons = Lessons(model, config, "", spec, data.parent / "tokens")
-    rows = lessons.read(data, FileRef.of(data)).rows
+    builder = DatasetBuilder(model, config, "", spec, data.parent / "tokens")
+    rows = builder.read(data, FileRef.of(data)).rows
     batches = [training_batch(rows, ROWS, 0, step) for step in range(1, STEPS + 1)]
     return batch_loss(train_reference(model, spec, batches)[1], list(rows)).item(), list(rows)
 

@@ -24,7 +24,7 @@ JOB = *LOSSLESS, "--steps=120"
 NO_COPIES = "--checkpoint-seconds=0.01", "--replica-seconds=0"
 # With --full the tiny model takes 1.2 MB, and half of it 0.7.
 SMALL_DEVICE = """
-from hecopipe import machine
+from hecopipe.core import machine
 machine.free_memory_bytes, machine.identity = lambda: 1_100_000, lambda: {!r}
 """
 

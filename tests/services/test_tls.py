@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hecopipe.bench.runs import read_metrics, read_summary
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.service import Service
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Trust
 from hecopipe.rpc.certs import read_certs, write_certs
 from support.cluster import Cluster, assert_refused, hecopipe, start_hecopipe, wait_until

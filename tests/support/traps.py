@@ -12,28 +12,28 @@ from support.cluster import Cluster, wait_until
 
 # Each is reached just before that function runs.
 POINTS = {
-    "forward": "training.passes RoundPasses._forward",
-    "backward": "training.passes RoundPasses._backward",
+    "forward": "training.passes StepPasses._forward",
+    "backward": "training.passes StepPasses._backward",
     "gradient": "training.coded.learner Learner.gradient",
-    "optimizer": "training.optimizer Optimizer.step",
-    "stepped": "training.optimizer Optimizer.discard_gradients",
+    "optimizer": "training.updates.optimizer Optimizer.step",
+    "stepped": "training.updates.optimizer Optimizer.discard_gradients",
     "writing": "training.snapshot save_file",
     "written": "training.snapshot Part",
     "sending a copy": "link.exchange Exchange._send_pieces",
-    "receiving a copy": "files PartialFile.finish",
-    "manifest": "checkpoint.vault Vault.write_manifest",
-    "pruning": "checkpoint.vault Vault.discard",
-    "recording": "scheduler.job Job.record",
-    "restoring": "training.optimizer Optimizer.restore",
-    "exporting": "training.stage Stage.save_trained",
-    "results": "scheduler.runner sync_folder",
+    "receiving a copy": "storage.files PartialFile.finish",
+    "manifest": "checkpoint.store CheckpointStore.write_manifest",
+    "pruning": "checkpoint.store CheckpointStore.discard",
+    "recording": "scheduler.state.job Job.record",
+    "restoring": "training.updates.optimizer Optimizer.restore",
+    "exporting": "training.stage PipelineStage.save_trained",
+    "results": "scheduler.server.runner sync_folder",
 }
 _SLOW_STEP_S = 0.1
 
 
 def install(folder, name):
     """In the service."""
-    from hecopipe.scheduler import planning
+    from hecopipe.scheduler.placement import planning
 
     planning._UNMEASURED_MBIT = 10_000  # so that a tiny checkpoint is copied at once
     for point, place in POINTS.items():

@@ -17,7 +17,7 @@ _context = fork_context(
     "hecopipe.client.report",
     "hecopipe.client.runs",
     "hecopipe.client.training",
-    "hecopipe.scheduler.image_workload",
+    "hecopipe.scheduler.workloads.images",
     "matplotlib.backends.backend_svg",
     "transformers.models.llama.modeling_llama",
     "transformers.models.resnet.modeling_resnet",

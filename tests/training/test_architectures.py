@@ -8,13 +8,13 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from hecopipe.data.rows import Row
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
+from hecopipe.data.rows import TokenSequence
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
-from hecopipe.model.parity import checked_anatomy
+from hecopipe.model.parity import checked_structure
 from hecopipe.model.tokenizer import Tokenizer
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 from support.models import (
     ARCHITECTURES,
     EXPERTS,
@@ -27,7 +27,7 @@ from support.reference import train_reference
 from support.wired import WiredPipeline
 
 TOKENS = torch.randint(256, (2, 4, 11), generator=torch.Generator().manual_seed(0))
-BATCHES = [[Row(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
+BATCHES = [[TokenSequence(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -37,9 +37,9 @@ def folder(request, tmp_path_factory):
 
 def test_it_passes_the_parity_check_and_can_be_measured(folder):
     config = parse_config((folder / "config.json").read_text())
-    anatomy = checked_anatomy(config)
-    assert anatomy.blocks == 4
-    costs = measure_costs(config, anatomy, TrainSpec(seq_len=8), torch.device("cpu"))
+    structure = checked_structure(config)
+    assert structure.blocks == 4
+    costs = measure_costs(config, structure, TrainSpec(seq_len=8), torch.device("cpu"))
     assert min(costs.embedding_s, costs.block_s, costs.head_s, costs.kept_bytes) > 0
 
 
@@ -62,7 +62,7 @@ def test_its_stages_train_and_export_as_one_process_does(folder, tmp_path, full)
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe", "gpt_oss"])
 def test_a_full_size_configuration_is_checked_on_a_tiny_copy(name):
     settings = AutoConfig.for_model(name, num_hidden_layers=4).to_json_string(use_diff=False)
-    assert checked_anatomy(parse_config(settings)).blocks == 4
+    assert checked_structure(parse_config(settings)).blocks == 4
 
 
 @pytest.mark.parametrize(
@@ -107,13 +107,13 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_pa
 
 def test_an_architecture_that_looks_ahead_is_refused_by_name():
     with pytest.raises(InputError, match=r"'bert' cannot be split .* later tokens"):
-        checked_anatomy(parse_config('{"model_type": "bert", "num_hidden_layers": 2}'))
+        checked_structure(parse_config('{"model_type": "bert", "num_hidden_layers": 2}'))
 
 
 def test_an_architecture_whose_blocks_share_more_than_a_hidden_state_is_refused_by_name():
     settings = {"model_type": "rwkv", "hidden_size": 16, "num_hidden_layers": 3, "rescale_every": 1}
     with pytest.raises(InputError, match="'rwkv' cannot be split"):
-        checked_anatomy(parse_config(json.dumps(settings)))
+        checked_structure(parse_config(json.dumps(settings)))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_an_unusable_configuration_is_named(text, message):
 
 def test_a_stage_holds_only_its_own_weights(tiny_gpt2):
     stage = WiredPipeline(tiny_gpt2, TrainSpec(full=True), [1, 2, 1]).stages["n1"]
-    names = stage.model.model.state_dict()
+    names = stage.executor.model.state_dict()
     assert {".".join(name.split(".")[:3]) for name in names} == {
         "transformer.h.1",
         "transformer.h.2",

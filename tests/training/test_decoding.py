@@ -5,19 +5,21 @@ import json
 import pytest
 import torch
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.inference import stage as stage_module
 from hecopipe.inference.sampling import sample
 from hecopipe.inference.stage import ServingStage
-from hecopipe.inference.wording import Wording
-from hecopipe.model.anatomy import study, tiny_model
+from hecopipe.inference.text_processor import TextProcessor
 from hecopipe.model.config import parse_config
 from hecopipe.model.cut import CutModel
+from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loading import load_segments
 from hecopipe.model.parity import can_cache
-from hecopipe.pipeline.decoding import MOST_REQUESTS, Answer, Decode, Forget, Sampling
+from hecopipe.model.structure import find_structure, tiny_model
+from hecopipe.pipeline.decoding import MAX_REQUESTS, Answer, Decode, Forget, Sampling
 from hecopipe.scheduler.planner.cuts import make_plan
-from hecopipe.serve_spec import GenerateSpec
+from hecopipe.schema.serve_spec import GenerateSpec
+from hecopipe.schema.spec import TrainSpec
 from support.models import ARCHITECTURES, LIVELY, greedy, write_model
 
 CPU = torch.device("cpu")
@@ -27,17 +29,13 @@ PROMPT = [5, 200, 17, 99, 3, 64, 128]
 class Stages:
     def __init__(self, folder, split=(0, 1, 3, 0), device=CPU):
         config = parse_config((folder / "config.json").read_text())
-        anatomy = study(tiny_model(config))
-        self.is_cached = can_cache(config, anatomy)
-        self.stages = [
-            ServingStage(
-                CutModel(load_segments(folder, config, anatomy, [s], device), anatomy),
-                s,
-                "fp32",
-                device,
-            )
-            for s in make_plan(dict(enumerate(split)), ring=False).segments
-        ]
+        structure = find_structure(tiny_model(config))
+        self.is_cached = can_cache(config, structure)
+        self.stages = []
+        for segment in make_plan(dict(enumerate(split)), ring=False).segments:
+            cut = CutModel(load_segments(folder, config, structure, [segment], device), structure)
+            executor = StageExecutor(cut, TrainSpec(codec="fp32"), device)
+            self.stages.append(ServingStage(executor, segment))
 
     def ask(self, question):
         for stage in self.stages:
@@ -77,7 +75,7 @@ def test_caches_are_bounded_expire_and_say_so(tiny_gpt2, monkeypatch):
     def is_gone(sequence):
         return stages.ask(Decode(sequence, 1, (1,))).has_expired
 
-    for sequence in range(MOST_REQUESTS + 1):
+    for sequence in range(MAX_REQUESTS + 1):
         stages.ask(Decode(sequence, 0, (1,)))
     stages.stages[0].answer(Forget(1))
     assert [is_gone(sequence) for sequence in range(3)] == [True, True, False]
@@ -104,8 +102,8 @@ def test_sampling():
 
 
 @pytest.fixture(scope="module")
-def wording(tiny_gpt2):
-    return Wording(tiny_gpt2, parse_config((tiny_gpt2 / "config.json").read_text()))
+def text_processor(tiny_gpt2):
+    return TextProcessor(tiny_gpt2, parse_config((tiny_gpt2 / "config.json").read_text()))
 
 
 @pytest.mark.parametrize(
@@ -117,29 +115,31 @@ def wording(tiny_gpt2):
         ({"stop": (" bd", "c!")}, ["a", "", "é", "", "", " b", "c"], "end"),
     ],
 )
-def test_text_comes_in_whole_characters_and_ends_before_a_stop(wording, options, pieces, finish):
-    said = wording.begin(GenerateSpec(prompt="aé bc"), 64).tokens
-    text, tokens = wording.begin(GenerateSpec(prompt="é", **options), 64), iter([*said, 256])
+def test_text_comes_in_whole_characters_and_ends_before_a_stop(
+    text_processor, options, pieces, finish
+):
+    said = text_processor.begin(GenerateSpec(prompt="aé bc"), 64).tokens
+    text, tokens = text_processor.begin(GenerateSpec(prompt="é", **options), 64), iter([*said, 256])
     got = []
     while not text.finish:
         got.append(text.add(next(tokens)))
     assert (got, text.finish) == (pieces, finish)
 
 
-def test_a_request_keeps_to_the_context(wording):
-    assert wording.begin(GenerateSpec(prompt="a" * 60), 4096).most_tokens == 64
+def test_a_request_keeps_to_the_context(text_processor):
+    assert text_processor.begin(GenerateSpec(prompt="a" * 60), 4096).most_tokens == 64
     for spec in (GenerateSpec(prompt="a" * 64), GenerateSpec(prompt="a" * 4_000_000)):
         with pytest.raises(InputError, match="no room in the model's context, of 64"):
-            wording.begin(spec, 4096)
+            text_processor.begin(spec, 4096)
     with pytest.raises(InputError, match="no token 257"):
-        wording.begin(GenerateSpec(tokens=(257,)), 4096)
+        text_processor.begin(GenerateSpec(tokens=(257,)), 4096)
 
 
 def test_a_models_own_penalty_and_end_tokens_hold(tmp_path):
     folder = write_model(tmp_path, "gpt2")
     settings = {"repetition_penalty": 1.1, "eos_token_id": [7, 8], "do_sample": True}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    text = Wording(folder, parse_config((folder / "config.json").read_text())).begin(
+    text = TextProcessor(folder, parse_config((folder / "config.json").read_text())).begin(
         GenerateSpec(prompt="a"), 64
     )
     assert (text.sampling.repetition_penalty, text.sampling.temperature) == (1.1, 0)

@@ -11,16 +11,16 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import save_file
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.model import hub
-from hecopipe.model.anatomy import study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.export import export_model
 from hecopipe.model.lora import adapters_alone
+from hecopipe.model.structure import find_structure, tiny_model
 from hecopipe.model.tokenizer import Tokenizer
-from hecopipe.model_files import read_config
-from hecopipe.plan import Plan
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.model_files import read_config
 from support import observe_model
 from support.chat import write_chat_model
 from support.models import LIVELY
@@ -52,13 +52,13 @@ TINY = {
 def export(base, out):
     """Export the base with a random adapter, as a job does."""
     config, spec = parse_config(read_config(base, "m")), TrainSpec()
-    anatomy = study(tiny_model(config))
+    structure = find_structure(tiny_model(config))
     torch.manual_seed(0)
-    adapters = adapters_alone(config, anatomy, spec).named_parameters()
+    adapters = adapters_alone(config, structure, spec).named_parameters()
     trained = {name: torch.randn(p.shape) / 100 for name, p in adapters if p.requires_grad}
     save_file(trained, path := out.with_suffix(".safetensors"))
-    plan = Plan.whole(anatomy.blocks)
-    export_model(base, config, anatomy, spec, plan, {plan.nodes[0]: path}, out)
+    plan = Plan.whole(structure.blocks)
+    export_model(base, config, structure, spec, plan, {plan.nodes[0]: path}, out)
     tokenizer = Tokenizer(base, config.vocab_size)
     tokenizer.save(out, with_template=True)
     return tokenizer

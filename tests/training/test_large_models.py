@@ -3,27 +3,27 @@
 import pytest
 import torch
 
-from hecopipe.data.rows import Row
-from hecopipe.files import link_folder
+from hecopipe.data.rows import TokenSequence
 from hecopipe.model import compact, export
 from hecopipe.model import device as device_module
-from hecopipe.model.anatomy import count_weights, study, tiny_model
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import _kept_bytes, measure_costs
 from hecopipe.model.cut import CutModel
 from hecopipe.model.layers import LayerFiles
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import adapters_alone, add_lora
-from hecopipe.plan import Plan, Segment
-from hecopipe.spec import TrainSpec
-from hecopipe.weight_files import stored_form, stored_tensors, write_index
+from hecopipe.model.structure import count_weights, find_structure, tiny_model
+from hecopipe.schema.plan import Plan, Segment
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import link_folder
+from hecopipe.storage.weight_files import stored_form, stored_tensors, write_index
 from support.models import ARCHITECTURES, assert_same_weights, load, write_model
 from support.reference import train_reference
 from support.wired import WiredPipeline
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(256, (2, 4, 11), generator=torch.Generator().manual_seed(0))
-BATCHES = [[Row(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
+BATCHES = [[TokenSequence(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
@@ -41,7 +41,7 @@ def _small_blocks(monkeypatch):
 
 def parts(folder):
     config = parse_config((folder / "config.json").read_text())
-    return config, study(tiny_model(config))
+    return config, find_structure(tiny_model(config))
 
 
 def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path, device):
@@ -54,8 +54,8 @@ def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path, device):
 
 
 def test_a_stage_loads_from_its_own_layers_alone(folder, tmp_path):
-    config, anatomy = parts(folder)
-    layers = LayerFiles(folder, config, anatomy, tmp_path / "layers")
+    config, structure = parts(folder)
+    layers = LayerFiles(folder, config, structure, tmp_path / "layers")
     whole_bytes = sum(each.size for each in stored_tensors(folder))
     for segment in (
         Segment("a", 0, 1, embeds=True),
@@ -68,7 +68,7 @@ def test_a_stage_loads_from_its_own_layers_alone(folder, tmp_path):
         write_index(own)
         assert sum(each.size for each in stored_tensors(own)) < 0.7 * whole_bytes
         got, expected = (
-            load_segments(each, config, anatomy, [segment], CPU) for each in (own, folder)
+            load_segments(each, config, structure, [segment], CPU) for each in (own, folder)
         )
         assert_same_weights(got, expected, tolerance=0)
 
@@ -81,8 +81,8 @@ def test_eight_bits_take_a_quarter_and_stay_near(architecture, tmp_path, device)
         for f in ("int8", "fp32")
     )
     adapters = narrow.stages["n0"].state_bytes // 3
-    assert narrow.stages["n0"].weight_bytes - adapters < 0.3 * (
-        wide.stages["n0"].weight_bytes - adapters
+    assert narrow.stages["n0"].executor.weight_bytes - adapters < 0.3 * (
+        wide.stages["n0"].executor.weight_bytes - adapters
     )
     got, expected = narrow.logits(TOKENS[0]), wide.logits(TOKENS[0])
     assert 0 < (got - expected).norm() < 0.03 * expected.norm()
@@ -116,15 +116,15 @@ def test_copies_of_the_weights_in_bf16_are_measured(
     tiny_gpt2, monkeypatch, options, bytes_a_weight
 ):
     monkeypatch.setattr(device_module, "has_bf16", lambda _: True)
-    config, anatomy = parts(tiny_gpt2)
-    copied = measure_costs(config, anatomy, TrainSpec(seq_len=8, **options), CPU).copied_bytes
-    assert copied / count_weights(config, anatomy).block == pytest.approx(bytes_a_weight, abs=0.2)
+    config, structure = parts(tiny_gpt2)
+    copied = measure_costs(config, structure, TrainSpec(seq_len=8, **options), CPU).copied_bytes
+    assert copied / count_weights(config, structure).block == pytest.approx(bytes_a_weight, abs=0.2)
 
 
 def test_recomputing_keeps_less_and_drops_out_the_same(tiny_gpt2):
-    config, anatomy = parts(tiny_gpt2)
-    model = load_segments(tiny_gpt2, config, anatomy, Plan.whole(4).segments, CPU)
-    cut = CutModel(model, anatomy)
+    config, structure = parts(tiny_gpt2)
+    model = load_segments(tiny_gpt2, config, structure, Plan.whole(4).segments, CPU)
+    cut = CutModel(model, structure)
     kept = _kept_bytes(lambda: cut.hidden(TOKENS[0], 0, 4))
     cut._recomputes = True
     assert _kept_bytes(lambda: cut.hidden(TOKENS[0], 0, 4)) < kept / 5
@@ -137,11 +137,13 @@ def test_recomputing_keeps_less_and_drops_out_the_same(tiny_gpt2):
 
 
 def test_the_scheduler_has_a_workers_adapters_and_nothing_else(tiny_gpt2):
-    (config, anatomy), spec = parts(tiny_gpt2), TrainSpec()
-    whole = load_segments(tiny_gpt2, config, anatomy, Plan.whole(4).segments, CPU)
-    add_lora(whole, anatomy, spec)
+    (config, structure), spec = parts(tiny_gpt2), TrainSpec()
+    whole = load_segments(tiny_gpt2, config, structure, Plan.whole(4).segments, CPU)
+    add_lora(whole, structure, spec)
     got = [
-        (n, p) for n, p in adapters_alone(config, anatomy, spec).named_parameters() if not p.is_meta
+        (n, p)
+        for n, p in adapters_alone(config, structure, spec).named_parameters()
+        if not p.is_meta
     ]
     expected = [(name, each) for name, each in whole.named_parameters() if each.requires_grad]
     assert [name for name, _ in got] == [name for name, _ in expected]

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from hecopipe import codec
-from hecopipe.data.rows import Row
-from hecopipe.pipeline.messages import Round, Tensor, TiedGradient
-from hecopipe.plan import Flow
-from hecopipe.spec import TrainSpec
-from hecopipe.training import tied
+from hecopipe.data.rows import TokenSequence
+from hecopipe.pipeline.messages import StepRequest, TensorMessage, TiedGradient
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.spec import TrainSpec
 from hecopipe.training.noise import NoiseMeter
+from hecopipe.training.updates import tied
 from support.wired import WiredPipeline
 
 
@@ -22,7 +22,7 @@ def walks(seed, count):
         tokens = [chance.randrange(64)]
         for _ in range(32):
             tokens.append((tokens[-1] + chance.choice((1, 2))) % 64)
-        rows.append(Row(tokens[:-1], tokens[1:]))
+        rows.append(TokenSequence(tokens[:-1], tokens[1:]))
     return rows
 
 
@@ -32,7 +32,7 @@ def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tin
 
     def loss_and_estimate(bits):
         pipeline.bits.update({Flow(0, False): bits, Flow(0, True): 8})
-        loss = pipeline.run_round(walks(-1, 256), step=1, lr=0.0)
+        loss = pipeline.run_step(walks(-1, 256), step=1, lr=0.0)
         coded = [each for report in pipeline.reports for each in report.coded]
         return loss, next(each.noise for each in coded if not each.backward)
 
@@ -46,8 +46,8 @@ def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tin
 def test_a_gradients_noise_is_reported_as_it_is(bits):
     gradient = torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0))
     payload = codec.encode(gradient, "adaptive", bits=bits, dither_seed=1)
-    meter = NoiseMeter(Round(0, 1, 0.0, 256, ("one microbatch",)))
-    meter.on_encoded(gradient, Tensor(0, 0, 0, True, payload), bits)
+    meter = NoiseMeter(StepRequest(0, 1, 0.0, 256, ("one microbatch",)))
+    meter.on_encoded(gradient, TensorMessage(0, 0, 0, True, payload), bits)
     real = (codec.decode(payload) - gradient).square().sum() / gradient.square().sum()
     assert meter.coded[0].noise == pytest.approx(float(real), rel=0.05)
 

@@ -5,17 +5,17 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from hecopipe import machine
 from hecopipe.checkpoint.manifest import Name
-from hecopipe.checkpoint.vault import Vault
-from hecopipe.data.rows import Row
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core import machine
+from hecopipe.core.errors import HecopipeError, InputError
+from hecopipe.data.rows import TokenSequence
 from hecopipe.model import loss
 from hecopipe.model.device import Precision, choose_device
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import NO_TARGET
 from hecopipe.scheduler.planner.cuts import make_plan
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 from hecopipe.training.snapshot import Snapshot, read_parts
 from support.models import assert_same_weights, load
 from support.reference import batch_loss, train_reference
@@ -29,7 +29,7 @@ def row(length, targets=None, seed=0):
     start = random.Random(f"{length} {seed}").randrange(16)
     tokens = [(start + i) % 16 for i in range(length + 1)]
     untrained = length - (targets or length)
-    return Row(tokens[:-1], [NO_TARGET] * untrained + tokens[1 + untrained :])
+    return TokenSequence(tokens[:-1], [NO_TARGET] * untrained + tokens[1 + untrained :])
 
 
 def batches(count):
@@ -40,11 +40,11 @@ def gradients_of(pipeline, rows):
     """The gradients as the optimizer is given them."""
     seen = {}
     for stage in pipeline.stages.values():
-        for name, parameter in stage.model.model.named_parameters():
+        for name, parameter in stage.executor.model.named_parameters():
             parameter.register_post_accumulate_grad_hook(
                 lambda p, name=name: seen.__setitem__(name, p.grad.clone())
             )
-    pipeline.run_round(rows, step=1)
+    pipeline.run_step(rows, step=1)
     return seen
 
 
@@ -72,7 +72,7 @@ def test_ragged_rows_and_a_short_batch_give_the_single_process_loss(
     pipeline, whole = WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1]), load(tiny_gpt2)
     for step, rows in enumerate([[row(7), row(31), row(12)], [row(5)]], 1):
         expected = batch_loss(whole, rows, padding_side).item()
-        assert pipeline.run_round(rows, step) == pytest.approx(expected, abs=1e-5)
+        assert pipeline.run_step(rows, step) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_lossy_codecs_learn_and_keep_the_tied_copies_equal(tiny_gpt2, codec, dev
     losses, _ = train_reference(tiny_gpt2, FULL, batches(20))
     assert losses[-1] < losses[0] - 0.5
     assert pipeline.train(batches(20))[-1] == pytest.approx(losses[-1], abs=0.05)
-    first, last = pipeline.stages["n0"].model.model, pipeline.stages["n3"].model.model
+    first, last = pipeline.stages["n0"].executor.model, pipeline.stages["n3"].executor.model
     assert torch.equal(first.transformer.wte.weight, last.lm_head.weight)
 
 
@@ -114,9 +114,9 @@ def test_each_flow_stays_in_step_while_its_precision_changes(tiny_gpt2, ring):
     sent_bits = []
     for step, rows in enumerate(large, 1):
         pipeline.bits.update(dict.fromkeys(pipeline.plan.flows, (5, 16, 8, 5)[step % 4]))
-        loss = pipeline.run_round(rows, step, learning_rate(step, 16, spec.peak_lr, None))
+        loss = pipeline.run_step(rows, step, learning_rate(step, 16, spec.peak_lr, None))
         sent_bits.append(min(each.bits for report in pipeline.reports for each in report.coded))
-        pipeline.run_round([row(9)])
+        pipeline.run_step([row(9)])
     assert loss == pytest.approx(losses[-1], abs=0.02)
     assert sent_bits[0] > 16
     assert sent_bits[-1] < 4.5, "no rotation was in use"
@@ -127,7 +127,7 @@ def test_dropout_is_seeded_whatever_the_cut(tiny_gpt2):
         spec = TrainSpec(codec="fp32", lr=1e-2, lora_dropout=dropout)
         pipeline = WiredPipeline(tiny_gpt2, spec, split)
         trained = pipeline.train(batches(4))
-        assert pipeline.run_round([row(9)]) == pipeline.run_round([row(9)])
+        assert pipeline.run_step([row(9)]) == pipeline.run_step([row(9)])
         return trained
 
     assert losses([4], 0.5) == pytest.approx(losses([1, 2, 1], 0.5), abs=1e-6)
@@ -142,10 +142,10 @@ def test_the_loss_in_chunks_is_the_loss(tiny_gpt2, monkeypatch):
 
 def test_no_stage_steps_on_a_gradient_that_is_not_finite(tiny_gpt2):
     pipeline = WiredPipeline(tiny_gpt2, TrainSpec(full=True), [2, 2])
-    pipeline.stages["n1"].model.model.transformer.ln_f.bias.data[0] = math.inf
-    pipeline.run_round(batches(1)[0], step=1, lr=0.1)
+    pipeline.stages["n1"].executor.model.transformer.ln_f.bias.data[0] = math.inf
+    pipeline.run_step(batches(1)[0], step=1, lr=0.1)
     assert all(math.isnan(report.grad_norm) for report in pipeline.reports)
-    assert all(p.isfinite().all() for p in pipeline.stages["n0"].model.model.parameters())
+    assert all(p.isfinite().all() for p in pipeline.stages["n0"].executor.model.parameters())
 
 
 def test_the_lossless_codec_never_computes_in_bf16():
@@ -167,9 +167,11 @@ def test_any_plan_goes_on_from_a_checkpoint(tiny_gpt2, tmp_path, spec, then, dev
     pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0], device=device)
     for step, rows in enumerate(batches(8), 1):
         if step == 5:
-            pipeline.move_to(make_plan(then, ring=len(then) == 2 and spec.full), Vault(tmp_path))
+            pipeline.move_to(
+                make_plan(then, ring=len(then) == 2 and spec.full), CheckpointStore(tmp_path)
+            )
         checkpoint = Name("0123abcd", 4).unique() if step == 4 else ""
-        pipeline.run_round(rows, step, learning_rate(step, 8, spec.peak_lr, None), checkpoint)
+        pipeline.run_step(rows, step, learning_rate(step, 8, spec.peak_lr, None), checkpoint)
     assert_same_weights(load(pipeline.export(tmp_path / "out")), expected)
 
 
@@ -178,13 +180,17 @@ def test_a_checkpoint_is_of_its_step_however_late_it_is_written(
     tiny_gpt2, tmp_path, monkeypatch, free_bytes
 ):
     monkeypatch.setattr(machine, "free_memory_bytes", lambda: free_bytes)
-    pipeline, vault = WiredPipeline(tiny_gpt2, FULL, [4]), Vault(tmp_path)
-    pipeline.run_round(batches(1)[0], 1, 0.1, Name("0123abcd", 1).unique())
-    model = pipeline.stages["n0"].model.model
+    pipeline, checkpoint_store = WiredPipeline(tiny_gpt2, FULL, [4]), CheckpointStore(tmp_path)
+    pipeline.run_step(batches(1)[0], 1, 0.1, Name("0123abcd", 1).unique())
+    model = pipeline.stages["n0"].executor.model
     then = {name: each.detach().clone() for name, each in model.named_parameters()}
     with pytest.raises(AssertionError, match="stuck") if not free_bytes else nullcontext():
-        pipeline.run_round(batches(2)[1], 2, 0.1)
-    saved = dict(read_parts(vault, [part.file for part in pipeline.snapshots[0].write(vault)]))
+        pipeline.run_step(batches(2)[1], 2, 0.1)
+    saved = dict(
+        read_parts(
+            checkpoint_store, [part.file for part in pipeline.snapshots[0].write(checkpoint_store)]
+        )
+    )
     assert all(torch.equal(saved[name], weight) for name, weight in then.items())
     pipeline.stages["n0"].advance()
     assert not torch.equal(model.transformer.ln_f.bias, then["transformer.ln_f.bias"])
@@ -193,5 +199,5 @@ def test_a_checkpoint_is_of_its_step_however_late_it_is_written(
 def test_weights_that_are_not_finite_are_not_saved(tmp_path):
     snapshot = Snapshot(Name("0123abcd", 1).unique(), {"w": torch.tensor([math.nan])}, str)
     with pytest.raises(HecopipeError, match="w is not finite"):
-        snapshot.write(Vault(tmp_path))
+        snapshot.write(CheckpointStore(tmp_path))
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hecopipe.pipeline.flows import OutgoingFlows
-from hecopipe.pipeline.messages import PULSE_S, Advice, Coded, FlowQueue, FlowRate
-from hecopipe.plan import Flow
+from hecopipe.pipeline.messages import QUEUE_REPORT_S, CodecStats, FlowQueue, FlowRate, RateAdvice
 from hecopipe.scheduler.adaptation import policy
-from hecopipe.scheduler.adaptation.guard import Guard, WorkerDamage, damage
-from hecopipe.spec import TrainSpec
+from hecopipe.scheduler.adaptation.guard import QualityGuard, WorkerDamage, damage
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.spec import TrainSpec
 
 FLOWS = [Flow(cut, backward) for cut in range(3) for backward in (False, True)]
 FLOORS = {flow: 1.5 if flow.backward else 2.5 for flow in FLOWS}
@@ -35,8 +35,8 @@ class Loop:
     def run(self, seconds, mbit):
         """Mean bits at each pulse."""
         means = []
-        for _ in range(round(seconds / PULSE_S)):
-            self.now += PULSE_S
+        for _ in range(round(seconds / QUEUE_REPORT_S)):
+            self.now += QUEUE_REPORT_S
             sizes = {flow: VALUES * self.sent_bits(flow) / 8 for flow in FLOWS}
             air_s = {f: 8e-6 * size / mbit * (f.cut not in self.wired) for f, size in sizes.items()}
             self.load = sum(air_s.values()) / COMPUTE_S
@@ -105,10 +105,10 @@ def test_a_rate_that_the_user_fixed_is_left_alone():
 
 def settled(spec, sensitivity, steps=80):
     """The guard's floors and their damage, on a model whose noise falls faster than it assumes."""
-    guard = Guard(spec, FLOWS)
+    guard = QualityGuard(spec, FLOWS)
     for _ in range(steps):
         coded = [
-            Coded(*flow, 8000, 1000, sensitivity[flow] * 5.0**-bits, 8000 * 4.0**-bits)
+            CodecStats(*flow, 8000, 1000, sensitivity[flow] * 5.0**-bits, 8000 * 4.0**-bits)
             for flow, bits in guard.floors.items()
         ]
         for each in coded:
@@ -126,9 +126,9 @@ def test_the_guard_holds_the_damage_at_the_tolerance(tolerance):
 
 def test_a_step_at_mixed_precisions_counts_by_its_noise():
     def coded(bits):
-        return Coded(0, True, 1000, 0, 2 * 4.0**-bits, 1000 * 4.0**-bits)
+        return CodecStats(0, True, 1000, 0, 2 * 4.0**-bits, 1000 * 4.0**-bits)
 
-    steady, mixed = Guard(TrainSpec(), FLOWS), Guard(TrainSpec(), FLOWS)
+    steady, mixed = QualityGuard(TrainSpec(), FLOWS), QualityGuard(TrainSpec(), FLOWS)
     steady.observe(coded(2) + coded(2))
     mixed.observe(coded(2) + coded(8))
     assert mixed.floors == pytest.approx(steady.floors)
@@ -139,7 +139,8 @@ def test_floors_stay_within_bounds_whatever_is_measured():
     assert min(settled(TrainSpec(), dict.fromkeys(FLOWS, 1e-30))[0].values()) >= 1
     for noise in (0.0, math.nan, math.inf):
         assert (
-            settled(TrainSpec(), dict.fromkeys(FLOWS, noise))[0] == Guard(TrainSpec(), FLOWS).floors
+            settled(TrainSpec(), dict.fromkeys(FLOWS, noise))[0]
+            == QualityGuard(TrainSpec(), FLOWS).floors
         )
 
 
@@ -151,9 +152,9 @@ def test_the_guard_leaves_a_fixed_rate_alone():
 def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
     stuck, fine = Flow(1, False), Flow(0, True)
     flows, rtts = OutgoingFlows(), {stuck: 0.02, fine: 0.02}
-    advice = Advice(2, 0.1, (FlowRate(*stuck, 8, 2.5), FlowRate(*fine, 7, 1.5)))
+    advice = RateAdvice(2, 0.1, (FlowRate(*stuck, 8, 2.5), FlowRate(*fine, 7, 1.5)))
     flows.on_advice(0.0, advice)
-    flows.on_advice(0.1, Advice(1, 0.1, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
+    flows.on_advice(0.1, RateAdvice(1, 0.1, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
     flows.on_sent(0.2, stuck, "tensor", 1000)
     (queue,) = flows.pulse(1.0, rtts)
     assert (queue.flow, queue.message_bytes) == (stuck, 1000)
@@ -164,13 +165,13 @@ def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
     flows.on_delivered(1.85, fine, "tensor")
     flows.pulse(2.0, rtts)
     assert flows.bits == {stuck: 2.5, fine: 7}
-    flows.on_advice(2.1, Advice(3, 0.1, advice.rates))
+    flows.on_advice(2.1, RateAdvice(3, 0.1, advice.rates))
     assert flows.bits == {stuck: 8, fine: 7}
 
 
 def test_a_workers_gradient_noise_costs_more_while_the_loss_falls_fast():
     """A tiny GPT-2 whose loss fell from 5.5 to 1.2 in 80 steps lost 0.09 nats to this noise."""
-    noisy = Coded(0, True, values=1000, size=250, noise=0.088, coarseness=1000 * 4.0**-2)
+    noisy = CodecStats(0, True, values=1000, size=250, noise=0.088, coarseness=1000 * 4.0**-2)
 
     def counted(last_loss):
         damage = WorkerDamage()

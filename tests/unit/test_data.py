@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.batches import Partitioning, steps_for_epochs, training_batch
 from hecopipe.data.rows import PackedRows
 from hecopipe.data.text import read_text
-from hecopipe.errors import InputError
 
 TEXT = "Grüße, 世界\n\n  second  line\n"
 

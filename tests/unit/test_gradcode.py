@@ -11,11 +11,18 @@ from hypothesis import strategies as st
 from hecopipe.bench.coding.stragglers import Stragglers
 from hecopipe.bench.coding.timeline import Timeline
 from hecopipe.bench.coding.trials import SCHEMES
-from hecopipe.gradcode.decoder import Census, make_decoder
-from hecopipe.gradcode.desk import Desk
-from hecopipe.gradcode.messages import Duty, Notice, Order, Part, Reply, Term
+from hecopipe.gradcode.decoder import EvaluationScheme, make_decoder
+from hecopipe.gradcode.messages import (
+    PartitionResult,
+    RequestEnd,
+    Task,
+    Term,
+    WorkRequest,
+    WorkResult,
+)
+from hecopipe.gradcode.ranks import next_assignment, rotated
 from hecopipe.gradcode.schemes import make_scheme
-from hecopipe.gradcode.seating import in_turn, next_move
+from hecopipe.gradcode.work_queue import WorkQueue
 
 PGC = ["pgc-fr", "pgc-cr", "pgc-fresh"]
 SMALL = [(n, s) for n in range(1, 9) for s in range(n)]
@@ -24,8 +31,8 @@ SMALL = [(n, s) for n in range(1, 9) for s in range(n)]
 def partition_weights(scheme, answered):
     """What each partition's gradient counts for, times n: 1 in an exact mean."""
     weights = np.zeros(scheme.n)
-    for seat, weight in scheme.weigh(answered).items():
-        for term in scheme.terms(seat, 1):
+    for rank, weight in scheme.weigh(answered).items():
+        for term in scheme.terms(rank, 1):
             weights[term.partition] += weight * term.coefficient
     return weights * scheme.n
 
@@ -53,7 +60,7 @@ def test_gc_cr_amplifies_rounding_little_enough_for_fp32():
 @pytest.mark.parametrize("name", ["gc-fr", "pgc-fr"])
 def test_fr_decodes_as_soon_as_each_group_has_answered(name):
     scheme = make_scheme(name, 6, 2)
-    assert [scheme.holds(seat) for seat in (0, 2, 3)] == [[0, 1, 2], [0, 1, 2], [3, 4, 5]]
+    assert [scheme.holds(rank) for rank in (0, 2, 3)] == [[0, 1, 2], [0, 1, 2], [3, 4, 5]]
     assert (scheme.weigh([0, 1, 2]), scheme.awaited([1])) == (None, [3, 4, 5])
     assert scheme.weigh([1, 0, 4]) == {1: 1 / 6, 4: 1 / 6}
 
@@ -73,7 +80,7 @@ def test_is_gc_averages_a_largest_set_that_shares_no_partition(copies):
                 size
                 for size in range(1, len(first) + 1)
                 for some in combinations(first, size)
-                if len({p for seat in some for p in scheme.holds(seat)}) == size * copies
+                if len({p for rank in some for p in scheme.holds(rank)}) == size * copies
             )
             weights = partition_weights(scheme, first)
             assert weights[weights > 0] == pytest.approx([n / (most * copies)] * most * copies)
@@ -154,47 +161,53 @@ def test_the_data_of_workers_that_are_always_slow(name):
     assert trained == set(range(2 if name == "is-sgd" else 0, 6))
 
 
-def answer(decoder, order, *seats):
-    for duty in (order.duties[seat] for seat in seats):
-        parts = tuple(Part(term.partition, order.step) for term in duty.terms)
-        decoder.accept(Reply(order.round, order.step, duty.seat, parts))
+def answer(decoder, request, *ranks):
+    for task in (request.duties[rank] for rank in ranks):
+        parts = tuple(PartitionResult(term.partition, request.step) for term in task.terms)
+        decoder.accept(WorkResult(request.round, request.step, task.seat, parts))
 
 
 def test_the_table_takes_late_replies_but_waits_for_new_ones():
     decoder = make_decoder(make_scheme("pgc-fresh", 3, 1))
     first = decoder.begin(1, 1)
     answer(decoder, first, 0, 1)
-    assert decoder.decode().unheard == (2,)
+    assert decoder.decode().stragglers == (2,)
     second = decoder.begin(2, 2)
     answer(decoder, first, 2)
     answer(decoder, second, 1)
     assert (decoder.decode(), decoder.awaited()) == (None, [0, 2])
     answer(decoder, second, 2)
-    mix = decoder.decode()
-    assert [(part.partition, part.step) for part in mix.news] == [(0, 1), (1, 2), (2, 2)]
-    assert ([weight for weight, _ in mix.weighted], mix.staleness) == ([1 / 3] * 3, 1)
+    decoded = decoder.decode()
+    assert [(part.partition, part.step) for part in decoded.news] == [(0, 1), (1, 2), (2, 2)]
+    assert ([weight for weight, _ in decoded.weighted], decoded.staleness) == ([1 / 3] * 3, 1)
 
 
 def test_an_overdue_entry_is_asked_of_a_holder_that_has_answered():
     decoder = make_decoder(make_scheme("pgc-fresh", 4, 1))
     for step in range(1, 6):  # whoever has partition 0 in a step is late in it
-        order = decoder.begin(step, step)
-        answer(decoder, order, *(d.seat for d in order.duties if d.terms != (Term(0),)))
+        request = decoder.begin(step, step)
+        answer(decoder, request, *(d.seat for d in request.duties if d.terms != (Term(0),)))
         assert (decoder.decode() is None) == (step == 5)
-    assert decoder.extra_duties() == [Duty(0, (Term(0),), drops_when_late=True)]
-    assert (decoder.extra_duties(), decoder.awaited()) == ([], [0, 3])
-    decoder.accept(Reply(5, 5, 0, (Part(0, 5),)))
+    assert decoder.extra_tasks() == [Task(0, (Term(0),), drops_when_late=True)]
+    assert (decoder.extra_tasks(), decoder.awaited()) == ([], [0, 3])
+    decoder.accept(WorkResult(5, 5, 0, (PartitionResult(0, 5),)))
     assert decoder.decode().staleness == 0
 
 
 def test_evaluation_gets_every_share_whoever_is_gone():
     for gone in combinations(range(5), 2):
-        census = make_decoder(Census(5, 2))
-        answer(census, census.begin(1, 1), *(seat for seat in range(5) if seat not in gone))
-        for duty in census.extra_duties():
-            assert duty.seat not in gone
-            census.accept(Reply(1, 1, duty.seat, (Part(duty.terms[0].partition, 1),)))
-        assert [part.partition for part in census.decode().news] == [0, 1, 2, 3, 4]
+        evaluation_scheme = make_decoder(EvaluationScheme(5, 2))
+        answer(
+            evaluation_scheme,
+            evaluation_scheme.begin(1, 1),
+            *(rank for rank in range(5) if rank not in gone),
+        )
+        for task in evaluation_scheme.extra_tasks():
+            assert task.seat not in gone
+            evaluation_scheme.accept(
+                WorkResult(1, 1, task.seat, (PartitionResult(task.terms[0].partition, 1),))
+            )
+        assert [part.partition for part in evaluation_scheme.decode().news] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -202,22 +215,25 @@ def test_evaluation_gets_every_share_whoever_is_gone():
     [({}, False, False), ({"reuse_steps": 4}, True, False), ({"late_steps": 4}, True, True)],
 )
 def test_a_late_gradient_is_finished_only_where_it_is_of_use(terms, finishes, replies):
-    desk = Desk()
-    desk.receive(Order(1, 1, (Duty(0, (Term(0),)),), **terms))
-    assert (bool(desk.take()), desk.next_partition()) == (True, 0)
-    desk.receive(Order(2, 2, (Duty(0, (Term(1),)),), **terms))
-    desk.hear(Notice(3, 3))
-    assert desk.is_worth_finishing == finishes
-    desk.on_computed(0)
-    assert bool(desk.finished_duty()) == replies
-    assert (bool(desk.take()), desk.next_partition()) == (True, None)  # step 2 is skipped
+    work_queue = WorkQueue()
+    work_queue.receive(WorkRequest(1, 1, (Task(0, (Term(0),)),), **terms))
+    assert (bool(work_queue.take()), work_queue.next_partition()) == (True, 0)
+    work_queue.receive(WorkRequest(2, 2, (Task(0, (Term(1),)),), **terms))
+    work_queue.hear(RequestEnd(3, 3))
+    assert work_queue.is_worth_finishing == finishes
+    work_queue.on_computed(0)
+    assert bool(work_queue.finished_task()) == replies
+    assert (bool(work_queue.take()), work_queue.next_partition()) == (
+        True,
+        None,
+    )  # step 2 is skipped
 
 
 def test_seats_are_handed_on_evenly_and_come_back_to_a_newcomer():
     scheme = make_scheme("pgc-cr", 6, 1)
 
     def settle(seated, workers):
-        while move := next_move(scheme, seated, workers):
+        while move := next_assignment(scheme, seated, workers):
             seated[move[0]] = move[1]
         return seated
 
@@ -226,11 +242,11 @@ def test_seats_are_handed_on_evenly_and_come_back_to_a_newcomer():
         seated = settle({i: name for i, name in enumerate("abcdef") if name in left}, left)
         assert sorted(Counter(seated.values()).values()) == [1, 1, 2, 2]
         assert sorted(settle(seated, [*left, "g", "h"]).values()) == [*left, "g", "h"]
-    assert next_move(scheme, dict(enumerate("abcde")), "abcde") == (5, "b")  # not a neighbour
-    assert next_move(scheme, {}, []) is None
+    assert next_assignment(scheme, dict(enumerate("abcde")), "abcde") == (5, "b")  # not a neighbour
+    assert next_assignment(scheme, {}, []) is None
 
 
 def test_a_worker_with_two_seats_serves_each_first_in_turn():
-    duties = [Duty(0, ()), Duty(3, ())]
-    turns = [[(d.seat, d.drops_when_late) for d in in_turn(duties, step)] for step in (1, 2)]
+    duties = [Task(0, ()), Task(3, ())]
+    turns = [[(d.seat, d.drops_when_late) for d in rotated(duties, step)] for step in (1, 2)]
     assert turns == [[(3, False), (0, True)], [(0, False), (3, True)]]

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.model import hub
 
 

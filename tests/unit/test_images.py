@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from hecopipe.client.inputs import Inputs
+from hecopipe.core.errors import InputError
 from hecopipe.data import pictures
 from hecopipe.data.examples import read_labelled_image
 from hecopipe.data.folders import pack_folder
 from hecopipe.data.images import ImageSet
-from hecopipe.errors import InputError
-from hecopipe.spec import DataSpec
+from hecopipe.schema.spec import DataSpec
 
 PICTURE = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8) * 5)
 

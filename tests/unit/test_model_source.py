@@ -3,9 +3,9 @@ import shutil
 
 from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.tuned import Tuned
-from hecopipe.files import FileStore
-from hecopipe.model_files import ModelRef
-from hecopipe.scheduler import model_source
+from hecopipe.scheduler.workloads import model_source
+from hecopipe.storage.files import FileStore
+from hecopipe.storage.model_files import ModelRef
 
 BASE = ModelRef("someone/tiny", "a" * 40)
 

@@ -7,12 +7,12 @@ from hecopipe.cli.options import merge_config
 from hecopipe.cli.terminal import printable
 from hecopipe.cli.train import train
 from hecopipe.client.options import RunOptions, parse_options
-from hecopipe.errors import InputError
-from hecopipe.files import FileRef
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.convert import from_message, to_fields
-from hecopipe.spec import TrainSpec, parse_spec
-from hecopipe.status import JobState, LinkStats
+from hecopipe.schema.spec import TrainSpec, parse_spec
+from hecopipe.schema.status import JobState, LinkStats
+from hecopipe.storage.files import FileRef
 from hecopipe.v1 import common_pb2, scheduler_pb2
 
 NO_FLAGS = dict.fromkeys(inspect.signature(train).parameters.keys() - {"context", "config"})

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hecopipe.errors import HecopipeError
-from hecopipe.plan import Capacity, PathSpeed, Weights
+from hecopipe.core.errors import HecopipeError
 from hecopipe.scheduler.planner.cuts import balanced_split, inherited_split, make_plan, wants_ring
 from hecopipe.scheduler.planner.forecast import compare
 from hecopipe.scheduler.planner.problem import Problem, even_nodes, even_paths
 from hecopipe.scheduler.planner.revision import Drift, judge_move
 from hecopipe.scheduler.planner.search import best_plan
 from hecopipe.scheduler.planner.timing import step_seconds
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.plan import Capacity, PathSpeed, Weights
+from hecopipe.schema.spec import TrainSpec
 
 GPT2 = Weights(12, 768, 39_400_000, 7_100_000, 38_600_000, tied=38_600_000)
 MINI = Weights(4, 256, 98_560, 790_000, 66_304, tied=65_792)

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from hecopipe.cli import progress
-from hecopipe.status import JobState, JobStatus, JobUpdate
+from hecopipe.schema.status import JobState, JobStatus, JobUpdate
 
 
 def test_a_log_gets_each_phase_and_a_transfer_only_now_and_then(capsys, monkeypatch):

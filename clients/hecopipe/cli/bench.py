@@ -6,12 +6,13 @@ import signal
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 
 def bench(
@@ -55,6 +56,11 @@ def bench(
     """Compare HeCoPipe with its baselines on emulated Wi-Fi.
 
     That needs root and iproute2. It also compares the gradient-coding schemes with each other."""
+    if find_spec("hecopipe.bench") is None:
+        raise InputError(
+            "the benchmarks are a package of their own: run `pip install ./benchmarks` in "
+            "HeCoPipe's repository"
+        )
     from hecopipe.bench.coding.suite import run_coding
     from hecopipe.bench.coding.trials import TRIALS
     from hecopipe.bench.suite import choose_matrix, run_benchmark

@@ -13,10 +13,11 @@ from typing import Literal
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from hecopipe import client, machine
-from hecopipe.errors import InputError
+from hecopipe import client
+from hecopipe.core import machine
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.certs import read_certs
-from hecopipe.status import NodeStatus, duration
+from hecopipe.schema.status import NodeStatus, duration
 
 _RENEW_WITHIN = timedelta(days=14)
 _SLOW_ROUND_TRIP_S = 0.1

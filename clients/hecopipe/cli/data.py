@@ -15,8 +15,8 @@ from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import printable
 
 if TYPE_CHECKING:
+    from hecopipe.data.builder import DatasetBuilder
     from hecopipe.data.corpus import Corpus
-    from hecopipe.training.lessons import Lessons
 
 _LISTED = 20
 
@@ -38,7 +38,7 @@ def data(
     """Show how data would be read, and what would be trained on."""
     from hecopipe.client.inputs import find_data, model_folder
     from hecopipe.model.library import configure_libraries
-    from hecopipe.spec import DataSpec, parse_spec
+    from hecopipe.schema.spec import DataSpec, parse_spec
 
     given = {
         k: v for k, v in context.params.items() if k in DataSpec.model_fields and v is not None
@@ -48,23 +48,23 @@ def data(
         file, stored = find_data(Path(path), spec, Path(scratch, "data"), checks=False)
         folder = model_folder(model)
         configure_libraries()
+        from hecopipe.data.builder import DatasetBuilder
         from hecopipe.model import hub
         from hecopipe.model.config import parse_config
-        from hecopipe.model_files import read_config
-        from hecopipe.training.lessons import Lessons
+        from hecopipe.storage.model_files import read_config
 
         folder = folder or hub.download(model, weights=False)
         config = parse_config(read_config(folder, model))
-        lessons = Lessons(folder, config, model, spec, Path(scratch, "tokens"))
-        corpus = lessons.read(stored, file)
+        builder = DatasetBuilder(folder, config, model, spec, Path(scratch, "tokens"))
+        corpus = builder.read(stored, file)
         print(
-            json.dumps(_as_json(lessons, corpus), indent=2)
+            json.dumps(_as_json(builder, corpus), indent=2)
             if as_json
-            else _as_text(lessons, corpus)
+            else _as_text(builder, corpus)
         )
 
 
-def _as_json(lessons: Lessons, corpus: Corpus) -> dict[str, Any]:
+def _as_json(builder: DatasetBuilder, corpus: Corpus) -> dict[str, Any]:
     from hecopipe.data.corpus import CUT, SKIPPED
 
     def listed(file: str) -> list[dict[str, Any]]:
@@ -82,12 +82,12 @@ def _as_json(lessons: Lessons, corpus: Corpus) -> dict[str, Any]:
         "read_as": counts.kinds,
         "notes": counts.notes,
         "first_row": [
-            {"text": text, "trained": is_on} for text, is_on in _first_row(lessons, corpus)
+            {"text": text, "trained": is_on} for text, is_on in _first_row(builder, corpus)
         ],
     }
 
 
-def _as_text(lessons: Lessons, corpus: Corpus) -> str:
+def _as_text(builder: DatasetBuilder, corpus: Corpus) -> str:
     from hecopipe.data.corpus import CUT, SKIPPED
 
     counts = corpus.counts
@@ -95,9 +95,9 @@ def _as_text(lessons: Lessons, corpus: Corpus) -> str:
     lines += (f"note       {note} ({count:,})" for note, count in counts.notes.items())
     lines.append(f"tokens     {corpus.tokens:,}, of which {corpus.target_tokens:,} are trained on")
     if counts.documents:
-        lines.append(f"rows       {len(corpus.packed):,} of {lessons.seq_len} tokens, packed")
+        lines.append(f"rows       {len(corpus.packed):,} of {builder.seq_len} tokens, packed")
     if counts.dialogues:
-        own = "the model's chat template" if lessons.tokenizer.has_template else "a plain template"
+        own = "the model's chat template" if builder.tokenizer.has_template else "a plain template"
         form = f"in {own}" if counts.uses_template else "as they are"
         lines.append(f"rows       {len(corpus.marked):,}, {form}")
         lengths = (
@@ -109,17 +109,17 @@ def _as_text(lessons: Lessons, corpus: Corpus) -> str:
         lines += (
             f"  {each['place']}: {each['reason']}" for each in islice(corpus.remarks(file), _LISTED)
         )
-    example = "".join(f"⟦{text}⟧" if is_on else text for text, is_on in _first_row(lessons, corpus))
+    example = "".join(f"⟦{text}⟧" if is_on else text for text, is_on in _first_row(builder, corpus))
     lines += ["", "The first row, with what is trained on in ⟦ ⟧:", *example.split("\n")]
     return "\n".join(map(printable, lines))
 
 
-def _first_row(lessons: Lessons, corpus: Corpus) -> list[tuple[str, bool]]:
+def _first_row(builder: DatasetBuilder, corpus: Corpus) -> list[tuple[str, bool]]:
     tokens, flags = (corpus.marked if len(corpus.marked) else corpus.packed).marked_tokens(0)
     runs, done, shown = [], 0, ""
     for is_trained, run in groupby(flags):
         done += len(list(run))
-        text = lessons.tokenizer.decode(tokens[:done])
+        text = builder.tokenizer.decode(tokens[:done])
         runs.append((text[len(shown) :], is_trained))
         shown = text
     return runs

@@ -10,7 +10,7 @@ import typer
 
 from hecopipe.cli.options import CertsFolder, Insecure, service_option
 from hecopipe.cli.terminal import printable
-from hecopipe.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError
 
 
 def doctor(

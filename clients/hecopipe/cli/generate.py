@@ -10,7 +10,7 @@ import typer
 from hecopipe.cli import where
 from hecopipe.cli.options import CertsFolder, Insecure, unset_option
 from hecopipe.cli.outcome import interruptible
-from hecopipe.cli.terminal import Narrator, printable
+from hecopipe.cli.terminal import StatusPrinter, printable
 
 
 def generate(
@@ -50,7 +50,7 @@ def generate(
     scenario: where.Scenario = None,
 ) -> None:
     """Stream a model's answer through the stages. It prints only the continuation."""
-    from hecopipe.serve_spec import GenerateSpec, ServeSpec, parse
+    from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec, parse
 
     text = sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt
     turns = (
@@ -72,7 +72,7 @@ def generate(
     # Before any process is started.
     parse(GenerateSpec, sampling | ({"messages": turns} if turns else {"prompt": text}))
     parse(ServeSpec, loading)
-    say, here = Narrator(), {"device": device, "threads": threads, "scenario": scenario}
+    say, here = StatusPrinter(), {"device": device, "threads": threads, "scenario": scenario}
     with (
         interruptible("nothing is changed"),
         where.cluster(scheduler, certs, insecure, stages, model, here, say) as cluster,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hecopipe.cli.options import CertsFolder, Insecure
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 
 

@@ -15,9 +15,9 @@ from hecopipe import client
 from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, service_option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.cli.terminal import table
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
-from hecopipe.status import JobState, JobStatus
+from hecopipe.schema.status import JobState, JobStatus
 
 
 def jobs(

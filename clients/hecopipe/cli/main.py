@@ -25,7 +25,7 @@ from hecopipe.cli import (
     train,
 )
 from hecopipe.cli.terminal import report_error
-from hecopipe.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError
 
 app = typer.Typer(
     help="Fine-tune a language model across a few small devices, over bad Wi-Fi.",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 
 class Device(str, Enum):

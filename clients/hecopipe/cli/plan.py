@@ -11,12 +11,12 @@ import typer
 from hecopipe.cli import where
 from hecopipe.cli.options import CertsFolder, Insecure, flag, unset_option
 from hecopipe.cli.outcome import interruptible
-from hecopipe.cli.terminal import Narrator, printable, table
-from hecopipe.errors import HecopipeError
-from hecopipe.status import size
+from hecopipe.cli.terminal import StatusPrinter, printable, table
+from hecopipe.core.errors import HecopipeError
+from hecopipe.schema.status import size
 
 if TYPE_CHECKING:
-    from hecopipe.forecast import Forecast
+    from hecopipe.schema.forecast import Forecast
 
 _NOT_OF_THE_JOB = "model", "as_json", "scheduler", "certs", "insecure"
 
@@ -56,7 +56,7 @@ def plan(
 
     here = {"device": device, "threads": threads, "scenario": scenario}
     options = {k: v for k, v in context.params.items() if k not in (*here, *_NOT_OF_THE_JOB)}
-    spec, say = as_spec(options), Narrator()
+    spec, say = as_spec(options), StatusPrinter()
     nodes = spec.wanted_stages or spec.workers
     with (
         interruptible("nothing is changed"),

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from hecopipe.cli.terminal import printable
-from hecopipe.status import JobUpdate, StepMetrics, size
+from hecopipe.schema.status import JobUpdate, StepMetrics, size
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20

@@ -18,10 +18,10 @@ from typing import NoReturn, Protocol
 
 from hecopipe.cli.logs import LogFormat, start_logging
 from hecopipe.cli.terminal import report_error
-from hecopipe.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError
 from hecopipe.model.library import configure_libraries, keep_downloads_in
 from hecopipe.rpc.address import Address
-from hecopipe.scratch import own_scratch
+from hecopipe.storage.scratch import own_scratch
 
 _ORPHAN_GRACE_S = 4.0
 

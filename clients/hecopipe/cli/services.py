@@ -18,9 +18,9 @@ from hecopipe.cli.options import (
     SchedulerAddress,
     service_option,
 )
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
-from hecopipe.status import DEFAULT_GRACE_S
+from hecopipe.schema.status import DEFAULT_GRACE_S
 
 Listen = Annotated[
     str, service_option("listen", "Where to listen; port 0 takes a free one.", metavar="HOST:PORT")
@@ -82,7 +82,7 @@ def scheduler(
 ) -> None:
     """Run the scheduler, which plans and drives jobs. One per cluster."""
     from hecopipe.cli.serve import serve
-    from hecopipe.scheduler.service import Scheduler, SchedulerSettings
+    from hecopipe.scheduler.server.service import Scheduler, SchedulerSettings
 
     trust = Trust.of(certs, insecure=insecure)
     settings = SchedulerSettings(
@@ -146,7 +146,8 @@ def node(
 ) -> None:
     """Run a node, which is a stage or a worker as each job needs. One per device."""
     from hecopipe.cli.serve import serve
-    from hecopipe.node.node import Node, NodeSettings
+    from hecopipe.node.host import NodeSettings
+    from hecopipe.node.node import Node
 
     trust = Trust.of(certs, insecure=insecure)
     settings = NodeSettings(

@@ -14,9 +14,9 @@ from hecopipe import client
 from hecopipe.cli.jobs import job_as_json, jobs_table
 from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress
 from hecopipe.cli.terminal import printable, table
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER
-from hecopipe.status import ClusterStatus, JobStatus, Pace, duration
+from hecopipe.schema.status import ClusterStatus, JobStatus, Pace, duration
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _AWAY = "the scheduler does not answer"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from hecopipe.errors import HecopipeError, describe
+from hecopipe.core.errors import HecopipeError, describe
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -15,7 +15,7 @@ def printable(text: str, keep: str = "") -> str:
     )
 
 
-class Narrator:
+class StatusPrinter:
     """Says on standard error what is new."""
 
     def __init__(self) -> None:

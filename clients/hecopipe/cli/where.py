@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from hecopipe.cli.options import service_option, unset_option
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 if TYPE_CHECKING:
     from hecopipe.client import Cluster

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from hecopipe.client.job import Job
     from hecopipe.client.model import Model, Stage, Token
     from hecopipe.client.runs import train
-    from hecopipe.errors import HecopipeError, InputError
-    from hecopipe.status import JobState
+    from hecopipe.core.errors import HecopipeError, InputError
+    from hecopipe.schema.status import JobState
 
 __all__ = [
     "Cluster", "HecopipeError", "InputError", "Job", "JobState", "Model", "Stage", "Token",

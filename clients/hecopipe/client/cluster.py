@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from hecopipe.client.job import Job
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.forecast import Forecast, PathCheck
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
-from hecopipe.status import ClusterStatus
+from hecopipe.schema.forecast import Forecast, PathCheck
+from hecopipe.schema.status import ClusterStatus
 
 if TYPE_CHECKING:
     from hecopipe.client.model import Model
@@ -44,7 +44,7 @@ def local(
     from hecopipe.client.local_cluster import LocalCluster
     from hecopipe.client.options import as_options, parse_local
     from hecopipe.client.run_folder import RunFolder
-    from hecopipe.spec import parse_spec
+    from hecopipe.schema.spec import parse_spec
 
     where = parse_local(as_options({"device": device, "threads": threads, "scenario": scenario}))
     spec, lent = parse_spec({"stages": nodes}), model_folder(os.fspath(model)) if model else None
@@ -95,7 +95,7 @@ class Cluster:
         """Upload, and queue a job. The options are those of `train` that say how to train."""
         from hecopipe.client.inputs import Inputs
         from hecopipe.client.options import as_spec
-        from hecopipe.request import JobRequest, new_job_id
+        from hecopipe.schema.request import JobRequest, new_job_id
 
         spec, job_id = as_spec({"carrier": self._carrier} | options), new_job_id()
         self.status()
@@ -110,7 +110,7 @@ class Cluster:
         """Compare the ways to run a job with these options, with the fields of PlanJobResponse."""
         from hecopipe.client.inputs import model_folder
         from hecopipe.client.options import as_spec
-        from hecopipe.model_files import read_config
+        from hecopipe.storage.model_files import read_config
 
         name, spec = os.fspath(model), as_spec({"carrier": self._carrier} | options)
         config_json = read_config(folder, name) if (folder := model_folder(name)) else ""
@@ -135,7 +135,7 @@ class Cluster:
     ) -> Model:
         """Put a model on the stages: a name on huggingface.co, a folder, or a finished run's."""
         from hecopipe.client.model import Model
-        from hecopipe.serve_spec import ServeSpec, parse
+        from hecopipe.schema.serve_spec import ServeSpec, parse
 
         options = {"stages": stages, "codec": codec, "frozen": frozen, "cache_tokens": cache_tokens}
         spec = parse(ServeSpec, options | {"carrier": carrier or self._carrier})

@@ -17,7 +17,7 @@ from docker.types import Mount
 from huggingface_hub import get_token
 
 from hecopipe.client.service import STOP_TIMEOUT_S, Launch, exit_error
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.model.library import hub_cache
 from hecopipe.rpc.address import Address
 

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError, InputError, describe
+from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.status import JobState, JobStatus, JobUpdate
+from hecopipe.schema.status import JobState, JobStatus, JobUpdate
 
 
 class Observer(Protocol):
@@ -58,7 +58,7 @@ class Follower:
             if job.bad_input:
                 raise InputError(job.detail)
             raise HecopipeError(
-                f"{job.detail}. {way_on(job)}" if job.id in own_jobs else job.detail
+                f"{job.detail}. {resume_hint(job)}" if job.id in own_jobs else job.detail
             )
         try:
             self._fetch(job)
@@ -85,7 +85,7 @@ class Follower:
         self._folder.publish()
 
 
-def way_on(job: JobStatus) -> str:
+def resume_hint(job: JobStatus) -> str:
     if step := job.exposure.checkpoint_step:
         return f"The checkpoint of step {step} is kept: `train --resume` goes on from it"
     return "There is no checkpoint yet: `train --resume` starts it again"

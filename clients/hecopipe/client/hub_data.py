@@ -7,10 +7,10 @@ import json
 from decimal import Decimal
 from pathlib import Path
 
+from hecopipe.core.errors import InputError, describe
 from hecopipe.data.samples import Place
 from hecopipe.data.shapes import find_shape
-from hecopipe.errors import InputError, describe
-from hecopipe.spec import DataSpec
+from hecopipe.schema.spec import DataSpec
 
 PREFIX = "hf:"
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.client import hub_data
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.data.folders import kinds_in, pack_folder
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.data.reading import Reading
-from hecopipe.errors import HecopipeError, InputError
-from hecopipe.files import FileRef
-from hecopipe.model_files import ModelRef, list_model_files, read_config
-from hecopipe.request import JobRequest
-from hecopipe.spec import DataSpec, TrainSpec
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.spec import DataSpec, TrainSpec
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef, list_model_files, read_config
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.rpc.address import Address
-from hecopipe.status import JobState, JobStatus, StepMetrics
+from hecopipe.schema.status import JobState, JobStatus, StepMetrics
 
 
 class Job:

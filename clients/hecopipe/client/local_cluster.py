@@ -11,24 +11,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hecopipe import machine
-from hecopipe.checkpoint import vault
+from hecopipe.checkpoint.store import FOLDER
 from hecopipe.client.relay import Relay
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.service import Launch, Running, start_process
+from hecopipe.core import machine
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.emulator.scenario import Scenario
-from hecopipe.errors import HecopipeError, InputError
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.certs import read_certs, write_certs
-from hecopipe.spec import TrainSpec
-from hecopipe.status import SCHEDULER, JobState, JobStatus
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import SCHEDULER, JobState, JobStatus
 
 if TYPE_CHECKING:
     from hecopipe.client.containers import Containers
 
 # The relay opens two sockets for each pair of hosts, and a process may usually open 1,024.
-_MOST_EMULATED_NODES = 16
-_MOST_DEATHS = 3  # of one service, before the job gains a step
+_MAX_EMULATED_NODES = 16
+_MAX_DEATHS = 3  # of one service, before the job gains a step
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,8 @@ class LocalCluster:
 
     def start_scheduler(self) -> Address:
         if self._local.scenario:
-            if len(self._nodes) > _MOST_EMULATED_NODES:
-                raise InputError(
-                    f"--scenario emulates at most {_MOST_EMULATED_NODES} {self._role}s"
-                )
+            if len(self._nodes) > _MAX_EMULATED_NODES:
+                raise InputError(f"--scenario emulates at most {_MAX_EMULATED_NODES} {self._role}s")
             self._relay = Relay(self._local.scenario, self._seed, [SCHEDULER, *self._nodes])
         write_certs(self._certs)  # loopback is open to the machine's other users
         self._folder.state.mkdir(mode=0o700, exist_ok=True)
@@ -157,7 +155,7 @@ class LocalCluster:
                 error = service.exit_error()
                 self._deaths[host] += 1
                 try:
-                    if isinstance(error, InputError) or self._deaths[host] >= _MOST_DEATHS:
+                    if isinstance(error, InputError) or self._deaths[host] >= _MAX_DEATHS:
                         raise error
                     self._say(f"{service.name} has ended, and is started again")
                     self._start(host)
@@ -168,8 +166,8 @@ class LocalCluster:
 
 def _pool_checkpoints(state: Path) -> None:
     """The scheduler gets all parts, since a resumed run may not have the nodes that wrote them."""
-    for part in list(state.glob(f"*/{vault.FOLDER}/*/*.safetensors")):
-        pooled = state / "scheduler" / vault.FOLDER / part.parent.name / part.name
+    for part in list(state.glob(f"*/{FOLDER}/*/*.safetensors")):
+        pooled = state / "scheduler" / FOLDER / part.parent.name / part.name
         if pooled.parent.is_dir() and not pooled.exists():
             try:
                 os.link(part, pooled)

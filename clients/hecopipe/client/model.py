@@ -15,17 +15,17 @@ from numpy.typing import ArrayLike, NDArray
 from hecopipe.client.inputs import find_model
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.tuned import Tuned
-from hecopipe.errors import HecopipeError, InputError
-from hecopipe.files import FileRef
-from hecopipe.model_files import ModelRef, Tuning
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.pipeline.decoding import Array
-from hecopipe.plan import Plan
 from hecopipe.rpc import retry
 from hecopipe.rpc.arrays import ArrayParts, array_parts
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import NotFoundError, error_from_status
-from hecopipe.serve_spec import GenerateSpec, ServeSpec, parse
-from hecopipe.status import size
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec, parse
+from hecopipe.schema.status import size
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef, Tuning
 from hecopipe.v1 import serving_pb2 as pb
 from hecopipe.v1 import serving_pb2_grpc
 

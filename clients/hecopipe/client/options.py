@@ -14,10 +14,10 @@ from hecopipe.client.run_folder import RunRecord
 from hecopipe.client.samples import DEFAULT_SAMPLES
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.client.training import Start
+from hecopipe.core.errors import InputError
 from hecopipe.emulator.scenario import SCENARIOS
-from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.spec import Count, CountOrZero, TrainSpec, explain, parse_spec
+from hecopipe.schema.spec import Count, CountOrZero, TrainSpec, explain, parse_spec
 
 _THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")

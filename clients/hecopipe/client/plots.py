@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from hecopipe.emulator.rate import Rate
 
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "hecopipe",
@@ -55,7 +55,7 @@ def timeline_svg(runs: Mapping[str, Timeline], rate: Rate | None, unit: str = "t
         first = next(iter(runs.values()))
         end_s = first.seconds[-1]
         if rate:
-            times = np.linspace(0, end_s, _MOST_POINTS)
+            times = np.linspace(0, end_s, _MAX_POINTS)
             mbit = [rate.at(each) * 8e-6 for each in times]
             link.fill_between(times, mbit, color="0.85", label="the channel's rate", linewidth=0)
         link.stairs(*_per_second(first, np.multiply(first.wire_bytes, 8e-6)), label="sent")
@@ -89,7 +89,7 @@ def loss_svg(
         figure = Figure(figsize=(8, 3), layout="constrained")
         axes = figure.subplots()
         if training:
-            groups = np.array_split(np.array(training), min(len(training), _MOST_POINTS))
+            groups = np.array_split(np.array(training), min(len(training), _MAX_POINTS))
             axes.plot(*np.transpose([g.mean(axis=0) for g in groups]), "0.7", label="training")
         for name, points in held_out.items():
             shown = [point for point in points if point[0] > 0 or not log_time]
@@ -103,7 +103,7 @@ def loss_svg(
 def _per_second(run: Timeline, amounts: Any) -> tuple[Any, Any]:
     """Values and edges of stairs. A long run's steps are joined into a few hundred."""
     edges, totals = np.append(0, run.seconds), np.append(0, np.cumsum(amounts))
-    kept = np.unique(np.linspace(0, len(edges) - 1, _MOST_POINTS).round().astype(int))
+    kept = np.unique(np.linspace(0, len(edges) - 1, _MAX_POINTS).round().astype(int))
     return np.diff(totals[kept]) / np.maximum(np.diff(edges[kept]), 1e-9), edges[kept]
 
 

@@ -30,7 +30,7 @@ Fate = Callable[[bool], None]
 
 _LOOPBACK = "127.0.0.1"
 _UDP_HEADER_BYTES, _TCP_HEADER_BYTES, _SEGMENT_BYTES = 28, 52, 1448
-_LEAST_TCP_WINDOW_SEGMENTS = 16
+_MIN_TCP_WINDOW_SEGMENTS = 16
 
 
 class Relay:
@@ -170,7 +170,7 @@ class Relay:
 
     def _tcp_window_segments(self) -> float:
         in_two_round_trips = 2 * self._rtt_s * self.network.rate_at(self._loop.time())
-        return max(in_two_round_trips / _SEGMENT_BYTES, _LEAST_TCP_WINDOW_SEGMENTS)
+        return max(in_two_round_trips / _SEGMENT_BYTES, _MIN_TCP_WINDOW_SEGMENTS)
 
     def _offer(self, source: str, target: str, size: int, fate: Fate) -> bool:
         accepted = self.network.offer(self._loop.time(), source, target, size, fate)

@@ -8,11 +8,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from hecopipe.bottleneck import Load, describe_bottleneck
 from hecopipe.client.plots import Timeline, loss_svg, timeline_svg
 from hecopipe.client.run_folder import loss_name_of, unit_of
 from hecopipe.emulator.rate import Rate
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.bottleneck import Load, describe_bottleneck
+from hecopipe.schema.spec import TrainSpec
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 56em; margin: 2em auto; padding: 0 1em;

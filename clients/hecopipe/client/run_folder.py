@@ -12,11 +12,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hecopipe.errors import InputError
-from hecopipe.files import sync_folder
-from hecopipe.request import SAMPLES_FILE, JobRequest
-from hecopipe.status import StepMetrics, loss_name
-from hecopipe.stored import read_versioned, write_versioned
+from hecopipe.core.errors import InputError
+from hecopipe.schema.request import SAMPLES_FILE, JobRequest
+from hecopipe.schema.status import StepMetrics, loss_name
+from hecopipe.storage.files import sync_folder
+from hecopipe.storage.stored import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"

@@ -14,7 +14,7 @@ from hecopipe.client.following import Observer, Quiet
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.options import as_options, parse_options, with_earlier, worth_keeping
 from hecopipe.client.run_folder import RunRecord
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Address
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError, describe
-from hecopipe.files import replacing
-from hecopipe.request import SAMPLES_FILE
-from hecopipe.serve_spec import ServeSpec
+from hecopipe.core.errors import HecopipeError, describe
+from hecopipe.schema.request import SAMPLES_FILE
+from hecopipe.schema.serve_spec import ServeSpec
+from hecopipe.storage.files import replacing
 
 DEFAULT_SAMPLES = 3
 _SPARE_TOKENS, _MAX_TOKENS = 16, 100

@@ -9,10 +9,10 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hecopipe.client.toml import read_toml
+from hecopipe.core.errors import InputError
 from hecopipe.data.text import decode_text
 from hecopipe.emulator.rate import Rate, parse_trace
 from hecopipe.emulator.scenario import SCENARIOS, Bursts, Scenario
-from hecopipe.errors import InputError
 
 _MAX_FILE_BYTES = 64 << 20
 

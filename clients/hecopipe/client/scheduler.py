@@ -11,17 +11,17 @@ from typing import TypeVar
 
 import grpc
 
-from hecopipe.errors import HecopipeError, InputError, describe
-from hecopipe.files import PIECE_BYTES, FileRef, PartialFile
-from hecopipe.forecast import Forecast, PathCheck
-from hecopipe.request import JobRequest
+from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.rpc import retry
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_blocking_channel
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import NotFoundError, error_from_status
-from hecopipe.spec import TrainSpec
-from hecopipe.status import ClusterStatus, JobStatus, JobUpdate
+from hecopipe.schema.forecast import Forecast, PathCheck
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import ClusterStatus, JobStatus, JobUpdate
+from hecopipe.storage.files import PIECE_BYTES, FileRef, PartialFile
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
@@ -171,7 +171,7 @@ class SchedulerClient:
         self, call: Callable[[], Iterator[T]], patience_s: float = _RECONNECT_FOR_S
     ) -> Iterator[T]:
         """A stream's messages, calling again whenever the connection breaks."""
-        patience, has_said = retry.Patience(patience_s), False
+        patience, has_said = retry.RetryBudget(patience_s), False
         while True:
             try:
                 for message in call():

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from hecopipe.errors import HecopipeError, InputError
+from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.model.library import users_hub_cache
 from hecopipe.rpc.address import Address
 

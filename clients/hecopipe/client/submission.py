@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hecopipe.client.following import Follower, Observer, way_on
+from hecopipe.client.following import Follower, Observer, resume_hint
 from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError, InputError, describe
-from hecopipe.request import JobRequest, new_job_id
+from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.status import JobState, JobStatus
+from hecopipe.schema.request import JobRequest, new_job_id
+from hecopipe.schema.status import JobState, JobStatus
 
 
 class Submission:
@@ -50,12 +50,12 @@ class Submission:
             job = self._follower.follow(self._see)
             if job.state is JobState.STOPPED:
                 is_void = self._delete_if_void(job)
-                sequel = " before its first step" if is_void else f". {way_on(job)}"
+                sequel = " before its first step" if is_void else f". {resume_hint(job)}"
                 raise KeyboardInterrupt(f"the job is stopped{sequel}") from None
         except OSError as error:
             self.client.stop(self._job_id)
             job = self.client.job(self._job_id)
-            raise HecopipeError(f"{describe(error)}. {way_on(job)}") from error
+            raise HecopipeError(f"{describe(error)}. {resume_hint(job)}") from error
         self._delete_if_void(job)
         self._follower.finish(job)
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.text import decode_text
-from hecopipe.errors import InputError
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -16,12 +16,12 @@ from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.samples import ask_samples
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.submission import Submission
+from hecopipe.core.errors import InputError, describe
 from hecopipe.emulator.rate import Rate
-from hecopipe.errors import InputError, describe
-from hecopipe.request import JobRequest
 from hecopipe.rpc.address import Address
-from hecopipe.serve_spec import ServeSpec
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.serve_spec import ServeSpec
+from hecopipe.schema.spec import TrainSpec
 
 LOCAL_STAGES = 4
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.client.run_folder import RunRecord
-from hecopipe.errors import InputError
-from hecopipe.files import FileRef
-from hecopipe.model_files import SETTINGS_PATTERNS, ModelRef, Tuning, matching_files
+from hecopipe.core.errors import InputError
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import SETTINGS_PATTERNS, ModelRef, Tuning, matching_files
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError
 from hecopipe.rpc.errors import NotFoundError
-from hecopipe.status import ClusterStatus, JobState, JobStatus, JobUpdate, LinkStats, StepMetrics
+from hecopipe.schema.status import (
+    ClusterStatus,
+    JobState,
+    JobStatus,
+    JobUpdate,
+    LinkStats,
+    StepMetrics,
+)
 
-_LINK_SAMPLES, _QUEUE_SAMPLES, _MOST_EVENTS = 90, 10, 200
+_LINK_SAMPLES, _QUEUE_SAMPLES, _MAX_EVENTS = 90, 10, 200
 
 
 @dataclass
@@ -22,7 +29,7 @@ class JobHistory:
     last_step: StepMetrics | None = None
     # With the time that each was heard; None for those from before the dashboard came.
     events: deque[tuple[float | None, str]] = field(
-        default_factory=lambda: deque(maxlen=_MOST_EVENTS)
+        default_factory=lambda: deque(maxlen=_MAX_EVENTS)
     )
     known_notes: int = 0
 

@@ -15,9 +15,9 @@ from importlib.resources import files
 from urllib.parse import urlsplit
 
 from hecopipe.client.scheduler import SchedulerClient
+from hecopipe.core.errors import InputError
 from hecopipe.dashboard.follower import ClusterFollower
 from hecopipe.dashboard.view import view
-from hecopipe.errors import InputError
 from hecopipe.rpc.address import Address
 
 _REFRESH_S = 1.0

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hecopipe.dashboard.follower import ClusterFollower, JobHistory, LinkHistory
-from hecopipe.status import ClusterStatus, LinkStats, NodeStatus, Pace
+from hecopipe.schema.status import ClusterStatus, LinkStats, NodeStatus, Pace
 
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
 def view(follower: ClusterFollower) -> dict[str, Any]:
@@ -87,6 +87,6 @@ def _link(sender: str, link: LinkStats, history: LinkHistory, pace: Pace) -> dic
 
 def _thinned(losses: Sequence[float]) -> list[tuple[int, float]]:
     """Means over runs of steps, each at its last step."""
-    run = math.ceil(len(losses) / _MOST_POINTS) or 1
+    run = math.ceil(len(losses) / _MAX_POINTS) or 1
     runs = ((start, losses[start : start + run]) for start in range(0, len(losses), run))
     return [(start + len(each), sum(each) / len(each)) for start, each in runs]

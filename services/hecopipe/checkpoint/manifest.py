@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import zstandard
 
-from hecopipe.errors import PeerError
-from hecopipe.files import FileRef
-from hecopipe.request import JOB_ID_PATTERN, JobRequest
-from hecopipe.stored import from_json, to_json
+from hecopipe.core.errors import PeerError
+from hecopipe.schema.request import JOB_ID_PATTERN, JobRequest
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.stored import from_json, to_json
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ import torch
 from hecopipe.codec import fixed, uniform
 from hecopipe.codec.payload import MAX_VALUES, Encoding, Reader, read_header, write_header
 from hecopipe.codec.rotation import Rotator, Unrotator
-from hecopipe.errors import InputError
-from hecopipe.spec import CodecName
+from hecopipe.core.errors import InputError
+from hecopipe.schema.spec import CodecName
 
 _CPU = torch.device("cpu")
 _FLOATS = {Encoding.FP32: torch.float32, Encoding.BF16: torch.bfloat16}

@@ -21,7 +21,7 @@ from hecopipe.codec.levels import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.vectors import paired, pieces_of
 
-_MOST_LEVEL = 2.0**22  # fp32 holds these, and their differences, exactly
+_MAX_LEVEL = 2.0**22  # fp32 holds these, and their differences, exactly
 
 
 def step_for(change: torch.Tensor, weights: torch.Tensor, bits: float) -> float:
@@ -30,7 +30,7 @@ def step_for(change: torch.Tensor, weights: torch.Tensor, bits: float) -> float:
 
 
 def finer(step: float, weights: torch.Tensor, bits: float) -> float:
-    return _as_sent(max(step / 2**bits, uniform.least_step(uniform.peak_of(weights))))
+    return _as_sent(max(step / 2**bits, uniform.min_step(uniform.peak_of(weights))))
 
 
 def snap(weights: torch.Tensor, step: float) -> torch.Tensor:
@@ -68,7 +68,7 @@ def _encode(old: torch.Tensor | None, new: torch.Tensor, step: float) -> bytes:
     if step:
         levels = _levels(new, step)
         move = levels if old is None else levels - _levels(old, step)
-        if max(levels.abs().max(), move.abs().max()) <= _MOST_LEVEL:
+        if max(levels.abs().max(), move.abs().max()) <= _MAX_LEVEL:
             return struct.pack("<f?", step, old is not None) + write_levels(move)
     return struct.pack("<f?", 0, False) + fixed.write_values(new, torch.float32)
 

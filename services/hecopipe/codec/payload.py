@@ -7,7 +7,7 @@ import struct
 from enum import IntEnum
 from typing import Any
 
-from hecopipe.errors import PeerError
+from hecopipe.core.errors import PeerError
 
 MAX_DIMENSIONS = 8
 MAX_VALUES = 1 << 28  # 1 GiB of fp32

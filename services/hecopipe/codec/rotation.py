@@ -16,15 +16,15 @@ from hecopipe.codec import fixed
 from hecopipe.codec.levels import read_bands, read_levels, write_bands, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.sampling import some_rows
-from hecopipe.codec.subspace import Subspace, forecast, most_directions, tamed
+from hecopipe.codec.subspace import Subspace, forecast, max_directions, without_outliers
 
 _HEADER = "<HBB"  # the rank, the rotation's number, and whether it follows
-_LEAST_ROWS = 16
+_MIN_ROWS = 16
 _TRIAL_ROWS, _LEARNED_ROWS = 128, 256
 # Rows between two reviews of the rotation: they double from the first to the second.
 _FIRST_REVIEW_ROWS, _REVIEW_ROWS = 256, 4096
 # A new rotation is expected to serve for as many rows as the old one has, and at least these.
-_LEAST_LIFE_ROWS = 4096
+_MIN_LIFE_ROWS = 4096
 
 
 class Rotation:
@@ -61,9 +61,9 @@ class Rotator:
         """In place. Returns the rank, and what tells the receiver."""
         rows, columns = scaled.shape
         self._columns = self._columns or columns
-        if rows < _LEAST_ROWS or not most_directions(columns) or columns != self._columns:
+        if rows < _MIN_ROWS or not max_directions(columns) or columns != self._columns:
             return UNTURNED
-        sample = tamed(some_rows(scaled, _LEARNED_ROWS))
+        sample = without_outliers(some_rows(scaled, _LEARNED_ROWS))
         news = self._review(sample) if self._rows >= self._review_at else b""
         self._subspace.add(sample)  # only now: a rotation is judged on rows that it has not seen
         self._rows += rows
@@ -77,7 +77,7 @@ class Rotator:
     def _review(self, sample: torch.Tensor) -> bytes:
         """Replaces the rotation, if that saves more than sending the new one costs."""
         self._review_at = self._rows + min(self._rows, _REVIEW_ROWS)
-        life_rows = max(self._rows - self._replaced_at, _LEAST_LIFE_ROWS)
+        life_rows = max(self._rows - self._replaced_at, _MIN_LIFE_ROWS)
         trial, directions = some_rows(sample, _TRIAL_ROWS), self._subspace.directions()
         old = forecast(trial, directions[:, :0] if self._directions is None else self._directions)
         new = forecast(trial, directions)
@@ -98,7 +98,7 @@ class Rotator:
 UNTURNED = 0, struct.pack(_HEADER, 0, 0, False)
 
 
-def write_turned(levels: torch.Tensor, rank: int) -> bytes:
+def write_rotated(levels: torch.Tensor, rank: int) -> bytes:
     return write_bands(levels[:, :rank]) + write_levels(levels[:, rank:])
 
 
@@ -112,11 +112,11 @@ class Unrotator:
     def read(
         self, reader: Reader, rows: int, columns: int, device: torch.device
     ) -> tuple[torch.Tensor, Rotation | None]:
-        """What `Rotator.turn` and `write_turned` wrote: the levels, and how they were turned."""
+        """What `Rotator.turn` and `write_rotated` wrote: the levels, and how they were turned."""
         rank, number, follows = reader.unpack(_HEADER)
         if not rank:
             return read_levels(reader, rows, columns, device), None
-        if rank > most_directions(columns):
+        if rank > max_directions(columns):
             raise PayloadError(f"a rotation of rank {rank} for {columns} channels")
         if follows:
             scales = fixed.read_values(reader, rank, torch.float32, device)

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import torch
 
-_MOST_DIRECTIONS, _LEAST_COLUMNS, _MOST_COLUMNS = 256, 32, 1 << 15
-_KEPT_ROWS_PER_COLUMN, _MOST_KEPT_VALUES = 4, 1 << 22
+_MAX_DIRECTIONS, _MIN_COLUMNS, _MAX_COLUMNS = 256, 32, 1 << 15
+_KEPT_ROWS_PER_COLUMN, _MAX_KEPT_VALUES = 4, 1 << 22
 _LARGEST_ROW = 2.0  # times the median one
 
 
-def most_directions(columns: int) -> int:
+def max_directions(columns: int) -> int:
     """More would cost more arithmetic than the bytes that they save are worth."""
-    return min(columns // 4, _MOST_DIRECTIONS) if _LEAST_COLUMNS <= columns <= _MOST_COLUMNS else 0
+    return min(columns // 4, _MAX_DIRECTIONS) if _MIN_COLUMNS <= columns <= _MAX_COLUMNS else 0
 
 
-def tamed(rows: torch.Tensor) -> torch.Tensor:
+def without_outliers(rows: torch.Tensor) -> torch.Tensor:
     """A few tokens are thousands of times the others' size, and cost hardly more bits."""
     norms = rows.norm(dim=1, keepdim=True).clamp_min_(1e-6)
     return rows.mul(norms.clamp_max(_LARGEST_ROW * norms.median().clamp_min(1.0)) / norms)
@@ -36,7 +36,7 @@ class Subspace:
     def add(self, rows: torch.Tensor) -> None:
         self._recent.append(rows)
         columns = rows.shape[1]
-        enough = min(_KEPT_ROWS_PER_COLUMN * columns, _MOST_KEPT_VALUES // columns)
+        enough = min(_KEPT_ROWS_PER_COLUMN * columns, _MAX_KEPT_VALUES // columns)
         while sum(map(len, self._recent[1:])) > enough:
             del self._recent[0]
 
@@ -44,7 +44,7 @@ class Subspace:
         """Orthonormal columns, the strongest first."""
         rows, directions, rounds = torch.cat(self._recent), self._directions, 1
         if directions is None:
-            shape, generator = (rows.shape[1], most_directions(rows.shape[1])), torch.Generator()
+            shape, generator = (rows.shape[1], max_directions(rows.shape[1])), torch.Generator()
             directions, rounds = torch.randn(shape, generator=generator).to(rows.device), 3
         for _ in range(rounds):
             # The second term keeps old directions where the rows are too few to say.

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from hecopipe.codec.levels import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.rate import step_for_rate
-from hecopipe.codec.rotation import UNTURNED, Rotator, Unrotator, write_turned
+from hecopipe.codec.rotation import UNTURNED, Rotator, Unrotator, write_rotated
 from hecopipe.codec.sampling import some_rows, spread
 
 _SAMPLE_VALUES = 8192
@@ -37,11 +37,11 @@ def write_centred(matrix: torch.Tensor, peak: float, bits: float, rotator: Rotat
     if rows < 8:
         centre.zero_()  # it would cost more than it saves
     budget = (bits - _CODER_LOSS_BITS) * rows / (rows + 1)  # the centres cost about one more row
-    step = step_for_rate(_sample(matrix, centre), 0.0, budget, least_step(peak))
+    step = step_for_rate(_sample(matrix, centre), 0.0, budget, min_step(peak))
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()
     scaled = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step)
     rank, turn = rotator.turn(scaled) if rotator else UNTURNED
-    levels = write_turned(scaled.round_(), rank)
+    levels = write_rotated(scaled.round_(), rank)
     return struct.pack("<f", step) + write_levels(centre) + turn + levels
 
 
@@ -60,7 +60,7 @@ def dithered_step(matrix: torch.Tensor, peak: float, bits: float) -> float:
     sample = _sample(matrix)
     # Not the real dither: a step that depended on it would bias the rounding.
     trial_dither = _dither(0, sample.size)
-    return step_for_rate(sample, trial_dither, bits - _CODER_LOSS_BITS, least_step(peak))
+    return step_for_rate(sample, trial_dither, bits - _CODER_LOSS_BITS, min_step(peak))
 
 
 def write_dithered(
@@ -72,7 +72,7 @@ def write_dithered(
     subtract = scaled.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS
     flags = np.packbits(subtract.cpu().numpy()).tobytes()
     dither = torch.from_numpy(_dither(seed, matrix.numel())).to(matrix.device).view(matrix.shape)
-    levels = write_turned(dither.add_(scaled).round_(), rank)
+    levels = write_rotated(dither.add_(scaled).round_(), rank)
     return struct.pack("<fQ", step, seed) + flags + turn + levels
 
 
@@ -104,7 +104,7 @@ def peak_of(values: torch.Tensor) -> float:
     return float(torch.stack(values.aminmax()).abs().max())
 
 
-def least_step(peak: float) -> float:
+def min_step(peak: float) -> float:
     """Keeps levels within the integers that fp32 holds exactly."""
     return max(peak * 2.0**-21, 1e-36)
 

@@ -13,14 +13,14 @@ import torch
 from hecopipe.codec import api
 from hecopipe.codec.levels import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
-from hecopipe.seeds import derive_seed
-from hecopipe.spec import CodecName
+from hecopipe.core.seeds import derive_seed
+from hecopipe.schema.spec import CodecName
 
 _PIECE_VALUES = 1 << 21
 _BLOCK_VALUES = 128
 _PLAIN, _SCALED = b"\0", b"\1"
 # A block's size is sent in half octaves, counted from this one up; 0 stands for all zeros.
-_LEAST_OCTAVE = -100
+_MIN_OCTAVE = -100
 
 
 def pieces_of(vector: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -46,7 +46,7 @@ def encode_gradient(
         if codec != "adaptive" or not sizes.isfinite().all():
             payloads.append(_PLAIN + api.encode(blocks, "fp32" if codec == "adaptive" else codec))
             continue
-        levels = ((sizes.log2() - _LEAST_OCTAVE) * 2).round_().clamp_min_(0)
+        levels = ((sizes.log2() - _MIN_OCTAVE) * 2).round_().clamp_min_(0)
         used = levels > 0
         scaled = blocks[used].div_(_scales(levels[used]))
         payload = api.encode(scaled, codec, bits=bits, dither_seed=derive_seed(seed, index))
@@ -73,7 +73,7 @@ def add_gradient(total: torch.Tensor, payloads: Sequence[bytes], weight: float) 
 
 
 def _scales(levels: torch.Tensor) -> torch.Tensor:
-    return (levels / 2 + _LEAST_OCTAVE).exp2_().unsqueeze(1)
+    return (levels / 2 + _MIN_OCTAVE).exp2_().unsqueeze(1)
 
 
 def _read_blocks(reader: Reader, count: int, device: torch.device) -> torch.Tensor:

@@ -10,10 +10,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.data.rows import Row, Rows
+from hecopipe.core.seeds import derive_seed
+from hecopipe.data.rows import TokenDataset, TokenSequence
 from hecopipe.pipeline.messages import NO_TARGET, Microbatch
-from hecopipe.seeds import derive_seed
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 
 
 def steps_for_epochs(rows: int, batch_size: int, epochs: float) -> int:
@@ -54,7 +54,9 @@ class Partitioning:
         return _epoch(self.count, min(self.batch_size, self.count), self.seed, epoch)[place, :]
 
 
-def training_batch(rows: Rows, batch_size: int, seed: int, step: int) -> list[Row]:
+def training_batch(
+    rows: TokenDataset, batch_size: int, seed: int, step: int
+) -> list[TokenSequence]:
     return [rows[index] for index in Partitioning(len(rows), batch_size, seed).batch(step)]
 
 
@@ -62,23 +64,23 @@ def shuffled(count: int, seed: int) -> NDArray[np.intp]:
     return np.argsort(_keys(count, seed), kind="stable")
 
 
-def evaluation_batches(rows: Rows, batch_size: int) -> Iterator[list[Row]]:
+def evaluation_batches(rows: TokenDataset, batch_size: int) -> Iterator[list[TokenSequence]]:
     for start in range(0, len(rows), batch_size):
         yield [rows[index] for index in range(start, min(start + batch_size, len(rows)))]
 
 
-def count_targets(batch: Sequence[Row]) -> int:
+def count_targets(batch: Sequence[TokenSequence]) -> int:
     return sum(len(row.targets) - row.targets.count(NO_TARGET) for row in batch)
 
 
-def split_batch(batch: Sequence[Row], microbatches: int) -> tuple[Microbatch, ...]:
+def split_batch(batch: Sequence[TokenSequence], microbatches: int) -> tuple[Microbatch, ...]:
     """As even as can be, each padded on the right to its longest row."""
     count = min(microbatches, len(batch))
     edges = [len(batch) * part // count for part in range(count + 1)]
     return tuple(_pad(batch[edges[part] : edges[part + 1]]) for part in range(count))
 
 
-def _pad(rows: Sequence[Row]) -> Microbatch:
+def _pad(rows: Sequence[TokenSequence]) -> Microbatch:
     length = max(len(row.inputs) for row in rows)
     inputs: list[int] = []
     targets: list[int] = []

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hecopipe.data.corpus import COUNTS, Counts
-from hecopipe.files import sync_folder
-from hecopipe.stored import to_json
+from hecopipe.storage.files import sync_folder
+from hecopipe.storage.stored import to_json
 
 _VERSION = 2  # of the files, and of the rules that data is read by
 _KEPT = 4

@@ -16,10 +16,10 @@ from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import NamedTuple
 
+from hecopipe.core.errors import TemplateError
 from hecopipe.data.messages import Style, as_messages, styles_for
 from hecopipe.data.samples import ToolCall, Tools, Turn
 from hecopipe.data.vocabulary import NONCE, Vocabulary, escape
-from hecopipe.errors import TemplateError
 
 _MARKER = re.compile(f"{NONCE}_[a-z]+_\\d+_")
 _ANCHOR, _THINK_END = f"{NONCE}_anchor", f"{NONCE}_think_end"

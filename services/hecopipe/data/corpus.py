@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.data.rows import JoinedRows, MarkedRows, PackedRows, Rows, hold_out_evenly
-from hecopipe.errors import InputError
-from hecopipe.stored import from_json
+from hecopipe.core.errors import InputError
+from hecopipe.data.rows import JoinedRows, MarkedRows, PackedRows, TokenDataset, hold_out_evenly
+from hecopipe.storage.stored import from_json
 
 STREAM, ROWS, ROW_ENDS = "documents.tokens", "dialogues.tokens", "dialogues.ends"
 DIALOGUE_ENDS = "dialogues.rows"
@@ -63,13 +63,13 @@ class Corpus:
             raise InputError(f"{name} has fewer than two tokens: there is nothing to predict")
         self.packed = PackedRows(_mapped(folder / STREAM, "<u4"), seq_len)
         self.marked = MarkedRows(_mapped(folder / ROWS, "<u4"), _mapped(folder / ROW_ENDS, "<u8"))
-        self.rows: Rows = JoinedRows(self.packed, self.marked)
+        self.rows: TokenDataset = JoinedRows(self.packed, self.marked)
         self.tokens = counts.stream_tokens + counts.row_tokens
         self.target_tokens = max(0, counts.stream_tokens - 1) + counts.taught_tokens
         self.longest_row = max(seq_len if len(self.packed) else 0, counts.longest_tokens - 1)
         self.mean_row = max(1.0, (self.tokens - len(self.marked)) / len(self.rows))
 
-    def hold_out(self) -> tuple[Rows, Rows]:
+    def hold_out(self) -> tuple[TokenDataset, TokenDataset]:
         """Rows to train on, and rows to evaluate on."""
         if not self.counts.dialogues:
             return self.packed.hold_out(self.name)

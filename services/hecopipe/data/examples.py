@@ -10,12 +10,12 @@ from typing import Protocol
 import numpy as np
 import zstandard
 
+from hecopipe.core.errors import PeerError
 from hecopipe.data.batches import count_targets
 from hecopipe.data.records import Records
-from hecopipe.data.rows import Row, Rows
-from hecopipe.errors import PeerError
+from hecopipe.data.rows import TokenDataset, TokenSequence
 
-_MOST_ROW_BYTES = 1 << 26
+_MAX_ROW_BYTES = 1 << 26
 
 
 class Examples(Protocol):
@@ -29,7 +29,7 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class TextExamples:
-    rows: Rows
+    rows: TokenDataset
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,10 +41,12 @@ class TextExamples:
         return count_targets([self.rows[index]])
 
 
-def read_row(record: bytes) -> Row:
-    if not 0 <= zstandard.frame_content_size(record) <= _MOST_ROW_BYTES:
-        raise PeerError(f"a row of the data is over the limit of {_MOST_ROW_BYTES} bytes")
-    return Row(*np.frombuffer(zstandard.decompress(record), "<i4").reshape(2, -1).tolist())
+def read_row(record: bytes) -> TokenSequence:
+    if not 0 <= zstandard.frame_content_size(record) <= _MAX_ROW_BYTES:
+        raise PeerError(f"a row of the data is over the limit of {_MAX_ROW_BYTES} bytes")
+    return TokenSequence(
+        *np.frombuffer(zstandard.decompress(record), "<i4").reshape(2, -1).tolist()
+    )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from hecopipe.data.samples import (
-    MOST_RECORD_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
     Dialogue,
     Document,
     Place,
@@ -51,7 +51,7 @@ class _Fields:
         text = checked_text(self._values["text"], self._names["text"], self._place)
         if not text.strip():
             raise Unusable(f"{self._names['text']!r} is empty")
-        if len(text) > MOST_RECORD_CHARACTERS:
+        if len(text) > MAX_RECORD_CHARACTERS:
             raise self._place.too_long()
         return Document(self._place, [text])
 
@@ -63,7 +63,7 @@ class _Fields:
                 said.insert(0, Turn("system", system))
             elif said[0].content.strip() != system.strip():
                 self._leave_out(self._names["system"])
-        if sum(len(turn.content + turn.reasoning) for turn in said) > MOST_RECORD_CHARACTERS:
+        if sum(len(turn.content + turn.reasoning) for turn in said) > MAX_RECORD_CHARACTERS:
             raise self._place.too_long()
         tools = read_tools(self._values.get("tools"), self._names.get("tools", ""), self._place)
         if not (tools or is_missing(parsed(self._values.get("tools")))):

@@ -8,8 +8,9 @@ import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.encodings import declared_encoding
-from hecopipe.data.image_files import CIFAR_LABELS, is_image, is_litter
+from hecopipe.data.image_files import CIFAR_LABELS, is_image, is_system_file
 from hecopipe.data.sources import (
     HEAD_BYTES,
     LEFT_OUT,
@@ -21,7 +22,6 @@ from hecopipe.data.sources import (
     why_no_data,
 )
 from hecopipe.data.workbooks import is_workbook
-from hecopipe.errors import InputError
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying)(\.\w+)?|dataset_infos?\.json|desktop\.ini|~\$.*", re.IGNORECASE
@@ -48,7 +48,7 @@ def pack_folder(
     with tarfile.open(archive, "w") as packed:
         for name in names:
             path, entry = folder / name, tarfile.TarInfo(name.as_posix())
-            if as_images and is_litter(name):
+            if as_images and is_system_file(name):
                 continue
             path.stat()  # which names a link that leads nowhere
             if not path.is_file():

@@ -19,7 +19,7 @@ def is_packed_images(name: str) -> bool:
     return name.lower().endswith((CIFAR_SUFFIX, ".tar", ".tar.gz", ".tgz"))
 
 
-def is_litter(path: PurePath) -> bool:
+def is_system_file(path: PurePath) -> bool:
     """What lies beside images, and is none. Any other file must be one."""
     if any(map(is_hidden, path.parts)):
         return True

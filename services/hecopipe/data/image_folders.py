@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 # The first of these that a data set has is held out.
 HELD_OUT_SPLITS = ("val", "test")

@@ -11,18 +11,18 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from hecopipe.core.errors import InputError, describe
 from hecopipe.data import pictures
 from hecopipe.data.batches import shuffled
 from hecopipe.data.examples import ImageExamples
-from hecopipe.data.image_files import CIFAR_LABELS, CIFAR_SUFFIX, is_litter
+from hecopipe.data.image_files import CIFAR_LABELS, CIFAR_SUFFIX, is_system_file
 from hecopipe.data.image_folders import HELD_OUT_SPLITS, Entry, label_by_folder
 from hecopipe.data.records import write_records
-from hecopipe.errors import InputError, describe
 
-MOST_FILE_BYTES = 256 << 20
+MAX_FILE_BYTES = 256 << 20
 _CIFAR_SIDE, _CIFAR_CLASSES = 32, 10
 _CIFAR_RECORD_BYTES = 1 + 3 * _CIFAR_SIDE**2
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 1000
 
 
 class ImageSet:
@@ -50,7 +50,7 @@ class ImageSet:
             raise InputError(f"{self.name} has only test images, and none to train on")
         if len(held_out) or not holds_out:
             return train, held_out if holds_out else None
-        count = max(1, min(round(len(train) * _HELD_OUT_SHARE), _MOST_HELD_OUT))
+        count = max(1, min(round(len(train) * _HELD_OUT_SHARE), _MAX_HELD_OUT))
         rows = [train.rows[index] for index in shuffled(len(train), 0).tolist()]
         return ImageExamples(self._files, rows[count:]), ImageExamples(self._files, rows[:count])
 
@@ -93,7 +93,7 @@ class ImageSet:
             with tarfile.open(path) as archive:
                 for member in archive:
                     place = PurePosixPath(member.name)
-                    if not is_litter(place) and (content := self._open(archive, member)):
+                    if not is_system_file(place) and (content := self._open(archive, member)):
                         yield from self._read_member(content, place, member.size)
         except (tarfile.TarError, EOFError, zlib.error) as error:
             raise InputError(f"{self.name} is a damaged archive: {describe(error)}") from None
@@ -105,8 +105,8 @@ class ImageSet:
             raise InputError(f"{member.name} in {self.name} is a link that leads out") from None
 
     def _read_member(self, file: IO[bytes], place: PurePosixPath, size: int) -> Iterator[bytes]:
-        if size > MOST_FILE_BYTES:
-            raise InputError(f"{place} is over the limit of {MOST_FILE_BYTES >> 20} MB")
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"{place} is over the limit of {MAX_FILE_BYTES >> 20} MB")
         if place.name == CIFAR_LABELS:
             lines = file.read().decode("utf-8-sig", "replace").splitlines()
             self._cifar_labels = [line.strip() for line in lines if line.strip()]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Place
+from hecopipe.data.samples import MAX_RECORD_CHARACTERS, Place
 from hecopipe.data.values import Number
 
 _BETWEEN = re.compile(r"[\s,]*")
@@ -41,14 +41,14 @@ class _Cursor:
                 value, end = _decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 is_open = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
-                if is_open and len(self.text) - self.at > MOST_RECORD_CHARACTERS:
+                if is_open and len(self.text) - self.at > MAX_RECORD_CHARACTERS:
                     raise place.too_long("give JSON Lines, or a plain array") from None
                 if not (is_open and self._read_on()):
                     raise place.error(self._explain(error)) from None
             except (RecursionError, ValueError):
                 raise place.error("this JSON is nested too deeply, or has a vast number") from None
             else:
-                if end - self.at > MOST_RECORD_CHARACTERS:
+                if end - self.at > MAX_RECORD_CHARACTERS:
                     raise place.too_long()
                 self.move_to(end)
                 return place, value

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.data.rows import Row, Rows
+from hecopipe.data.rows import TokenDataset, TokenSequence
 
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2^64
 _ROWS_AT_ONCE = 4096
@@ -22,7 +22,7 @@ def count_repeated(records: Iterable[bytes], trained: Iterable[bytes]) -> int:
     return sum(each in found for each in digests)
 
 
-def count_seen(evaluated: Rows, trained: Rows) -> int:
+def count_seen(evaluated: TokenDataset, trained: TokenDataset) -> int:
     """Return how many evaluation rows are trained on too.
 
     A dialogue counts if a trained row is the same. Running text counts if its middle is anywhere
@@ -46,11 +46,11 @@ def count_seen(evaluated: Rows, trained: Rows) -> int:
     return seen + (_count_windows(np.array(windows), length, trained) if windows else 0)
 
 
-def _as_bytes(row: Row) -> bytes:
+def _as_bytes(row: TokenSequence) -> bytes:
     return np.array(row, "<i4").tobytes()
 
 
-def _count_windows(wanted: NDArray[np.uint64], length: int, trained: Rows) -> int:
+def _count_windows(wanted: NDArray[np.uint64], length: int, trained: TokenDataset) -> int:
     is_seen = np.zeros(len(wanted), bool)
     tokens: list[int] = []
     for start in range(0, len(trained), _ROWS_AT_ONCE):

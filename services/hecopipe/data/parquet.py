@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow
 from pyarrow.parquet import ParquetFile
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.samples import Place
 from hecopipe.data.sources import Source
-from hecopipe.errors import InputError
 
 _ROWS_AT_ONCE, _BUFFER_BYTES = 128, 1 << 20
 

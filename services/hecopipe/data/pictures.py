@@ -8,9 +8,9 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from hecopipe.errors import InputError, describe
+from hecopipe.core.errors import InputError, describe
 
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 # Left for the model's own processor, so that its way of resizing still decides the result.
 _SPARE_SIZE = 1.5
@@ -24,11 +24,11 @@ def tidy(content: bytes, name: str, wanted_side: int) -> bytes:
             image = Image.open(
                 io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN]
             )
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _tidy(image, content, round(wanted_side * _SPARE_SIZE))
     except Image.DecompressionBombError:
-        raise InputError(f"{name} has over {MOST_PIXELS:,} pixels: make it smaller") from None
+        raise InputError(f"{name} has over {MAX_PIXELS:,} pixels: make it smaller") from None
     except UnidentifiedImageError:
         raise InputError(
             f"{name} is not an image of a known format: convert it to JPEG or PNG, or remove it"

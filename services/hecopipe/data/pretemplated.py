@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from functools import cached_property
 
+from hecopipe.core.errors import TemplateError
 from hecopipe.data.samples import Turn
 from hecopipe.data.vocabulary import NONCE, Vocabulary
-from hecopipe.errors import TemplateError
 
 _ROLES = "user", "assistant"
 

@@ -11,6 +11,7 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+from hecopipe.core.errors import InputError
 from hecopipe.data import tables
 from hecopipe.data.encodings import UTF_8, declared_encoding, find_encoding
 from hecopipe.data.fields import read_sample
@@ -21,13 +22,12 @@ from hecopipe.data.sources import PARQUET, Source, sources_in, why_no_data
 from hecopipe.data.text import between_words, decoded
 from hecopipe.data.turns import is_turn
 from hecopipe.data.workbooks import Sheet, is_workbook, sheets_in
-from hecopipe.errors import InputError
-from hecopipe.spec import DataSpec
+from hecopipe.schema.spec import DataSpec
 
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".psv")
 _OPENS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
 _FIELD_NAME = re.compile(r'"([^"\\]{1,100})"\s*:')
-_MOST_KINDS = 100
+_MAX_KINDS = 100
 
 
 class Reading:
@@ -41,7 +41,7 @@ class Reading:
         self._path, self._name, self._spec = path, name, spec
         self.kinds: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
-        self._shape_of = lru_cache(_MOST_KINDS)(self._find_shape)
+        self._shape_of = lru_cache(_MAX_KINDS)(self._find_shape)
 
     def __iter__(self) -> Iterator[Sample]:
         first_skipped = None
@@ -226,7 +226,7 @@ def nothing_left(name: str, first_skipped: Skipped | None) -> InputError:
 
 
 def _count(counts: Counter[str], words: str) -> None:
-    counts[words if words in counts or len(counts) < _MOST_KINDS else "other"] += 1
+    counts[words if words in counts or len(counts) < _MAX_KINDS else "other"] += 1
 
 
 def _wrapped_records(value: dict[str, Any]) -> list[Any]:

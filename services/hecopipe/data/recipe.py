@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 
 SMALL_ROWS, SMALL_TOKENS = 1000, 65_536
 _LARGE = 2.0  # times the size of the largest small file

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hecopipe.errors import PeerError
+from hecopipe.core.errors import PeerError
 
 
 def write_records(path: Path, records: Iterable[tuple[int, bytes]]) -> Records:

@@ -10,8 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.text import read_text
-from hecopipe.errors import InputError
 from hecopipe.pipeline.messages import NO_TARGET
 
 TAUGHT = 1 << 31  # set in a token that the loss falls on
@@ -20,17 +20,17 @@ _HELD_OUT_SHARE = 0.05
 _HELD_OUT_TOKENS = 8192
 
 
-class Row(NamedTuple):
+class TokenSequence(NamedTuple):
     """`targets[i]` is the token to predict after `inputs[i]`, or NO_TARGET."""
 
     inputs: Sequence[int]
     targets: Sequence[int]
 
 
-class Rows(Protocol):
+class TokenDataset(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Row: ...
+    def __getitem__(self, index: int, /) -> TokenSequence: ...
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class PackedRows:
     def __len__(self) -> int:
         return max(0, -(-(len(self.tokens) - 1) // self.seq_len))
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         window = self.tokens[index * self.seq_len : (index + 1) * self.seq_len + 1].tolist()
         if len(window) < 2:
             raise IndexError(index)
-        return Row(window[:-1], window[1:])
+        return TokenSequence(window[:-1], window[1:])
 
     def marked_tokens(self, index: int) -> tuple[list[int], list[bool]]:
         row = self[index]
@@ -77,10 +77,12 @@ class MarkedRows:
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         tokens, flags = self.marked_tokens(index)
         targets = zip(tokens[1:], flags[1:], strict=True)
-        return Row(tokens[:-1], [token if is_taught else NO_TARGET for token, is_taught in targets])
+        return TokenSequence(
+            tokens[:-1], [token if is_taught else NO_TARGET for token, is_taught in targets]
+        )
 
     def marked_tokens(self, index: int) -> tuple[list[int], list[bool]]:
         row = self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
@@ -89,32 +91,32 @@ class MarkedRows:
 
 @dataclass(frozen=True)
 class JoinedRows:
-    first: Rows
-    second: Rows
+    first: TokenDataset
+    second: TokenDataset
 
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         count = len(self.first)
         return self.first[index] if index < count else self.second[index - count]
 
 
 @dataclass(frozen=True)
 class _ChosenRows:
-    rows: Rows
+    rows: TokenDataset
     places: NDArray[np.intp]
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         return self.rows[int(self.places[index])]
 
 
 def hold_out_evenly(
-    rows: Rows, mean_tokens: float, name: str, sizes: NDArray[np.intp]
-) -> tuple[Rows, Rows]:
+    rows: TokenDataset, mean_tokens: float, name: str, sizes: NDArray[np.intp]
+) -> tuple[TokenDataset, TokenDataset]:
     """Return rows to train on and to evaluate on. `sizes` is how many rows each example has.
 
     Every n-th example is for evaluation, since a spreadsheet is often sorted by topic.
@@ -129,7 +131,7 @@ def hold_out_evenly(
     return _ChosenRows(rows, np.flatnonzero(~is_held)), _ChosenRows(rows, np.flatnonzero(is_held))
 
 
-def sample_evenly(rows: Rows, mean_tokens: float) -> Rows:
+def sample_evenly(rows: TokenDataset, mean_tokens: float) -> TokenDataset:
     """Return as many rows as would be held out at most, for measuring the loss on taught rows."""
     count = max(1, min(len(rows), int(_HELD_OUT_TOKENS / mean_tokens)))
     return _ChosenRows(rows, np.arange(count) * len(rows) // count)

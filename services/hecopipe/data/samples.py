@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
-MOST_RECORD_CHARACTERS = 4_000_000
+MAX_RECORD_CHARACTERS = 4_000_000
 
 Tools = tuple[Mapping[str, Any], ...]  # JSON schemas, as transformers and OpenAI take them
 
@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return InputError(f"{self}: {problem}")
 
     def too_long(self, advice: str = "split it up") -> InputError:
-        return self.error(f"a record may have {MOST_RECORD_CHARACTERS:,} characters: {advice}")
+        return self.error(f"a record may have {MAX_RECORD_CHARACTERS:,} characters: {advice}")
 
 
 class Unusable(Exception):

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.samples import Place
-from hecopipe.errors import InputError
-from hecopipe.spec import DataSpec
+from hecopipe.schema.spec import DataSpec
 
 # A field is known by any of these names. The first wins over the rest.
 _NAMES = {

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import zstandard
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 # In the header of a folder's file that was left out of its archive: why.
 LEFT_OUT = "HECOPIPE.left_out"

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from hecopipe.data.samples import MOST_RECORD_CHARACTERS, Place
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
+from hecopipe.data.samples import MAX_RECORD_CHARACTERS, Place
 
 _NO_SEPARATOR = "\x1f"  # of a single column, whose commas are text
 SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
@@ -39,7 +39,7 @@ def find_header(head: str, fields_in: Callable[[Sequence[str]], int]) -> Header 
 
 
 def _rows_as_headers(head: str) -> Iterator[Header]:
-    csv.field_size_limit(2 * MOST_RECORD_CHARACTERS)
+    csv.field_size_limit(2 * MAX_RECORD_CHARACTERS)
     lines = head.split("\n")
     widths: dict[int, int] = {}
     for index in islice((i for i, line in enumerate(lines) if line.strip()), TITLE_LINES):
@@ -155,5 +155,5 @@ class _Lines:
         return self._row[0]
 
     def _check(self, coming: int) -> None:
-        if self._row_size + coming > MOST_RECORD_CHARACTERS:
+        if self._row_size + coming > MAX_RECORD_CHARACTERS:
             raise Place(self._name, self._row_line).too_long("is a quote left open?")

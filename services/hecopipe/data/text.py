@@ -7,9 +7,9 @@ import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hecopipe.core.errors import InputError
 from hecopipe.data.encodings import find_encoding
 from hecopipe.data.sources import Source
-from hecopipe.errors import InputError
 
 _READ_BYTES = 1 << 18
 _DOS_END_OF_FILE = "\x1a"

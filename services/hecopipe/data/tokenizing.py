@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hecopipe.core.errors import TemplateError
 from hecopipe.data import corpus
 from hecopipe.data.chat import ChatFormat
 from hecopipe.data.corpus import Counts, Prompt
@@ -20,7 +21,6 @@ from hecopipe.data.samples import Dialogue, Document, Place, Skipped, Unusable
 from hecopipe.data.text import between_words
 from hecopipe.data.turns import teachable
 from hecopipe.data.vocabulary import Vocabulary
-from hecopipe.errors import TemplateError
 
 _BATCH_CHARACTERS, _BATCH_PIECES = 1 << 19, 2048
 _PIECE_CHARACTERS = 1 << 18

@@ -9,7 +9,7 @@ import datetime
 import json
 import sys
 
-from hecopipe import confined
+from hecopipe.core import confined
 
 MAX_SECONDS, MAX_MEMORY_BYTES = 60, 2 << 30
 

@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import groupby
 from typing import IO, Any, NamedTuple
 
-from hecopipe import confined
+from hecopipe.core import confined
+from hecopipe.core.errors import InputError, LimitError
 from hecopipe.data import workbook_process
 from hecopipe.data.sources import OLD_OFFICE, ZIP, Source
-from hecopipe.errors import InputError, LimitError
 
 _OPEN_DOCUMENT = b"application/vnd.oasis.opendocument.spreadsheet"
 _OLD_SUFFIXES = ".doc", ".dot", ".ppt", ".pps", ".msg", ".db", ".msi", ".pub", ".vsd"

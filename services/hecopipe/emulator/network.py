@@ -19,7 +19,7 @@ from hecopipe.emulator.scenario import Scenario
 
 T = TypeVar("T")
 
-_LEAST_QUEUE_PACKETS = 16
+_MIN_QUEUE_PACKETS = 16
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Network(Generic[T]):
         """False if the queue is full. `size` is that of the whole IP packet."""
         direction = self._directions.get((source, target)) or self._add_direction(source, target)
         room = self.rate_at(now) * self._scenario.queue_ms / 1e3 - direction.queued_bytes
-        is_full = size > room and len(direction.queue) >= _LEAST_QUEUE_PACKETS
+        is_full = size > room and len(direction.queue) >= _MIN_QUEUE_PACKETS
         if is_full or (source, target) in self.cuts:
             self.bytes["dropped"] += size
             return False

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 _BYTES_PER_MBIT = 125_000
 _MAHIMAHI_PACKET_MBIT = 1500 / _BYTES_PER_MBIT

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Matrix = NDArray[np.float64]
 
 _DRAWS = 200
-_MOST_TRIED_SETS = 500
+_MAX_TRIED_SETS = 500
 
 
 class CyclicCode:
@@ -24,29 +24,31 @@ class CyclicCode:
         checks = random.standard_normal((s, n))
         checks -= checks.mean(axis=1, keepdims=True)
         self.matrix = np.eye(n)
-        for seat in range(n):
-            others = (seat + 1 + np.arange(s)) % n
-            self.matrix[seat, others] = np.linalg.solve(checks[:, others], -checks[:, seat])
+        for rank in range(n):
+            others = (rank + 1 + np.arange(s)) % n
+            self.matrix[rank, others] = np.linalg.solve(checks[:, others], -checks[:, rank])
         self.matrix /= np.linalg.norm(self.matrix, axis=1, keepdims=True)
         left, strengths, right = np.linalg.svd(self.matrix)
-        rank = n - s
-        self._with_all = left[:, :rank] @ (right[:rank].sum(axis=1) / strengths[:rank])
-        self._adding_nothing = left[:, rank:]
+        dimension = n - s
+        self._with_all = left[:, :dimension] @ (
+            right[:dimension].sum(axis=1) / strengths[:dimension]
+        )
+        self._adding_nothing = left[:, dimension:]
 
     @classmethod
     def best_of_many(cls, n: int, s: int) -> CyclicCode:
         """Draws differ by orders of magnitude in how much they amplify fp32's rounding."""
         random = np.random.default_rng(0)
-        if math.comb(n, s) <= _MOST_TRIED_SETS:
+        if math.comb(n, s) <= _MAX_TRIED_SETS:
             missing = np.array(list(combinations(range(n), s)), np.intp)
         else:
-            missing = random.random((_MOST_TRIED_SETS, n)).argsort(axis=1)[:, :s]
+            missing = random.random((_MAX_TRIED_SETS, n)).argsort(axis=1)[:, :s]
         draws = (cls(n, s, random) for _ in range(_DRAWS))
         return min(draws, key=lambda code: float(np.abs(code._weights(missing)).sum(axis=1).max()))
 
-    def weights_for_sum(self, seats: Sequence[int]) -> Matrix:
+    def weights_for_sum(self, ranks: Sequence[int]) -> Matrix:
         """For each seat, given n - s that answered."""
-        missing = [seat for seat in range(len(self.matrix)) if seat not in seats]
+        missing = [rank for rank in range(len(self.matrix)) if rank not in ranks]
         weights: Matrix = self._weights(np.array([missing], np.intp))[0]
         return weights
 

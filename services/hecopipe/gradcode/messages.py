@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hecopipe.files import FileRef
-from hecopipe.plan import Flow
-from hecopipe.status import LinkStats
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.status import LinkStats
+from hecopipe.storage.files import FileRef
 
 # To the guard and the policy, all workers together are one cut.
 WEIGHTS, GRADIENTS = Flow(0, backward=False), Flow(0, backward=True)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DatasetInfo:
     rows: int
     labels: tuple[str, ...] = ()
     processor_json: str = ""
@@ -33,35 +33,35 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Duty:
-    seat: int
+class Task:
+    seat: int  # the rank
     terms: tuple[Term, ...]
     drops_when_late: bool = False
 
 
 @dataclass(frozen=True)
-class Update:
+class WeightUpdate:
     pieces: tuple[bytes, ...] = ()
     checksum: int = 0
     statistics: bytes = b""
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkRequest:
     round: int
     step: int
-    duties: tuple[Duty, ...] = ()
+    duties: tuple[Task, ...] = ()
     evaluates: bool = False
     reuse_steps: int = 0
     late_steps: int = 0
     targets: float = 1.0
     bits: float = 0.0
-    update: Update | None = None
+    update: WeightUpdate | None = None
     channel_is_full: bool = False
 
 
 @dataclass(frozen=True)
-class Notice:
+class RequestEnd:
     round: int
     step: int
 
@@ -75,12 +75,12 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Taken:
+class WorkAck:
     usage: Usage = Usage()
 
 
 @dataclass(frozen=True)
-class Part:
+class PartitionResult:
     partition: int
     step: int
     loss_sum: float = 0.0
@@ -89,11 +89,11 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Reply:
+class WorkResult:
     round: int
     step: int
-    seat: int
-    parts: tuple[Part, ...]
+    seat: int  # the rank
+    parts: tuple[PartitionResult, ...]
     evaluates: bool = False
     pieces: tuple[bytes, ...] = ()
     statistics: bytes = b""
@@ -103,7 +103,7 @@ class Reply:
     usage: Usage = Usage()
 
 
-def is_awaited(order: Order, now: Notice) -> bool:
+def is_awaited(request: WorkRequest, now: RequestEnd) -> bool:
     """Whether the decoder can still use a reply to `order`."""
-    is_in_time = order.late_steps > 0 and now.step - order.step <= order.late_steps
-    return now.round <= order.round or is_in_time
+    is_in_time = request.late_steps > 0 and now.step - request.step <= request.late_steps
+    return now.round <= request.round or is_in_time

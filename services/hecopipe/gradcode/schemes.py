@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from hecopipe.gradcode.cyclic import CyclicCode
 from hecopipe.gradcode.messages import Term
-from hecopipe.spec import SchemeName
+from hecopipe.schema.spec import SchemeName
 
 Weights = dict[int, float]
 
@@ -21,11 +21,11 @@ class Scheme:
     def __init__(self, n: int, s: int, c: int | None = None) -> None:
         self.n, self.s, self.c = n, s, c or s + 1
 
-    def holds(self, seat: int) -> list[int]:
-        return [(seat + offset) % self.n for offset in range(self.c)]
+    def holds(self, rank: int) -> list[int]:
+        return [(rank + offset) % self.n for offset in range(self.c)]
 
-    def terms(self, seat: int, step: int) -> tuple[Term, ...]:
-        return tuple(map(Term, self.holds(seat)))
+    def terms(self, rank: int, step: int) -> tuple[Term, ...]:
+        return tuple(map(Term, self.holds(rank)))
 
     def weigh(self, answered: Sequence[int]) -> Weights | None:
         """By seat, from the seats in the order of their replies. None if more must answer."""
@@ -36,10 +36,10 @@ class Scheme:
 
     def awaited(self, answered: Sequence[int]) -> list[int]:
         """The seats whose reply would help."""
-        return [seat for seat in range(self.n) if seat not in answered]
+        return [rank for rank in range(self.n) if rank not in answered]
 
-    def _weigh_quorum(self, seats: Sequence[int]) -> Weights:
-        return dict.fromkeys(seats, 1 / (len(seats) * self.c))
+    def _weigh_quorum(self, ranks: Sequence[int]) -> Weights:
+        return dict.fromkeys(ranks, 1 / (len(ranks) * self.c))
 
 
 class IsSgd(Scheme):
@@ -53,19 +53,19 @@ class Dgd(IsSgd):
 
 
 class GcFr(Scheme):
-    def holds(self, seat: int) -> list[int]:
-        first = seat - seat % self.c
+    def holds(self, rank: int) -> list[int]:
+        first = rank - rank % self.c
         return list(range(first, first + self.c))
 
     def weigh(self, answered: Sequence[int]) -> Weights | None:
-        first_of_group = {seat // self.c: seat for seat in reversed(answered)}
+        first_of_group = {rank // self.c: rank for rank in reversed(answered)}
         if len(first_of_group) < self.n // self.c:
             return None
         return dict.fromkeys(first_of_group.values(), 1 / self.n)
 
     def awaited(self, answered: Sequence[int]) -> list[int]:
-        heard = {seat // self.c for seat in answered}
-        return [seat for seat in range(self.n) if seat // self.c not in heard]
+        heard = {rank // self.c for rank in answered}
+        return [rank for rank in range(self.n) if rank // self.c not in heard]
 
 
 class GcCr(Scheme):
@@ -73,22 +73,22 @@ class GcCr(Scheme):
         super().__init__(n, s)
         self.code = CyclicCode.best_of_many(n, s)
 
-    def terms(self, seat: int, step: int) -> tuple[Term, ...]:
-        return tuple(Term(p, float(self.code.matrix[seat, p])) for p in self.holds(seat))
+    def terms(self, rank: int, step: int) -> tuple[Term, ...]:
+        return tuple(Term(p, float(self.code.matrix[rank, p])) for p in self.holds(rank))
 
-    def _weigh_quorum(self, seats: Sequence[int]) -> Weights:
-        weights = self.code.weights_for_sum(seats)
-        return {seat: float(weights[seat]) / self.n for seat in seats}
+    def _weigh_quorum(self, ranks: Sequence[int]) -> Weights:
+        weights = self.code.weights_for_sum(ranks)
+        return {rank: float(weights[rank]) / self.n for rank in ranks}
 
 
 class IsGc(Scheme):
-    def _weigh_quorum(self, seats: Sequence[int]) -> Weights:
+    def _weigh_quorum(self, ranks: Sequence[int]) -> Weights:
         # On a line the greedy choice is the largest; on a circle, one of its starts gives it.
-        return super()._weigh_quorum(max((self._apart(first, seats) for first in seats), key=len))
+        return super()._weigh_quorum(max((self._apart(first, ranks) for first in ranks), key=len))
 
-    def _apart(self, first: int, seats: Sequence[int]) -> list[int]:
+    def _apart(self, first: int, ranks: Sequence[int]) -> list[int]:
         chosen = [0]
-        for distance in sorted((seat - first) % self.n for seat in seats):
+        for distance in sorted((rank - first) % self.n for rank in ranks):
             if chosen[-1] + self.c <= distance <= self.n - self.c:
                 chosen.append(distance)
         return [(first + distance) % self.n for distance in chosen]
@@ -111,8 +111,8 @@ class PgcFresh(Scheme):
         super().__init__(n, s)
         self.late_steps = 2 * self.c
 
-    def terms(self, seat: int, step: int) -> tuple[Term, ...]:
-        return (Term(self.holds(seat)[step % self.c]),)
+    def terms(self, rank: int, step: int) -> tuple[Term, ...]:
+        return (Term(self.holds(rank)[step % self.c]),)
 
 
 def make_scheme(name: SchemeName, n: int, s: int, copies: int | None = None) -> Scheme:

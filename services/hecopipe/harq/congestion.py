@@ -19,8 +19,8 @@ from hecopipe.harq.packets import MAX_PACKET_BYTES
 _RATE_ROUNDS = 10
 _MIN_RTT_LIFE_S = 10.0
 _DRAIN_S = 0.05
-_MOST_COMPENSATED_LOSS = 0.3
-_MOST_WINDOW_BYTES = 4 << 20
+_MAX_COMPENSATED_LOSS = 0.3
+_MAX_WINDOW_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Congestion:
         if not self.rate:
             return
         # What is lost at random has taken its time on the air, and its place in the window.
-        air_rate = self.rate / (1 - min(loss, _MOST_COMPENSATED_LOSS))
+        air_rate = self.rate / (1 - min(loss, _MAX_COMPENSATED_LOSS))
         draining = self._drain_began_at is not None
         window = air_rate * (self.min_rtt_s / 2 if draining else self.min_rtt_s + queue_s)
         if not (draining or is_queued or len(self._round_rates) > 2):
             window = max(window, self.kind.first_window_bytes)
-        self.window_bytes = int(min(max(window, self.kind.least_window_bytes), _MOST_WINDOW_BYTES))
+        self.window_bytes = int(min(max(window, self.kind.least_window_bytes), _MAX_WINDOW_BYTES))
 
     def _follow_rate(self, now: float, sent_at: float, rate: float, queue_s: float) -> None:
         rates = self._round_rates

@@ -32,7 +32,7 @@ class _Sent(NamedTuple):
     had_more: bool  # the sender has had data waiting for all the time that `before` spans
 
 
-class Flight:
+class SentPackets:
     def __init__(self, kind: PathKind) -> None:
         self.next_sequence = 1
         self.confirmed_sequence = 0

@@ -6,13 +6,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from hecopipe.harq import erasure
+from hecopipe.harq import fec
 from hecopipe.harq.packets import (
     BLOCK_BYTES,
     MAX_REPAIR_SYMBOLS,
     SYMBOL_BYTES,
     Buffer,
-    Lack,
+    Nack,
     block_count,
     symbol_count,
 )
@@ -67,12 +67,12 @@ class Block:
         self.unsent.extend((self._next_symbol + i) % total for i in range(count))
         self._next_symbol = (self._next_symbol + count) % total
 
-    def queue_missing_sources(self, lack: Lack) -> None:
+    def queue_missing_sources(self, lack: Nack) -> None:
         coming = {*self.unsent, *(index for _, run in self._flying for index in run)}
         missing = (index for index in range(self.sources) if lack.sources >> index & 1)
         self.unsent.extend(index for index in missing if index not in coming)
 
-    def shortfall(self, lack: Lack, confirmed_sequence: int) -> int:
+    def shortfall(self, lack: Nack, confirmed_sequence: int) -> int:
         """What the receiver will still lack, even if all that is on its way arrives."""
         while self._flying and self._flying[0][0] <= confirmed_sequence:
             self._flying.popleft()
@@ -91,5 +91,5 @@ class Block:
             return first, self.data[first * SYMBOL_BYTES : end * SYMBOL_BYTES]
         if first - self.sources >= len(self._repairs):
             last = max(unsent, default=first)
-            self._repairs = erasure.repair_symbols(self.data, max(first, last) - self.sources + 1)
+            self._repairs = fec.repair_symbols(self.data, max(first, last) - self.sources + 1)
         return first, self._repairs[first - self.sources]

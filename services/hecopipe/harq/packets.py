@@ -6,7 +6,7 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from hecopipe.errors import PeerError
+from hecopipe.core.errors import PeerError
 
 # With its headers and the UDP carrier's seal, a symbol fills IPv6's smallest MTU.
 SYMBOL_BYTES = 1176
@@ -61,12 +61,12 @@ class Probe(NamedTuple):
     sequence: int
 
 
-class Lack(NamedTuple):
+class Nack(NamedTuple):
     count: int  # type: ignore[assignment]
     sources: int  # bit i: source symbol i has not arrived
 
 
-NOTHING_ARRIVED = Lack(BLOCK_SYMBOLS, (1 << BLOCK_SYMBOLS) - 1)
+NOTHING_ARRIVED = Nack(BLOCK_SYMBOLS, (1 << BLOCK_SYMBOLS) - 1)
 
 
 class Feedback(NamedTuple):
@@ -76,7 +76,7 @@ class Feedback(NamedTuple):
     clock_us: int  # the receiver's, when the highest packet arrived
     released_credit: int
     horizon: int  # blocks below it are complete, unless they are in `lacks`
-    lacks: dict[int, Lack]
+    lacks: dict[int, Nack]
 
 
 def block_count(message_bytes: int) -> int:
@@ -133,7 +133,7 @@ class Framer:
             raise ProtocolError("a packet that is not feedback")
         _, highest, packets, size, clock_us, credit, horizon = _FEEDBACK_HEADER.unpack_from(body)
         entries = _LACK.iter_unpack(body[_FEEDBACK_HEADER.size :])
-        lacks = {horizon - back: Lack(count, sources) for back, count, sources in entries}
+        lacks = {horizon - back: Nack(count, sources) for back, count, sources in entries}
         return Feedback(highest, packets, size, clock_us, credit, horizon, lacks)
 
     def _checked(self, body: bytes) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hecopipe.harq import erasure
+from hecopipe.harq import fec
 from hecopipe.harq.packets import (
     BLOCK_BYTES,
     CREDIT_BYTES,
@@ -19,7 +19,7 @@ from hecopipe.harq.packets import (
     Data,
     Feedback,
     Framer,
-    Lack,
+    Nack,
     ProtocolError,
     block_count,
     credit_for,
@@ -41,8 +41,8 @@ class _Block:
         self._arrived = 0  # bit i: symbol i
 
     @property
-    def lack(self) -> Lack:
-        return Lack(self._sources - len(self._symbols), ~self._arrived & (1 << self._sources) - 1)
+    def lack(self) -> Nack:
+        return Nack(self._sources - len(self._symbols), ~self._arrived & (1 << self._sources) - 1)
 
     def add(self, data: Data) -> Buffer | None:
         """The block's bytes, once there are enough symbols."""
@@ -60,7 +60,7 @@ class _Block:
                 self._arrived |= 1 << number
         if len(self._symbols) < self._sources:
             return None
-        return erasure.recover(self._symbols, self._size)
+        return fec.recover(self._symbols, self._size)
 
     def _fits(self, index: int, size: int) -> bool:
         if index >= self._sources:

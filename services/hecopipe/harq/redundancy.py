@@ -7,9 +7,9 @@ from math import comb
 
 _MEMORY_PACKETS = 500
 # Until this many have been seen, a single loss would say too much.
-_LEAST_PACKETS = 40
+_MIN_PACKETS = 40
 # Above this, repair that is asked for does better than repair that is guessed.
-_MOST_LOSS = 0.35
+_MAX_LOSS = 0.35
 _LOSS_STEP = 0.005
 # The share of blocks that may need a NACK: where air time is to spare, and where it is scarce.
 RARELY, OFTEN = 0.01, 0.3
@@ -21,7 +21,7 @@ class LossEstimate:
 
     @property
     def share(self) -> float:
-        return self._lost / max(self._packets, _LEAST_PACKETS)
+        return self._lost / max(self._packets, _MIN_PACKETS)
 
     def add(self, packets: int, lost: int) -> None:
         kept = (1 - 1 / _MEMORY_PACKETS) ** packets
@@ -34,7 +34,7 @@ def extra_symbols(needed: int, loss: float, failures: float | None) -> int:
     None means that there is other data to send meanwhile. A NACK's round trip then costs nothing
     and a spare symbol does, so it is only what loss will surely take.
     """
-    loss = min(loss, _MOST_LOSS)
+    loss = min(loss, _MAX_LOSS)
     if failures is None:
         return int(needed * loss / 2)
     return _for_failures(needed, round(loss / _LOSS_STEP), failures)

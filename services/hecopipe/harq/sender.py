@@ -6,9 +6,9 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.harq.congestion import PathKind
-from hecopipe.harq.flight import Flight
+from hecopipe.harq.flight import SentPackets
 from hecopipe.harq.outgoing import Block, Message, Priority
 from hecopipe.harq.pacer import Pacer
 from hecopipe.harq.packets import (
@@ -31,9 +31,9 @@ from hecopipe.harq.packets import (
 from hecopipe.harq.redundancy import OFTEN, RARELY, extra_symbols
 
 _FEEDBACKS_PER_WINDOW = 3
-_LEAST_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
+_MIN_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
 _STREAM_WRITE_S = 0.025
-_LEAST_STREAM_WRITE_BYTES, _MOST_STREAM_WRITE_BYTES = 4 * SYMBOL_BYTES, 1 << 20
+_MIN_STREAM_WRITE_BYTES, _MAX_STREAM_WRITE_BYTES = 4 * SYMBOL_BYTES, 1 << 20
 _STREAM_WRITES_PER_FEEDBACK = 3
 
 
@@ -52,7 +52,7 @@ class Sender:
     """
 
     def __init__(self, session: int, path: PathKind, *, coded: bool = True) -> None:
-        self.flight, self.totals = Flight(path), Totals()
+        self.flight, self.totals = SentPackets(path), Totals()
         self.messages: dict[int, Message] = {}  # all that are not finished, oldest first
         self.queued_bytes = 0
         self.channel_is_full = False  # with other links' data too, which spare symbols would delay
@@ -70,7 +70,7 @@ class Sender:
     def stream_write_bytes(self) -> int:
         """For a stream: each write costs processor time, but a break loses it whole."""
         size = self.flight.congestion.rate * _STREAM_WRITE_S
-        return int(min(max(size, _LEAST_STREAM_WRITE_BYTES), _MOST_STREAM_WRITE_BYTES))
+        return int(min(max(size, _MIN_STREAM_WRITE_BYTES), _MAX_STREAM_WRITE_BYTES))
 
     def submit(self, now: float, data: Buffer, priority: Priority) -> int:
         """Returns the message's number. `data` is not copied."""
@@ -246,7 +246,7 @@ class Sender:
         if not congestion.kind.loses_packets:
             # A stream's window may take seconds to cross, and silence would be taken for a break.
             every = min(every, _STREAM_WRITES_PER_FEEDBACK * self.stream_write_bytes)
-        return max(every, _LEAST_BYTES_PER_FEEDBACK)
+        return max(every, _MIN_BYTES_PER_FEEDBACK)
 
     def _confirm(self, now: float, block: Block) -> bool:
         """Whether that delivered the block's message."""

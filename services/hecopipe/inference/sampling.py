@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from hecopipe.core.seeds import derive_seed
 from hecopipe.pipeline.decoding import Sampling
-from hecopipe.seeds import derive_seed
 
 
 def sample(logits: torch.Tensor, seen: Sequence[int], sampling: Sampling) -> int:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from hecopipe import codec
-from hecopipe.errors import InputError, describe
+from hecopipe.core.errors import InputError, describe
 from hecopipe.inference.sampling import sample
-from hecopipe.model.compact import stored_bytes
 from hecopipe.model.config import context_length
-from hecopipe.model.cut import CutModel
+from hecopipe.model.executor import StageExecutor
 from hecopipe.pipeline.decoding import (
-    MOST_REQUESTS,
+    MAX_REQUESTS,
     SEQUENCE_LIFE_S,
     Answer,
     Array,
@@ -25,24 +24,21 @@ from hecopipe.pipeline.decoding import (
     Question,
     check_array_bytes,
 )
-from hecopipe.plan import Segment
-from hecopipe.spec import CodecName
+from hecopipe.schema.plan import Segment
 
 
 @dataclass
 class _Sequence:
-    cache: Any
+    kv_cache: Any
     tokens: list[int] = field(default_factory=list)
     used_at: float = 0.0
 
 
 class ServingStage:
-    def __init__(
-        self, model: CutModel, segment: Segment, codec_name: CodecName, device: torch.device
-    ) -> None:
-        self._model, self._segment, self._codec, self._device = model, segment, codec_name, device
-        model.model.requires_grad_(False)
-        self.weight_bytes = sum(map(stored_bytes, model.model.parameters()))
+    def __init__(self, executor: StageExecutor, segment: Segment) -> None:
+        self._executor, self._model, self._segment = executor, executor.cut, segment
+        self._device, self.weight_bytes = executor.device, executor.weight_bytes
+        executor.model.requires_grad_(False)
         self._sequences: dict[int, _Sequence] = {}  # the one used last, last
 
     def answer(self, question: Question) -> Decode | Answer | None:
@@ -60,7 +56,7 @@ class ServingStage:
         """Those whose end this stage was not told of."""
         for number, sequence in list(self._sequences.items()):
             is_old = time.monotonic() - sequence.used_at > SEQUENCE_LIFE_S
-            if is_old or len(self._sequences) > MOST_REQUESTS:
+            if is_old or len(self._sequences) > MAX_REQUESTS:
                 del self._sequences[number]
 
     @torch.no_grad()
@@ -74,13 +70,13 @@ class ServingStage:
             inputs = torch.tensor([work.tokens], device=self._device)
         else:
             inputs = codec.decode(work.payload, self._device)
-        hidden = self._model.hidden(inputs, segment.start, segment.end, cache=sequence.cache)
+        hidden = self._executor.forward(segment, inputs, kv_cache=sequence.kv_cache).output
         sequence.tokens += work.tokens
         if work.is_cached:
             sequence.used_at, self._sequences[work.sequence] = time.monotonic(), sequence
             self.expire()
         if not segment.head:
-            return replace(work, payload=codec.encode(hidden, self._codec))
+            return replace(work, payload=codec.encode(hidden, self._executor.spec.codec))
         if work.sampling is None:
             return Answer(work.sequence)
         logits = self._model.logits(hidden[:, -1])

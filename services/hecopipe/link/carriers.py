@@ -19,21 +19,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from hecopipe.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError
 from hecopipe.harq.congestion import DATAGRAMS, STREAM, PathKind
-from hecopipe.harq.flight import Flight
+from hecopipe.harq.flight import SentPackets
 from hecopipe.link import udp
 from hecopipe.link.sealing import Seal
 from hecopipe.link.stream import Stream, dial
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.udp_port import Where, bind_udp, resolve
-from hecopipe.spec import CarrierName
+from hecopipe.schema.spec import CarrierName
 from hecopipe.v1 import link_pb2
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
-_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 1.0, 5.0
+_MIN_PATIENCE_S, _MAX_PATIENCE_S = 1.0, 5.0
 _DIAL_EVERY_S = 0.3
 _UDP_GRACE_S = 0.6
 _UDP_TRIES = 5
@@ -47,7 +47,7 @@ class Carriers:
         address: Address,
         wanted: CarrierName,
         hello: link_pb2.Hello,
-        flight: Flight,
+        flight: SentPackets,
         on_packet: Callable[[bytes], None],
         on_path: Callable[[PathKind], None],
         on_wire: Callable[[int], None],
@@ -103,7 +103,7 @@ class Carriers:
 
     @property
     def _patience_s(self) -> float:
-        return min(max(3 * self._flight.rtt_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
+        return min(max(3 * self._flight.rtt_s, _MIN_PATIENCE_S), _MAX_PATIENCE_S)
 
     def _is_silent(self) -> bool:
         return self._flight.silent_s(self._loop.time()) > self._patience_s

@@ -11,18 +11,19 @@ from functools import partial
 from itertools import count
 from weakref import WeakValueDictionary
 
-from hecopipe.errors import InputError, LimitError, PeerError, describe
+from hecopipe.core.errors import InputError, LimitError, PeerError, describe
 from hecopipe.harq.receiver import Receiver
 from hecopipe.link import udp
 from hecopipe.link.link import GIVE_UP_S, Link
+from hecopipe.link.router import Router
 from hecopipe.link.sealing import SECRET_BYTES, TOKEN_BYTES, Seal, token_of
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.errors import Context, NotFoundError, answering
 from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
 from hecopipe.rpc.udp_port import Where
-from hecopipe.spec import CarrierName
-from hecopipe.status import LinkStats
+from hecopipe.schema.spec import CarrierName
+from hecopipe.schema.status import LinkStats
 from hecopipe.v1 import link_pb2, link_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ class Endpoint:
         self, name: str, server: Server, routes: Mapping[str, Address] | None = None
     ) -> None:
         self.name, self._routes = name, routes or {}
-        self.on_message: OnMessage | None = None
+        self.router = Router()
+        self.on_message: OnMessage = self.router.receive
         self.wire_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._links, self._link_numbers = WeakValueDictionary[int, Link](), count()
@@ -156,7 +158,8 @@ class Endpoint:
         try:
             for packet in packets:
                 if (message := receiver.on_packet(now, packet)) is not None:
-                    self._deliver(session, message)
+                    release = partial(session.released.append, len(message))
+                    self.on_message(session.sender, message, release)
             self._check_held_bytes(receiver.held_bytes - held_bytes)
         except Exception as error:
             # Whatever the cause, the next feedback would confirm a message that was lost.
@@ -170,13 +173,6 @@ class Endpoint:
             self._held_at_most = sum(each.count_held_bytes() for each in self._sessions.values())
             if added and self._held_at_most > _MAX_HELD_BYTES:
                 raise PeerError(f"over {_MAX_HELD_BYTES >> 30} GiB would be queued there")
-
-    def _deliver(self, session: _Session, message: bytearray) -> None:
-        release = partial(session.released.append, len(message))
-        if self.on_message:
-            self.on_message(session.sender, message, release)
-        else:
-            release()
 
     def _expire_sessions(self) -> None:
         for session in list(self._sessions.values()):

@@ -7,55 +7,51 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import PeerError
-from hecopipe.files import PIECE_BYTES, FilePiece, FileRef, FileStore
-from hecopipe.gradcode.messages import Order, Reply
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core.errors import PeerError
+from hecopipe.gradcode.messages import WorkRequest, WorkResult
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.file_inbox import FileInbox
 from hecopipe.link.link import Link
-from hecopipe.pipeline.messages import Tensor, TiedGradient
+from hecopipe.pipeline.messages import TensorMessage, TiedGradient
 from hecopipe.rpc.address import Address
-from hecopipe.rpc.envelope import Body, seal, unseal
-from hecopipe.spec import CarrierName
-from hecopipe.status import LinkStats
+from hecopipe.rpc.envelope import Body, encode_envelope
+from hecopipe.schema.spec import CarrierName
+from hecopipe.schema.status import LinkStats
+from hecopipe.storage.files import PIECE_BYTES, FilePiece, FileRef, FileStore
 
 log = logging.getLogger(__name__)
 
 _PIECES_AHEAD = 8
 # Paced pieces are small and few, so that a link that fades slows them down with everything else.
-_PACED_PIECE_S, _LEAST_PIECE_BYTES, _PACED_PIECES_AHEAD = 0.1, 16 << 10, 2
+_PACED_PIECE_S, _MIN_PIECE_BYTES, _PACED_PIECES_AHEAD = 0.1, 16 << 10, 2
 
 
 class Exchange:
-    """`on_message` gets the sender, the message, and what to call once it takes up no room.
-    An error that is one peer's goes to `on_peer_error`, if the others can go on without it."""
+    """`on_message` gets the sender, the message, and what to call once it takes up no memory."""
 
     def __init__(
         self,
         endpoint: Endpoint,
-        epoch: int,
+        plan_id: int,
         addresses: Mapping[str, Address],
         carrier: CarrierName,
         store: FileStore,
-        vault: Vault | None,
+        checkpoint_store: CheckpointStore | None,
         on_message: Callable[[str, Body, Callable[[], None]], None],
         on_error: Callable[[BaseException], None],
-        on_peer_error: Callable[[str, BaseException], None] | None = None,
     ) -> None:
-        self._endpoint, self._epoch = endpoint, epoch
+        self._endpoint, self._plan_id = endpoint, plan_id
         self._addresses, self._carrier = addresses, carrier
         self._on_message = on_message
-        self._on_peer_error = on_peer_error or (lambda _, error: on_error(error))
         self._links: dict[str, Link] = {}
-        self._vault, self._on_error = vault, on_error
+        self._checkpoint_store, self._on_error = checkpoint_store, on_error
         self.files = FileInbox(store, on_error)
-        self.parts = FileInbox(vault or store, self._on_part_error)
-        endpoint.on_message = self._receive
+        self.parts = FileInbox(checkpoint_store or store, self._on_part_error)
+        endpoint.router.recipients[plan_id] = self
 
     @property
     def is_full(self) -> bool:
@@ -71,14 +67,10 @@ class Exchange:
             self._links[peer] = self._endpoint.open(peer, self._addresses[peer], self._carrier)
         return self._links[peer]
 
-    def disconnect(self, peer: str) -> None:
-        if link := self._links.pop(peer, None):
-            link.close()
-
     def send(self, peer: str, body: Body) -> asyncio.Future[None]:
         """The future ends on delivery. A failure is also reported as an error."""
-        delivered = self.connect(peer).send(seal(self._epoch, body), _priority(body))
-        delivered.add_done_callback(partial(self._check_delivery, peer))
+        delivered = self.connect(peer).send(encode_envelope(self._plan_id, body), _priority(body))
+        delivered.add_done_callback(self._check_delivery)
         return delivered
 
     async def send_file(self, peer: str, path: Path, file: FileRef) -> None:
@@ -87,17 +79,29 @@ class Exchange:
     async def send_parts(self, peer: str, files: Iterable[FileRef], rate_mbit: float = 0.0) -> None:
         """Of a checkpoint, at no more than that rate if one is given. One that is gone or damaged
         here just does not appear there."""
-        assert self._vault is not None
+        assert self._checkpoint_store is not None
         for file in files:
             blank = FilePiece(file, 0, b"", of_checkpoint=True)
             with suppress(FileNotFoundError):
-                await self._send_pieces(peer, self._vault.path(file), blank, rate_mbit)
+                await self._send_pieces(peer, self._checkpoint_store.path(file), blank, rate_mbit)
+
+    def receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
+        if sender not in self._addresses:
+            release()
+        elif isinstance(body, FilePiece):
+            (self.parts if body.of_checkpoint else self.files).accept(body, release)
+        else:
+            self._on_message(sender, body, release)
+
+    def on_bad_message(self, sender: str, error: PeerError) -> None:
+        if sender in self._addresses:
+            self._on_error(PeerError(f"{sender} sent {error}"))
 
     def stats(self) -> tuple[LinkStats, ...]:
         return tuple(link.stats() for link in self._links.values())
 
     def close(self) -> None:
-        self._endpoint.on_message = None
+        del self._endpoint.router.recipients[self._plan_id]
         for link in self._links.values():
             link.close()
         self.files.close()
@@ -106,7 +110,7 @@ class Exchange:
     async def _send_pieces(self, peer: str, path: Path, blank: FilePiece, rate_mbit: float) -> None:
         size = PIECE_BYTES
         if rate_mbit:
-            size = int(min(max(rate_mbit * 125_000 * _PACED_PIECE_S, _LEAST_PIECE_BYTES), size))
+            size = int(min(max(rate_mbit * 125_000 * _PACED_PIECE_S, _MIN_PIECE_BYTES), size))
         sending: list[asyncio.Future[None]] = []
         with path.open("rb") as source:
             for offset in range(0, max(1, blank.file.size), size):
@@ -124,27 +128,14 @@ class Exchange:
         else:
             self._on_error(error)
 
-    def _receive(self, sender: str, data: bytearray, release: Callable[[], None]) -> None:
-        try:
-            body = unseal(self._epoch, data) if sender in self._addresses else None
-        except PeerError as error:
-            body = None
-            self._on_peer_error(sender, PeerError(f"{sender} sent {error}"))
-        if body is None:
-            release()
-        elif isinstance(body, FilePiece):
-            (self.parts if body.of_checkpoint else self.files).accept(body, release)
-        else:
-            self._on_message(sender, body, release)
-
-    def _check_delivery(self, peer: str, delivered: asyncio.Future[None]) -> None:
+    def _check_delivery(self, delivered: asyncio.Future[None]) -> None:
         if not delivered.cancelled() and (error := delivered.exception()):
-            self._on_peer_error(peer, error)
+            self._on_error(error)
 
 
 def _priority(body: Body) -> Priority:
-    if isinstance(body, Tensor):
+    if isinstance(body, TensorMessage):
         return Priority.GRADIENT if body.backward else Priority.ACTIVATION
-    if isinstance(body, TiedGradient | Order | Reply):
+    if isinstance(body, TiedGradient | WorkRequest | WorkResult):
         return Priority.GRADIENT
     return Priority.BULK if isinstance(body, FilePiece) else Priority.CONTROL

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hecopipe.errors import PeerError
-from hecopipe.files import FilePiece, FileRef, FileStore, PartialFile
+from hecopipe.core.errors import PeerError
+from hecopipe.storage.files import FilePiece, FileRef, FileStore, PartialFile
 
-_MOST_UNFINISHED = 256
+_MAX_UNFINISHED = 256
 
 
 class FileInbox:
@@ -50,8 +50,8 @@ class FileInbox:
         if self._store.path(piece.file).exists():
             return True
         if key not in self._partials:
-            if len(self._partials) >= _MOST_UNFINISHED:
-                raise PeerError(f"over {_MOST_UNFINISHED} files are arriving at once")
+            if len(self._partials) >= _MAX_UNFINISHED:
+                raise PeerError(f"over {_MAX_UNFINISHED} files are arriving at once")
             self._partials[key] = self._store.begin(piece.file)
         partial = self._partials[key]
         partial.write(piece.offset, piece.data)

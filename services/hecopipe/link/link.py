@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-from hecopipe.errors import PeerError, SetbackError, describe
+from hecopipe.core.errors import PeerError, RetryableError, describe
 from hecopipe.harq.congestion import STREAM, PathKind
 from hecopipe.harq.outgoing import Priority
 from hecopipe.harq.packets import Buffer
@@ -16,8 +16,8 @@ from hecopipe.harq.sender import Sender
 from hecopipe.link.carriers import Carriers
 from hecopipe.link.sealing import SECRET_BYTES
 from hecopipe.rpc.address import Address
-from hecopipe.spec import CarrierName
-from hecopipe.status import LinkStats
+from hecopipe.schema.spec import CarrierName
+from hecopipe.schema.status import LinkStats
 from hecopipe.v1 import link_pb2
 
 # Longer than the scheduler waits by default for a silent node, whose
@@ -27,7 +27,7 @@ _TROUBLE_S = 5.0
 _FULL_BYTES = 32 << 20
 
 
-class LinkError(SetbackError):
+class LinkError(RetryableError):
     """Messages that were not confirmed may or may not have arrived, and none arrives twice."""
 
 

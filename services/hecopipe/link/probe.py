@@ -9,12 +9,12 @@ from functools import partial
 
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.link import Link, LinkError
-from hecopipe.pipeline.messages import Tensor
-from hecopipe.plan import PathSpeed
-from hecopipe.rpc.envelope import seal
+from hecopipe.pipeline.messages import TensorMessage
+from hecopipe.rpc.envelope import encode_envelope
+from hecopipe.schema.plan import PathSpeed
 
-_NO_EPOCH = 0
-_FIRST_BYTES, _MOST_BYTES = 16 << 10, 1 << 20
+_NO_PLAN = 0
+_FIRST_BYTES, _MAX_BYTES = 16 << 10, 1 << 20
 _LONG_ENOUGH_S = 0.15
 _TIMEOUT_S = 8.0
 USELESS = PathSpeed(_FIRST_BYTES * 8e-6 / _TIMEOUT_S, _TIMEOUT_S)
@@ -30,8 +30,8 @@ async def probe(link: Link) -> PathSpeed:
 
 def send_filler(link: Link, size: int) -> asyncio.Future[None]:
     """The receiver drops it."""
-    filler = Tensor(0, 0, 0, False, os.urandom(size))
-    return link.send(seal(_NO_EPOCH, filler), Priority.ACTIVATION)
+    filler = TensorMessage(0, 0, 0, False, os.urandom(size))
+    return link.send(encode_envelope(_NO_PLAN, filler), Priority.ACTIVATION)
 
 
 async def _time_messages(link: Link) -> PathSpeed:
@@ -45,6 +45,6 @@ async def _time_messages(link: Link) -> PathSpeed:
         await send(size)
         took_s = time.monotonic() - start
         on_air_s = max(took_s - link.empty_rtt_s, took_s / 8)
-        if on_air_s > _LONG_ENOUGH_S or size >= _MOST_BYTES:
+        if on_air_s > _LONG_ENOUGH_S or size >= _MAX_BYTES:
             return PathSpeed(size * 8e-6 / on_air_s, link.empty_rtt_s)
-        size *= 4 if on_air_s < _LONG_ENOUGH_S / 4 and 4 * size <= _MOST_BYTES else 2
+        size *= 4 if on_air_s < _LONG_ENOUGH_S / 4 and 4 * size <= _MAX_BYTES else 2

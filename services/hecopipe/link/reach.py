@@ -10,13 +10,13 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from hecopipe.forecast import PathCheck
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.link import LinkError
 from hecopipe.link.probe import send_filler
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_channel
-from hecopipe.status import SCHEDULER
+from hecopipe.schema.forecast import PathCheck
+from hecopipe.schema.status import SCHEDULER
 from hecopipe.v1 import node_pb2, node_pb2_grpc
 
 PATIENCE_S = 3.0

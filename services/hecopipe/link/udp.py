@@ -20,10 +20,10 @@ PING = bytes(MAX_PACKET_BYTES)
 PONG = bytes(1)
 
 _IP_AND_UDP_HEADER_BYTES = 28
-_MOST_PER_BATCH = 256
+_MAX_PER_BATCH = 256
 # Linux can take and give a run of equal datagrams in one call. On the wire they stay apart.
 _UDP_SEGMENT, _UDP_GRO = 103, 104
-_MOST_PER_RUN = 48
+_MAX_PER_RUN = 48
 _RUN_BYTES, _NOTE_BYTES = 1 << 16, socket.CMSG_SPACE(4)
 _NO_SEGMENTATION = (errno.EIO, errno.EINVAL, errno.ENOPROTOOPT, errno.EMSGSIZE)
 # Waking up costs more than a datagram does, so while they trickle in they are read on a timer.
@@ -60,7 +60,7 @@ class UdpSocket:
         """Returns the bytes on the wire. What the kernel refuses is lost like any other packet."""
         size = 0
         for _, alike in groupby(datagrams, len):
-            while run := list(islice(alike, _MOST_PER_RUN if self._sends_runs else 1)):
+            while run := list(islice(alike, _MAX_PER_RUN if self._sends_runs else 1)):
                 size += self._send_run(run, where)
         return size
 
@@ -100,7 +100,7 @@ class UdpSocket:
         batch: Datagrams = []
         receive = self._socket.recvmsg
         with suppress(OSError):
-            while len(batch) < _MOST_PER_BATCH:
+            while len(batch) < _MAX_PER_BATCH:
                 run, notes, _, source = receive(_RUN_BYTES, _NOTE_BYTES)
                 if notes:
                     size = int.from_bytes(notes[0][2], sys.byteorder)

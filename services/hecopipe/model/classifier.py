@@ -14,10 +14,10 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from hecopipe.errors import InputError, describe, is_out_of_memory
+from hecopipe.core.errors import InputError, describe, is_out_of_memory
+from hecopipe.core.seeds import derive_seed
 from hecopipe.model.config import parse_any_config
-from hecopipe.model.vetting import vetted_folder
-from hecopipe.seeds import derive_seed
+from hecopipe.model.sanitizing import sanitized_folder
 
 _PROCESSOR_FILE = "preprocessor_config.json"
 _USUAL_SIDE = 224
@@ -34,7 +34,7 @@ def channels_of(config: PreTrainedConfig) -> int:
 def _load_processor(folder: Path) -> Any:
     try:
         # Pillow's, so that a device with torchvision sees the same pixels as one without.
-        with vetted_folder(folder) as safe:
+        with sanitized_folder(folder) as safe:
             return AutoImageProcessor.from_pretrained(safe, backend="pil", trust_remote_code=False)
     except Exception as error:
         raise InputError(

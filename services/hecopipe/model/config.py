@@ -11,8 +11,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
-from hecopipe.errors import InputError, describe
-from hecopipe.model.vetting import vetted
+from hecopipe.core.errors import InputError, describe
+from hecopipe.model.sanitizing import sanitized
 
 TINY_VOCABULARY = 97
 
@@ -29,7 +29,7 @@ _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
 def parse_any_config(text: str | bytes) -> PreTrainedConfig:
     """Only architectures that ship with transformers: a model's own code is never run."""
     try:
-        settings = vetted(json.loads(text, object_hook=_untag_float))
+        settings = sanitized(json.loads(text, object_hook=_untag_float))
         architecture = str(settings["model_type"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"the model's config.json is not valid: {describe(error)}") from None

@@ -15,14 +15,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.model.config import end_tokens, generation_settings, model_class, parse_config
-from hecopipe.model.vetting import vetted
-from hecopipe.model_files import read_config
+from hecopipe.model.sanitizing import sanitized
+from hecopipe.storage.model_files import read_config
 
 
 def write_config(base: Path, config: PreTrainedConfig, out: Path) -> None:
-    settings = vetted(json.loads(read_config(base, "the model")))
+    settings = sanitized(json.loads(read_config(base, "the model")))
     settings |= {"dtype": "float32", "torch_dtype": "float32"}
     settings["architectures"] = [model_class(config).__name__]
     if settings.get("rope_parameters"):

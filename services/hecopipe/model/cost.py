@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterable
 import torch
 from transformers import PreTrainedConfig
 
-from hecopipe.model.anatomy import Anatomy
 from hecopipe.model.compact import Compact
 from hecopipe.model.config import with_vocabulary
-from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
-from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import add_lora
+from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loss import head_loss
-from hecopipe.plan import Capacity, Segment
-from hecopipe.spec import DEFAULT_SEQ_LEN, TrainSpec
+from hecopipe.model.structure import ModelStructure
+from hecopipe.schema.plan import Capacity, Segment
+from hecopipe.schema.spec import DEFAULT_SEQ_LEN, TrainSpec
 
 # The head's cost grows in line with the vocabulary, so a slice of it is timed.
 _VOCABULARY = 8192
@@ -27,15 +25,13 @@ _BLOCK_WINDOW_S, _OTHER_WINDOW_S = 0.25, 0.05
 
 
 def measure_costs(
-    config: PreTrainedConfig, anatomy: Anatomy, spec: TrainSpec, device: torch.device
+    config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device
 ) -> Capacity:
     small = with_vocabulary(config, _VOCABULARY)
-    middle = anatomy.blocks // 2
+    middle = structure.blocks // 2
     holding = [Segment("", middle, middle + 1, embeds=True, head=True)]
-    model = load_segments(None, small, anatomy, holding, device, spec.frozen)
-    if not spec.full:
-        add_lora(model, anatomy, spec)
-    cut, precision = CutModel(model, anatomy), Precision.for_training(device, spec)
+    executor = StageExecutor.load(None, small, structure, holding, spec, device)
+    model, cut, precision = executor.model, executor.cut, Precision.for_training(device, spec)
 
     length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
     tokens = torch.randint(small.vocab_size, (-(-_TOKENS // length), length), device=device)

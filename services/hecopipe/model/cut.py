@@ -17,8 +17,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache
 
-from hecopipe.model.anatomy import Anatomy
-from hecopipe.seeds import derive_seed
+from hecopipe.core.seeds import derive_seed
+from hecopipe.model.structure import ModelStructure
 
 
 class _Leave(BaseException):
@@ -41,13 +41,13 @@ class _Run:
 class CutModel:
     """Cut b is the input of block b; the last cut is the output of the last block."""
 
-    def __init__(self, model: Any, anatomy: Anatomy, *, recomputes: bool = False) -> None:
-        self.model, self.anatomy, self._recomputes = model, anatomy, recomputes
-        self._run = _Run(0, anatomy.blocks, None, to_logits=True)
+    def __init__(self, model: Any, structure: ModelStructure, *, recomputes: bool = False) -> None:
+        self.model, self.structure, self._recomputes = model, structure, recomputes
+        self._run = _Run(0, structure.blocks, None, to_logits=True)
         # transformers has renamed it, and drops the old name in 5.40.
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
-        for index, block in enumerate(model.get_submodule(anatomy.blocks_path)):
+        for index, block in enumerate(model.get_submodule(structure.blocks_path)):
             block.forward = partial(self._gate, index, block.forward)
 
     def hidden(
@@ -71,7 +71,7 @@ class CutModel:
             if cache is not None:
                 # Positions and masks are read off some layer's length, which may be a foreign one.
                 filler = torch.zeros((len(inputs), 1, inputs.shape[1], 1), device=inputs.device)
-                for block in (*range(start), *range(end, self.anatomy.blocks)):
+                for block in (*range(start), *range(end, self.structure.blocks)):
                     cache.update(filler, filler, block)
             return leave.hidden
         raise RuntimeError(f"the model's forward never reached block {end}")
@@ -81,7 +81,7 @@ class CutModel:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """(tokens, vocabulary) from any (tokens, channels) of the last cut."""
-        last = self.anatomy.blocks
+        last = self.structure.blocks
         rows = hidden.unsqueeze(1)  # one token to a row, so that no context limit applies
         return self._forward(rows, _Run(last, last, rows, to_logits=True)).squeeze(1)
 
@@ -97,7 +97,7 @@ class CutModel:
         return logits
 
     def _gate(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run, is_last = self._run, index == self.anatomy.blocks - 1
+        run, is_last = self._run, index == self.structure.blocks - 1
         hidden = args[0] if args else kwargs["hidden_states"]
         if index < run.start:
             return self._as_output(run.received if is_last else hidden)
@@ -115,9 +115,9 @@ class CutModel:
         else:
             output = forward(*args, **kwargs)
         if is_last and not run.to_logits:
-            raise _Leave(output[0] if self.anatomy.block_outputs else output)
+            raise _Leave(output[0] if self.structure.block_outputs else output)
         return output
 
     def _as_output(self, hidden: torch.Tensor | None) -> Any:
-        count = self.anatomy.block_outputs
+        count = self.structure.block_outputs
         return (hidden, *[None] * (count - 1)) if count else hidden

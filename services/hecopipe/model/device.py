@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from hecopipe.errors import InputError
-from hecopipe.spec import TrainSpec
+from hecopipe.core.errors import InputError
+from hecopipe.schema.spec import TrainSpec
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -13,18 +13,18 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig
 
-from hecopipe import machine
-from hecopipe.errors import PeerError
-from hecopipe.model.anatomy import TOKEN_ROWS, Anatomy, count_weights, skeleton
+from hecopipe.core import machine
+from hecopipe.core.errors import PeerError
 from hecopipe.model.compact import Compact
 from hecopipe.model.config_files import write_config
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import KEY_PREFIX, adapter_key, add_lora, lora_config, lora_targets
+from hecopipe.model.structure import TOKEN_ROWS, ModelStructure, count_weights, skeleton
 from hecopipe.model.token_rows import merge_token_rows
-from hecopipe.model_files import ModelRef
-from hecopipe.plan import Plan, Segment, Weights
-from hecopipe.spec import TrainSpec
-from hecopipe.weight_files import stored_form, write_index
+from hecopipe.schema.plan import Plan, Segment, Weights
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.model_files import ModelRef
+from hecopipe.storage.weight_files import stored_form, write_index
 
 _WEIGHTS = "model.safetensors"
 _SHARD_VALUES = 32_000_000
@@ -33,7 +33,7 @@ _SHARD_VALUES = 32_000_000
 def export_model(
     base: Path,
     config: PreTrainedConfig,
-    anatomy: Anatomy,
+    structure: ModelStructure,
     spec: TrainSpec,
     plan: Plan,
     trained: Mapping[str, Path],
@@ -45,21 +45,23 @@ def export_model(
     What was trained is fp32: a narrower type would round much of a small update away.
     """
     out.mkdir(parents=True)
-    weights = count_weights(config, anatomy)
+    weights = count_weights(config, structure)
     shards = [shard for node in plan.nodes for shard in _shards(plan.segments_of(node), weights)]
     token_rows = None
     for number, segments in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        has_rows = spec.trained_tokens and anatomy.uses(segments, f"{anatomy.head_owner}.weight")
+        has_rows = spec.trained_tokens and structure.uses(
+            segments, f"{structure.head_owner}.weight"
+        )
         is_frozen = not (spec.full or has_rows) and all(s.start == s.end for s in segments)
         frozen = stored_form(base) if is_frozen else "fp32"
-        model = load_segments(base, config, anatomy, segments, torch.device("cpu"), frozen)
-        tuner = None if spec.full else add_lora(model, anatomy, spec)
-        _put_trained(model, anatomy, segments, trained[segments[0].node])
+        model = load_segments(base, config, structure, segments, torch.device("cpu"), frozen)
+        tuner = None if spec.full else add_lora(model, structure, spec)
+        _put_trained(model, structure, segments, trained[segments[0].node])
         model = model if tuner is None else tuner.merge_and_unload()
         if has_rows:
-            token_rows = merge_token_rows(model, anatomy, spec.trained_tokens)
-        _save_shard(model, anatomy, segments, out / (name if len(shards) > 1 else _WEIGHTS))
+            token_rows = merge_token_rows(model, structure, spec.trained_tokens)
+        _save_shard(model, structure, segments, out / (name if len(shards) > 1 else _WEIGHTS))
         del model, tuner
         gc.collect()
         machine.give_memory_back()
@@ -87,14 +89,14 @@ def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
 def export_adapter(
     base: ModelRef,
     config: PreTrainedConfig,
-    anatomy: Anatomy,
+    structure: ModelStructure,
     spec: TrainSpec,
     trained: Mapping[str, Path],
     token_rows: torch.Tensor | None,
     out: Path,
 ) -> None:
     model = skeleton(config)
-    targets = lora_targets(model, anatomy)
+    targets = lora_targets(model, structure)
     # PEFT matches by suffix. Short names are the custom, where they match nothing else.
     short = {path.rpartition(".")[2] for path in targets}
     named = (*model.named_modules(), *model.named_parameters())  # fused experts are parameters
@@ -109,29 +111,33 @@ def export_adapter(
         if not name.endswith(TOKEN_ROWS)
     }
     if token_rows is not None:  # PEFT stores the rows themselves, in spite of the name
-        settings.trainable_token_indices = {anatomy.head_owner: list(spec.trained_tokens)}
-        for path in {anatomy.head_owner, anatomy.head_path}:
+        settings.trainable_token_indices = {structure.head_owner: list(spec.trained_tokens)}
+        for path in {structure.head_owner, structure.head_path}:
             tensors[f"{KEY_PREFIX}{path}.token_adapter.trainable_tokens_delta"] = token_rows.clone()
     settings.save_pretrained(str(out))
     save_file(tensors, out / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _put_trained(model: Any, anatomy: Anatomy, segments: list[Segment], path: Path) -> None:
+def _put_trained(
+    model: Any, structure: ModelStructure, segments: list[Segment], path: Path
+) -> None:
     with safe_open(path, "pt") as trained:
         sent = set(trained.keys())
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and anatomy.uses(segments, name):
+            if parameter.requires_grad and structure.uses(segments, name):
                 if name not in sent or trained.get_slice(name).get_shape() != [*parameter.shape]:
                     raise PeerError(f"node {segments[0].node} did not send its {name}")
                 parameter.data = trained.get_tensor(name)
 
 
-def _save_shard(model: Any, anatomy: Anatomy, segments: list[Segment], shard: Path) -> None:
+def _save_shard(
+    model: Any, structure: ModelStructure, segments: list[Segment], shard: Path
+) -> None:
     """Through save_pretrained, which gives the weights the names that they have on the hub."""
     own = {
         name: tensor.stored if isinstance(tensor, Compact) else tensor
         for name, tensor in model.state_dict().items()
-        if anatomy.uses(segments, name) and name not in anatomy.aliases
+        if structure.uses(segments, name) and name not in structure.aliases
     }
     if not own:
         save_file({}, shard, metadata={"format": "pt"})

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
-from hecopipe.errors import HecopipeError, InputError, describe
-from hecopipe.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
+from hecopipe.core.errors import HecopipeError, InputError, describe
+from hecopipe.storage.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
 
 
 def download(name: str, revision: str = "", *, weights: bool) -> Path:

@@ -10,25 +10,27 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from hecopipe.files import FileRef
-from hecopipe.model.anatomy import Anatomy, skeleton
-from hecopipe.plan import Segment
-from hecopipe.weight_files import StoredTensor, copy_tensors, stored_tensors
+from hecopipe.model.structure import ModelStructure, skeleton
+from hecopipe.schema.plan import Segment
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.weight_files import StoredTensor, copy_tensors, stored_tensors
 
 
 class LayerFiles:
     """Each is written into `folder` when it is first wanted."""
 
     def __init__(
-        self, base: Path, config: PreTrainedConfig, anatomy: Anatomy, folder: Path
+        self, base: Path, config: PreTrainedConfig, structure: ModelStructure, folder: Path
     ) -> None:
-        self.folder, self._anatomy = folder, anatomy
+        self.folder, self._structure = folder, structure
         self._tensors: dict[str, list[StoredTensor]] = defaultdict(list)
         self._written: dict[str, FileRef] = {}
         self._writing = threading.Lock()
         # Names in a file need not be the modules': they may lack a prefix, or be older ones.
-        in_block = re.compile(rf"(?:^|\.){re.escape(anatomy.blocks_path.split('.')[-1])}\.(\d+)\.")
-        outer = [name for name in skeleton(config).state_dict() if anatomy.block_of(name) is None]
+        in_block = re.compile(
+            rf"(?:^|\.){re.escape(structure.blocks_path.split('.')[-1])}\.(\d+)\."
+        )
+        outer = [name for name in skeleton(config).state_dict() if structure.block_of(name) is None]
         tensors = stored_tensors(base)
         is_known = any(in_block.search(each.name) for each in tensors)
         for tensor in tensors:
@@ -47,7 +49,7 @@ class LayerFiles:
     def _end_of(self, stored: str, outer: Sequence[str]) -> str:
         names = [name for name in outer if f".{name}".endswith(f".{stored}")]
         is_early, is_late = (
-            any(self._anatomy.holds([end], name) for name in names)
+            any(self._structure.holds([end], name) for name in names)
             for end in (Segment("", 0, 0, embeds=True), Segment("", 0, 0, head=True))
         )
         return "ends" if is_early == is_late else "embedding" if is_early else "head"

@@ -18,18 +18,18 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 
-from hecopipe.errors import InputError, describe, is_out_of_memory
-from hecopipe.model.anatomy import Anatomy
+from hecopipe.core.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.compact import FORMS, Compact
 from hecopipe.model.config import model_class
-from hecopipe.plan import Segment
-from hecopipe.weight_files import stored_form
+from hecopipe.model.structure import ModelStructure
+from hecopipe.schema.plan import Segment
+from hecopipe.storage.weight_files import stored_form
 
 
 def load_segments(
     folder: Path | None,
     config: PreTrainedConfig,
-    anatomy: Anatomy,
+    structure: ModelStructure,
     segments: Sequence[Segment],
     device: torch.device,
     frozen: str = "fp32",
@@ -40,13 +40,13 @@ def load_segments(
     # Read as they are stored, they are never wide, and stay mapped from their file.
     read_as = FORMS[stored_form(folder)] if folder and form != torch.float32 else torch.float32
     config = copy.deepcopy(config)
-    held_aliases = {a: b for a, b in anatomy.aliases.items() if anatomy.holds(segments, a)}
+    held_aliases = {a: b for a, b in structure.aliases.items() if structure.holds(segments, a)}
     if not held_aliases:
         config.tie_word_embeddings = False
     taken_out: dict[str, nn.Module] = {}
 
     def prune(model: nn.Module) -> None:
-        for path, module in list(_foreign(model, "", lambda name: anatomy.holds(segments, name))):
+        for path, module in list(_foreign(model, "", lambda name: structure.holds(segments, name))):
             taken_out[path] = module
             model.set_submodule(path, nn.Module())
         for matrix in (each for each in model.parameters() if each.ndim > 1):

@@ -13,11 +13,11 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from hecopipe.errors import InputError
-from hecopipe.model.anatomy import Anatomy, skeleton
+from hecopipe.core.errors import InputError
+from hecopipe.core.seeds import derive_seed
+from hecopipe.model.structure import ModelStructure, skeleton
 from hecopipe.model.token_rows import add_token_rows
-from hecopipe.seeds import derive_seed
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 
 KEY_PREFIX = "base_model.model."
 _ADAPTER = "default"
@@ -26,12 +26,12 @@ _ALPHA_PER_RANK = 2
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
-def lora_targets(model: Any, anatomy: Anatomy) -> list[str]:
+def lora_targets(model: Any, structure: ModelStructure) -> list[str]:
     """The layers to adapt, among those whose weights are held."""
     return [
         path
         for path, module in model.named_modules()
-        if anatomy.block_of(path) is not None
+        if structure.block_of(path) is not None
         and isinstance(module, nn.Linear | Conv1D)
         and isinstance(module.weight, nn.Parameter)
         and not (model.config.model_type in _MAMBAS and path.endswith(".out_proj"))
@@ -49,12 +49,12 @@ def lora_config(model: nn.Module, targets: list[str], spec: TrainSpec) -> LoraCo
     )
 
 
-def add_lora(model: Any, anatomy: Anatomy, spec: TrainSpec) -> LoraModel | None:
+def add_lora(model: Any, structure: ModelStructure, spec: TrainSpec) -> LoraModel | None:
     """Freeze the model and adapt it in place. Return None if it holds no block."""
     model.requires_grad_(False)
-    targets = lora_targets(model, anatomy)
+    targets = lora_targets(model, structure)
     tuner = _adapt(model, targets, spec) if targets else None
-    add_token_rows(model, anatomy, spec.trained_tokens)
+    add_token_rows(model, structure, spec.trained_tokens)
     return tuner
 
 
@@ -76,12 +76,12 @@ def _adapt(model: Any, targets: list[str], spec: TrainSpec) -> LoraModel:
 
 
 def put_adapter(
-    model: Any, anatomy: Anatomy, tensors: Mapping[str, torch.Tensor], *, merge: bool
+    model: Any, structure: ModelStructure, tensors: Mapping[str, torch.Tensor], *, merge: bool
 ) -> None:
     """`tensors` are a finished run's, for the blocks that are held. Merged, they give the weights
     of its export; weights that are not in fp32 would round them away."""
     rank = next((each.shape[0] for key, each in tensors.items() if ".lora_A." in key), None)
-    if (tuner := add_lora(model, anatomy, TrainSpec(lora_rank=rank))) is None:
+    if (tuner := add_lora(model, structure, TrainSpec(lora_rank=rank))) is None:
         return
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -93,11 +93,11 @@ def put_adapter(
         tuner.merge_and_unload()
 
 
-def adapters_alone(config: PreTrainedConfig, anatomy: Anatomy, spec: TrainSpec) -> Any:
+def adapters_alone(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:
     """The whole model, with memory behind its adapters only."""
     model = skeleton(config)
-    targets = lora_targets(model, anatomy)
-    add_lora(model, anatomy, spec)
+    targets = lora_targets(model, structure)
+    add_lora(model, structure, spec)
     for path in targets:
         layer = model.get_submodule(path)
         down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]

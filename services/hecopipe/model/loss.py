@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hecopipe.model.cut import CutModel
-from hecopipe.plan import LOGITS_PER_CHUNK
+from hecopipe.schema.plan import LOGITS_PER_CHUNK
 
 
 def head_loss(

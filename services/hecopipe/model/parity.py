@@ -10,34 +10,34 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from hecopipe.errors import InputError, describe
-from hecopipe.model.anatomy import Anatomy, study, tiny_model
+from hecopipe.core.errors import InputError, describe
 from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
-from hecopipe.plan import Segment
+from hecopipe.model.structure import ModelStructure, find_structure, tiny_model
+from hecopipe.schema.plan import Segment
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 1e-4
 _ROW_TOKENS = 12
 
 
-def checked_anatomy(config: PreTrainedConfig) -> Anatomy:
+def checked_structure(config: PreTrainedConfig) -> ModelStructure:
     """The anatomy of an architecture that passes; an InputError that names one that does not."""
     try:
         whole = tiny_model(config)
-        anatomy = study(whole)
-        _check(whole, anatomy)
+        structure = find_structure(whole)
+        _check(whole, structure)
     except Exception as error:
         cause = str(error) if isinstance(error, _MismatchError) else describe(error)
         raise InputError(
             f"the architecture {config.model_type!r} cannot be split into stages ({cause}): "
             "choose a model of another family"
         ) from error
-    return anatomy
+    return structure
 
 
 @torch.no_grad()
-def can_cache(config: PreTrainedConfig, anatomy: Anatomy) -> bool:
+def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     """Whether stages that each keep their keys and values give the whole model's logits."""
     whole = tiny_model(config)
     tokens = torch.randint(
@@ -45,9 +45,9 @@ def can_cache(config: PreTrainedConfig, anatomy: Anatomy) -> bool:
     )
     try:
         expected = whole(input_ids=tokens, use_cache=False).logits[0]
-        model = CutModel(whole, anatomy)
+        model = CutModel(whole, structure)
         caches = {
-            span: model.new_cache() for span in [(0, 0), *pairwise(range(anatomy.blocks + 1))]
+            span: model.new_cache() for span in [(0, 0), *pairwise(range(structure.blocks + 1))]
         }
         outputs = []
         for hidden in tokens.split([5, 4, 1, 1, 1], dim=1):
@@ -64,7 +64,7 @@ class _MismatchError(Exception):
     pass
 
 
-def _check(whole: Any, anatomy: Anatomy) -> None:
+def _check(whole: Any, structure: ModelStructure) -> None:
     generator = torch.Generator().manual_seed(0)
     length = min(_ROW_TOKENS, getattr(whole.config, "max_position_embeddings", 0) or _ROW_TOKENS)
     tokens = torch.randint(whole.config.vocab_size, (2, max(2, length)), generator=generator)
@@ -72,9 +72,9 @@ def _check(whole: Any, anatomy: Anatomy) -> None:
     probe = torch.randn(logits.shape, generator=generator).flatten(0, 1)
     logits.flatten(0, 1).backward(probe)
 
-    parts = _load_in_parts(whole, anatomy)
+    parts = _load_in_parts(whole, structure)
     # Every cut is tried, whichever the planner will choose.
-    spans = [(0, 0), *pairwise(range(anatomy.blocks + 1))]
+    spans = [(0, 0), *pairwise(range(structure.blocks + 1))]
     owners = [parts[0], *(parts[1 + start % 2] for start, _ in spans[1:])]
     hops: list[tuple[torch.Tensor, torch.Tensor]] = []
     inputs = tokens
@@ -102,9 +102,9 @@ def _check(whole: Any, anatomy: Anatomy) -> None:
     _compare(shorter, logits[:, :-1], "a token's output depends on later tokens")
 
 
-def _load_in_parts(whole: Any, anatomy: Anatomy) -> list[CutModel]:
+def _load_in_parts(whole: Any, structure: ModelStructure) -> list[CutModel]:
     """The embedding, the even blocks, the odd blocks and the head: no block has its neighbours."""
-    last = anatomy.blocks
+    last = structure.blocks
     holdings = [
         [Segment("", 0, 0, embeds=True)],
         [Segment("", block, block + 1) for block in range(0, last, 2)],
@@ -113,8 +113,8 @@ def _load_in_parts(whole: Any, anatomy: Anatomy) -> list[CutModel]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         whole.save_pretrained(folder)
-        models = [load_segments(Path(folder), whole.config, anatomy, h, _CPU) for h in holdings]
-    return [CutModel(model, anatomy) for model in models]
+        models = [load_segments(Path(folder), whole.config, structure, h, _CPU) for h in holdings]
+    return [CutModel(model, structure) for model in models]
 
 
 def _compare(got: torch.Tensor, expected: torch.Tensor, problem: str) -> None:

@@ -8,8 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from hecopipe import confined
-from hecopipe.errors import LimitError, TemplateError
+from hecopipe.core import confined
+from hecopipe.core.errors import LimitError, TemplateError
 from hecopipe.model import template_process
 
 

@@ -7,8 +7,8 @@ import signal
 import sys
 import time
 
-from hecopipe import confined
-from hecopipe.errors import describe
+from hecopipe.core import confined
+from hecopipe.core.errors import describe
 
 MAX_SECONDS = 5.0
 IDLE = -signal.SIGALRM  # the exit status of a process that nobody has asked for a while

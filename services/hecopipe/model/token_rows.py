@@ -15,12 +15,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hecopipe.errors import InputError
-from hecopipe.model.anatomy import TOKEN_ROWS, Anatomy
+from hecopipe.core.errors import InputError
 from hecopipe.model.compact import Compact
 from hecopipe.model.loading import load_segments
-from hecopipe.plan import Segment
-from hecopipe.weight_files import stored_form
+from hecopipe.model.structure import TOKEN_ROWS, ModelStructure
+from hecopipe.schema.plan import Segment
+from hecopipe.storage.weight_files import stored_form
 
 # Of the usual distance between a row and the mean row.
 _ALIKE = 0.25
@@ -29,14 +29,14 @@ _ROWS_AT_ONCE = 4096
 
 @torch.no_grad()
 def find_untrained(
-    folder: Path, config: PreTrainedConfig, anatomy: Anatomy, tokens: Sequence[int]
+    folder: Path, config: PreTrainedConfig, structure: ModelStructure, tokens: Sequence[int]
 ) -> tuple[int, ...]:
     """Return those tokens whose row of the head is nearly another's, the mean row, or zero."""
-    if not (tokens and anatomy.head_path):
+    if not (tokens and structure.head_path):
         return ()
-    head, cpu = Segment("", anatomy.blocks, anatomy.blocks, head=True), torch.device("cpu")
-    model = load_segments(folder, config, anatomy, [head], cpu, stored_form(folder))
-    weight = model.get_submodule(anatomy.head_path).weight
+    head, cpu = Segment("", structure.blocks, structure.blocks, head=True), torch.device("cpu")
+    model = load_segments(folder, config, structure, [head], cpu, stored_form(folder))
+    weight = model.get_submodule(structure.head_path).weight
     weight = weight.stored if isinstance(weight, Compact) else weight
     blocks, ids = weight.split(_ROWS_AT_ONCE), torch.tensor(tokens)
     rows = weight[ids].float()
@@ -49,11 +49,11 @@ def find_untrained(
     return tuple(ids[distances.amin(1) < _ALIKE * spread].tolist())
 
 
-def add_token_rows(model: Any, anatomy: Anatomy, tokens: Sequence[int]) -> None:
+def add_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int]) -> None:
     """Add the trained vectors, if this part of the model holds the head's weight."""
     if not tokens:
         return
-    owner, head = map(model.get_submodule, (anatomy.head_owner, anatomy.head_path))
+    owner, head = map(model.get_submodule, (structure.head_owner, structure.head_path))
     if not isinstance(weight := owner.weight, nn.Parameter):
         return
     if max(tokens) >= len(weight):
@@ -78,9 +78,9 @@ def add_token_rows(model: Any, anatomy: Anatomy, tokens: Sequence[int]) -> None:
 
 
 @torch.no_grad()
-def merge_token_rows(model: Any, anatomy: Anatomy, tokens: Sequence[int]) -> torch.Tensor:
+def merge_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int]) -> torch.Tensor:
     """Add the trained vectors to the weight itself, and return those rows of it."""
-    owner, ids = model.get_submodule(anatomy.head_owner), torch.tensor(tokens)
+    owner, ids = model.get_submodule(structure.head_owner), torch.tensor(tokens)
     owner.weight.data = owner.weight.data.index_add(0, ids, getattr(owner, TOKEN_ROWS))
     delattr(owner, TOKEN_ROWS)
     rows: torch.Tensor = owner.weight[ids]

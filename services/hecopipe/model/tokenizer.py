@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hecopipe.errors import InputError, describe
+from hecopipe.core.errors import InputError, describe
 from hecopipe.model import template
 from hecopipe.model.config import end_tokens
+from hecopipe.model.sanitizing import sanitized_folder
 from hecopipe.model.tokenizer_files import load_tokenizer, save_tokenizer
-from hecopipe.model.vetting import vetted_folder
 
 # For a model that has none. It is saved with a model that was taught conversations in it.
 _PLAIN_TEMPLATE = (
@@ -31,7 +31,7 @@ class Tokenizer:
         """`vocabulary` is how many tokens the model has embeddings for."""
         self._vocabulary = vocabulary
         with ExitStack() as stack:
-            self._folder = stack.enter_context(vetted_folder(folder))
+            self._folder = stack.enter_context(sanitized_folder(folder))
             try:
                 self._tokenizer: Any = load_tokenizer(self._folder)
             except Exception as error:

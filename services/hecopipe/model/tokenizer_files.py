@@ -15,7 +15,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
-from hecopipe.model_files import matching_files
+from hecopipe.storage.model_files import matching_files
 
 _WHOLE, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _FILES = (

@@ -4,7 +4,6 @@ the import takes seconds, during which the node must answer health checks."""
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,27 +12,25 @@ import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedConfig
 
-from hecopipe import machine
-from hecopipe.errors import HecopipeError
-from hecopipe.gradcode.messages import Lesson, Order, Reply, Taken
+from hecopipe.core import machine
+from hecopipe.core.errors import HecopipeError
+from hecopipe.gradcode.messages import DatasetInfo
 from hecopipe.inference.stage import ServingStage
-from hecopipe.model.anatomy import Anatomy, count_weights, study, tiny_model
 from hecopipe.model.compact import FORMS
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision, choose_device, unused_gpu
+from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import put_adapter
+from hecopipe.model.structure import ModelStructure, count_weights, find_structure, tiny_model
 from hecopipe.node import process
-from hecopipe.plan import Capacity, Flow, Plan, Segment, Weights
-from hecopipe.spec import TrainSpec
-from hecopipe.status import size
+from hecopipe.schema.plan import Capacity, Plan, Segment, Weights
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import size
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
-from hecopipe.training.coded.worker import Inbox, Worker
-from hecopipe.training.snapshot import Snapshot
-from hecopipe.training.stage import Send, Stage
 
 
 class Hardware:
@@ -68,41 +65,33 @@ class Hardware:
             slots=max(1, machine.cores() // self.threads),
         )
 
-    def load_stage(
-        self,
-        folder: Path,
-        plan: Plan,
-        node: str,
-        spec: TrainSpec,
-        send: Send,
-        advised_bits: Mapping[Flow, float],
-        save: Callable[[Snapshot], None],
-    ) -> Stage:
-        config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
-        device = self.device
+    def load_stage(self, folder: Path, plan: Plan, node: str, spec: TrainSpec) -> StageExecutor:
         process.tune_allocator(frugal=plan.frugal)
-        return Stage(folder, config, anatomy, plan, node, spec, device, send, advised_bits, save)
+        model = folder, *_structure_in(folder), plan.segments_of(node)
+        return StageExecutor.load(*model, spec, self.device, recompute=plan.recompute)
 
     def load_serving(
         self, folder: Path, segment: Segment, spec: TrainSpec, adapter: Path | None
     ) -> ServingStage:
-        config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
-        model = load_segments(folder, config, anatomy, [segment], self.device, spec.frozen)
+        config, structure = _structure_in(folder)
+        model = load_segments(folder, config, structure, [segment], self.device, spec.frozen)
         if adapter:
-            put_adapter(model, anatomy, load_file(adapter), merge=spec.frozen == "fp32")
-        return ServingStage(CutModel(model, anatomy), segment, spec.codec, self.device)
+            put_adapter(model, structure, load_file(adapter), merge=spec.frozen == "fp32")
+        return ServingStage(StageExecutor(CutModel(model, structure), spec, self.device), segment)
 
-    def load_worker(
-        self,
-        folder: Path,
-        spec: TrainSpec,
-        lesson: Lesson,
-        inbox: Inbox,
-        send: Callable[[Taken | Reply, Order], None],
-        on_progress: Callable[[], None],
-    ) -> Worker:
-        learner = self._learner(folder, spec, lesson)
-        return Worker(learner, spec, lesson.rows, inbox, send, on_progress)
+    def load_learner(self, folder: Path, spec: TrainSpec, dataset: DatasetInfo) -> Learner:
+        if not dataset.labels:
+            config, structure = _structure_in(folder)
+            self._check_room(count_weights(config, structure), spec)
+            whole = folder, config, structure, Plan.whole(structure.blocks).segments
+            executor = StageExecutor.load(*whole, spec, self.device, recompute=spec.recompute)
+            return TextLearner(executor)
+        from hecopipe.model import classifier
+        from hecopipe.training.coded.images import ImageLearner
+
+        model = classifier.load_classifier(folder, dataset.labels, spec.seed)
+        processor = classifier.processor_from_json(dataset.processor_json)
+        return ImageLearner(model, processor, spec, self.device)
 
     def precision(self, spec: TrainSpec) -> str:
         return str(Precision.for_training(self.device, spec))
@@ -126,20 +115,12 @@ class Hardware:
                 f"{size(room)} to use. Split it, with --stages"
             )
 
-    def _learner(self, folder: Path, spec: TrainSpec, lesson: Lesson) -> Learner:
-        if not lesson.labels:
-            config, anatomy = _architecture((folder / "config.json").read_text("utf-8-sig"))
-            self._check_room(count_weights(config, anatomy), spec)
-            return TextLearner(folder, config, anatomy, spec, self.device)
-        from hecopipe.model import classifier
-        from hecopipe.training.coded.images import ImageLearner
 
-        model = classifier.load_classifier(folder, lesson.labels, spec.seed)
-        processor = classifier.processor_from_json(lesson.processor_json)
-        return ImageLearner(model, processor, spec, self.device)
+def _structure_in(folder: Path) -> tuple[PreTrainedConfig, ModelStructure]:
+    return _architecture((folder / "config.json").read_text("utf-8-sig"))
 
 
 @lru_cache(maxsize=1)
-def _architecture(config_json: str) -> tuple[PreTrainedConfig, Anatomy]:
+def _architecture(config_json: str) -> tuple[PreTrainedConfig, ModelStructure]:
     config = parse_config(config_json)
-    return config, study(tiny_model(config))
+    return config, find_structure(tiny_model(config))

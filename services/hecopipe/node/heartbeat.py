@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import grpc
 
-from hecopipe.errors import describe
+from hecopipe.core.errors import describe
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_channel
@@ -18,7 +18,7 @@ from hecopipe.rpc.convert import to_fields
 from hecopipe.rpc.errors import error_from_status
 from hecopipe.rpc.server import Server
 from hecopipe.rpc.udp_port import Where, resolve
-from hecopipe.status import SCHEDULER, NodeInfo
+from hecopipe.schema.status import SCHEDULER, NodeInfo
 from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from hecopipe.files import FileRef
-from hecopipe.node.session import Assignment, Facilities, Session
+from hecopipe.node.session import Assignment, NodeResources, Session
 from hecopipe.pipeline.decoding import SEQUENCE_LIFE_S, Answer, Decode, Question
-from hecopipe.plan import Plan
 from hecopipe.rpc.envelope import Body
-from hecopipe.status import SCHEDULER
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.status import SCHEDULER
+from hecopipe.storage.files import FileRef
 
 if TYPE_CHECKING:
     from hecopipe.inference.stage import ServingStage
@@ -25,7 +25,7 @@ class ServingSession(Session):
     state_bytes = 0
 
     def __init__(
-        self, assignment: Assignment, node: Facilities, plan: Plan, adapter: FileRef | None
+        self, assignment: Assignment, node: NodeResources, plan: Plan, adapter: FileRef | None
     ) -> None:
         super().__init__(assignment, node)
         self._adapter = adapter
@@ -61,7 +61,7 @@ class ServingSession(Session):
 
         for peer in (SCHEDULER, self._next):
             self.exchange.connect(peer)
-        await self._chore(load)
+        await self._run_long(load)
         self._tasks["expiry"] = asyncio.create_task(self._expire())
         log.info("serving %s of %s", self._segment, self._model.name)
         return "fp32"

@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import HecopipeError, SetbackError, describe, is_out_of_memory
-from hecopipe.files import FileRef, FileStore, link_folder
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core.errors import HecopipeError, RetryableError, describe, is_out_of_memory
+from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
-from hecopipe.model_files import ModelRef, check_index, usable
-from hecopipe.node.vigil import Vigil
+from hecopipe.node.watchdog import ComputeWatchdog
 from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.envelope import Body
-from hecopipe.spec import TrainSpec
-from hecopipe.status import SCHEDULER
-from hecopipe.threads import ComputeThread
-from hecopipe.weight_files import write_index
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import SCHEDULER
+from hecopipe.storage.files import FileRef, FileStore, link_folder
+from hecopipe.storage.model_files import ModelRef, check_index, usable
+from hecopipe.storage.weight_files import write_index
 
 if TYPE_CHECKING:
     from hecopipe.node.hardware import Hardware
@@ -35,41 +35,45 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Facilities:
+class NodeResources:
     """What a node lends its session."""
 
     endpoint: Endpoint
     compute: ComputeThread
     hardware: Hardware
     store: FileStore
-    vault: Vault
-    vigil: Vigil
+    checkpoint_store: CheckpointStore
+    watchdog: ComputeWatchdog
 
 
 @dataclass(frozen=True)
 class Assignment:
-    epoch: int
+    plan_id: int
     model: ModelRef
     spec: TrainSpec
     addresses: Mapping[str, Address]
 
 
 class Session(ABC):
-    def __init__(self, assignment: Assignment, node: Facilities) -> None:
-        self.epoch, self._spec = assignment.epoch, assignment.spec
+    def __init__(self, assignment: Assignment, node: NodeResources) -> None:
+        self.plan_id, self._spec = assignment.plan_id, assignment.spec
         self._model = replace(assignment.model, files=tuple(usable(assignment.model.files)))
-        self._name, self._store, self._vault = node.endpoint.name, node.store, node.vault
-        self._vigil = node.vigil
+        self._name, self._store, self._checkpoint_store = (
+            node.endpoint.name,
+            node.store,
+            node.checkpoint_store,
+        )
+        self._watchdog = node.watchdog
         self._compute, self._hardware = node.compute, node.hardware
         self._loop = asyncio.get_running_loop()
         self._folder = Path(tempfile.mkdtemp(prefix="epoch-"))
         self.exchange = Exchange(
             node.endpoint,
-            assignment.epoch,
+            assignment.plan_id,
             assignment.addresses,
             assignment.spec.carrier,
             node.store,
-            node.vault,
+            node.checkpoint_store,
             self._receive,
             self._fail,
         )
@@ -152,8 +156,8 @@ class Session(ABC):
         check_index(folder)
         return folder
 
-    async def _chore(self, work: Callable[[], T]) -> T:
-        return await self._compute.call(lambda: self._vigil.chore(work))
+    async def _run_long(self, work: Callable[[], T]) -> T:
+        return await self._compute.call(lambda: self._watchdog.run_long(work))
 
     def _wake_compute(self) -> None:
         self._compute.post(lambda: None)
@@ -165,7 +169,7 @@ class Session(ABC):
 
     def _guarded(self, work: Callable[[], T]) -> T | None:
         try:
-            with self._vigil.operation():
+            with self._watchdog.operation():
                 return work()
         except Exception as error:
             self._drop_model()
@@ -175,7 +179,7 @@ class Session(ABC):
     def _fail(self, error: BaseException) -> None:
         if not self._ended:
             self._ended = True
-            self.failure = Failure(describe(error), isinstance(error, SetbackError))
+            self.failure = Failure(describe(error), isinstance(error, RetryableError))
             level = logging.WARNING if self.failure.is_setback else logging.ERROR
             is_bug = not (isinstance(error, HecopipeError) or is_out_of_memory(error))
             log.log(level, "%s", self.failure.reason, exc_info=is_bug and error)

@@ -6,50 +6,47 @@ import asyncio
 import re
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
 
-from hecopipe.errors import HecopipeError, InputError, SetbackError
-from hecopipe.files import FileRef
+from hecopipe.core.errors import HecopipeError, InputError, RetryableError
 from hecopipe.link.probe import probe
-from hecopipe.model_files import ModelRef
+from hecopipe.node.host import SessionHost
 from hecopipe.node.serving_session import ServingSession
-from hecopipe.node.session import Assignment, Facilities, Session
+from hecopipe.node.session import Assignment, NodeResources, Session
 from hecopipe.node.stage_session import StageSession
-from hecopipe.plan import Plan
-from hecopipe.request import JOB_ID_PATTERN
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
 from hecopipe.rpc.server import Server
-from hecopipe.spec import TrainSpec, parse_spec
-from hecopipe.status import SCHEDULER
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.request import JOB_ID_PATTERN
+from hecopipe.schema.spec import TrainSpec, parse_spec
+from hecopipe.schema.status import SCHEDULER
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
-
-if TYPE_CHECKING:
-    from hecopipe.node.node import Node
 
 
 class StageService:
     NAME = "hecopipe.v1.Stage"
 
-    def __init__(self, node: Node, server: Server) -> None:
-        self._node = node
+    def __init__(self, host: SessionHost, server: Server) -> None:
+        self._host = host
         stage_pb2_grpc.add_StageServicer_to_server(self, server.grpc)
 
     async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.MeasureResponse:
         async with answering(context):
-            hardware, spec = self._node.hardware, from_message(TrainSpec, request.spec)
+            hardware, spec = self._host.hardware, from_message(TrainSpec, request.spec)
             measure = partial(hardware.measure, request.config_json, spec)
-            costs = await self._node.compute.call(lambda: self._node.vigil.chore(measure))
+            costs = await self._host.compute.call(lambda: self._host.watchdog.run_long(measure))
             return pb.MeasureResponse(**to_fields(costs))
 
     async def MeasureLink(
         self, request: pb.MeasureLinkRequest, context: Context
     ) -> pb.MeasureLinkResponse:
         async with answering(context):
-            address = self._node.address_of(request.peer, request.address)
+            address = self._host.address_of(request.peer, request.address)
             carrier = parse_spec({"carrier": request.carrier}).carrier
-            with closing(self._node.endpoint.open(request.peer, address, carrier)) as link:
+            with closing(self._host.endpoint.open(request.peer, address, carrier)) as link:
                 return pb.MeasureLinkResponse(**to_fields(await probe(link)))
 
     async def FindParts(
@@ -57,7 +54,7 @@ class StageService:
     ) -> pb.FindPartsResponse:
         async with answering(context):
             files = [from_message(FileRef, each) for each in request.files]
-            found = await asyncio.to_thread(self._node.vault.intact, files)
+            found = await asyncio.to_thread(self._host.checkpoint_store.intact, files)
             return pb.FindPartsResponse(files=to_fields(found))
 
     async def ReadManifests(
@@ -66,13 +63,13 @@ class StageService:
         async with answering(context):
             if not re.fullmatch(JOB_ID_PATTERN, request.job_id):
                 raise InputError(f"{request.job_id[:20]!r} is not a job's id")
-            found = self._node.vault.manifests(request.job_id)
+            found = self._host.checkpoint_store.manifests(request.job_id)
             packed = await asyncio.to_thread(lambda: [each.packed() for each in found])
             return pb.ReadManifestsResponse(manifests=packed)
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
-            settings = self._node.settings
+            settings = self._host.settings
             if settings.role == "worker":
                 raise HecopipeError("it has --role worker")
             addresses = {
@@ -90,12 +87,12 @@ class StageService:
                 from_message(FileRef, request.adapter) if request.HasField("adapter") else None
             )
 
-            def begin(node: Facilities) -> Session:
+            def begin(node: NodeResources) -> Session:
                 if request.serves:
                     return ServingSession(assignment, node, plan, adapter)
                 return StageSession(assignment, node, plan, parts)
 
-            session = self._node.join(assignment, begin)
+            session = self._host.join(assignment, begin)
             if layers := [from_message(FileRef, each) for each in request.layers]:
                 return pb.OpenResponse(missing=to_fields(await session.take_layers(layers)))
             missing = await session.find_files()
@@ -103,9 +100,9 @@ class StageService:
 
     async def Load(self, request: pb.LoadRequest, context: Context) -> pb.LoadResponse:
         async with answering(context):
-            session = self._node.session(request.epoch, Session)  # type: ignore[type-abstract]
+            session = self._host.session(request.epoch, Session)  # type: ignore[type-abstract]
             if not isinstance(session, StageSession | ServingSession):
-                raise SetbackError(f"epoch {request.epoch} is a worker's")
+                raise RetryableError(f"plan {request.epoch} is a worker's")
             compute = await session.load()
             return pb.LoadResponse(
                 weight_bytes=session.weight_bytes, compute=compute, state_bytes=session.state_bytes
@@ -116,15 +113,15 @@ class StageService:
     ) -> pb.SendPartsResponse:
         async with answering(context):
             files = [from_message(FileRef, each) for each in request.files]
-            session = self._node.session(request.epoch, StageSession)
+            session = self._host.session(request.epoch, StageSession)
             await session.send_parts(request.peer, files, request.rate_mbit)
             return pb.SendPartsResponse()
 
     async def Export(self, request: pb.ExportRequest, context: Context) -> pb.ExportResponse:
         async with answering(context):
-            file = await self._node.session(request.epoch, StageSession).export()
+            file = await self._host.session(request.epoch, StageSession).export()
             return pb.ExportResponse(file=to_fields(file))
 
     async def Close(self, request: pb.CloseRequest, context: Context) -> pb.CloseResponse:
-        self._node.leave(request.epoch)
+        self._host.leave(request.epoch)
         return pb.CloseResponse()

@@ -7,31 +7,38 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hecopipe.errors import HecopipeError
-from hecopipe.files import FileRef
-from hecopipe.node.pulse import Pulser
-from hecopipe.node.session import Assignment, Facilities, Session
-from hecopipe.pipeline.messages import Advice, Report, Saved, StageInput, StageOutput, Tensor
-from hecopipe.plan import Plan
+from hecopipe.core.errors import HecopipeError
+from hecopipe.node.queue_reporter import QueueReporter
+from hecopipe.node.session import Assignment, NodeResources, Session
+from hecopipe.pipeline.messages import (
+    CheckpointSaved,
+    RateAdvice,
+    StageInput,
+    StageOutput,
+    StepReport,
+    TensorMessage,
+)
 from hecopipe.rpc.envelope import Body
-from hecopipe.status import SCHEDULER
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.status import SCHEDULER
+from hecopipe.storage.files import FileRef
 
 if TYPE_CHECKING:
     from hecopipe.training.snapshot import Snapshot
-    from hecopipe.training.stage import Stage
+    from hecopipe.training.stage import PipelineStage
 
 log = logging.getLogger(__name__)
 
 
 class StageSession(Session):
     def __init__(
-        self, assignment: Assignment, node: Facilities, plan: Plan, parts: Sequence[FileRef]
+        self, assignment: Assignment, node: NodeResources, plan: Plan, parts: Sequence[FileRef]
     ) -> None:
         super().__init__(assignment, node)
         self._plan, self._parts = plan, parts
-        self._pulser = Pulser(plan, self._name, self.exchange)
+        self._reporter = QueueReporter(plan, self._name, self.exchange)
         self._reported_wire_bytes = self.exchange.wire_bytes
-        self._stage: Stage | None = None  # the compute thread's
+        self._stage: PipelineStage | None = None  # the compute thread's
         self.state_bytes = 0
 
     @property
@@ -67,27 +74,24 @@ class StageSession(Session):
 
         def load() -> str:
             from hecopipe.training.snapshot import read_parts
+            from hecopipe.training.stage import PipelineStage
 
-            stage = self._hardware.load_stage(
-                folder,
-                self._plan,
-                self._name,
-                self._spec,
-                self._send,
-                self._pulser.bits,
-                self._save,
+            executor = self._hardware.load_stage(folder, self._plan, self._name, self._spec)
+            place, bits = (self._plan, self._name), self._reporter.bits
+            stage = PipelineStage(
+                executor, *place, send=self._send, advised_bits=bits, save=self._save
             )
             if self._parts:
-                stage.restore(read_parts(self._vault, self._parts))
+                stage.optimizer.restore(read_parts(self._checkpoint_store, self._parts))
             self._stage = stage
-            self.weight_bytes, self.state_bytes = stage.weight_bytes, stage.state_bytes
+            self.weight_bytes, self.state_bytes = executor.weight_bytes, stage.state_bytes
             return self._hardware.precision(self._spec)
 
         for peer in (SCHEDULER, *self._plan.neighbours_of(self._name)):
             self.exchange.connect(peer)
-        precision = await self._chore(load)
+        precision = await self._run_long(load)
         if self._spec.adapts:
-            self._tasks["pulse"] = asyncio.create_task(self._pulser.run())
+            self._tasks["reports"] = asyncio.create_task(self._reporter.run())
         log.info("holding %s of %s", self._plan.layers_of(self._name), self._model.name)
         return precision
 
@@ -98,22 +102,22 @@ class StageSession(Session):
             self._loaded().save_trained(path)
             return FileRef.of(path)
 
-        file = await self._chore(save)
+        file = await self._run_long(save)
         await self.exchange.send_file(SCHEDULER, path, file)
         return file
 
     def _save(self, snapshot: Snapshot) -> None:
         def write() -> None:
             try:
-                parts = self._vigil.chore(lambda: snapshot.write(self._vault))
-                self._send(SCHEDULER, Saved(snapshot.checkpoint, parts))
+                parts = self._watchdog.run_long(lambda: snapshot.write(self._checkpoint_store))
+                self._send(SCHEDULER, CheckpointSaved(snapshot.checkpoint, parts))
             except Exception as error:
                 self._loop.call_soon_threadsafe(self._fail, error)
             self._wake_compute()  # it may be waiting for its tensors
 
         self._loop.call_soon_threadsafe(self._loop.run_in_executor, None, write)
 
-    def _loaded(self) -> Stage:
+    def _loaded(self) -> PipelineStage:
         if self._stage is None:
             raise HecopipeError("no stage is loaded")
         return self._stage
@@ -128,25 +132,25 @@ class StageSession(Session):
                 self._guarded(lambda: stage.accept(body))
             release()
 
-        if isinstance(body, Advice):
-            self._pulser.take(body)
+        if isinstance(body, RateAdvice):
+            self._reporter.take(body)
             release()
         else:
             self._compute.post(accept)
 
-    def _send(self, peer: str, body: StageOutput | Saved) -> None:
+    def _send(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
 
-    def _send_on_loop(self, peer: str, body: StageOutput | Saved) -> None:
+    def _send_on_loop(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
         if self._ended:
             return
-        if isinstance(body, Report):
+        if isinstance(body, StepReport):
             body.wire_bytes = self.exchange.wire_bytes - self._reported_wire_bytes
             self._reported_wire_bytes += body.wire_bytes
             body.links = tuple(each for each in self.exchange.stats() if each.peer != SCHEDULER)
         delivered = self.exchange.send(peer, body)
-        if isinstance(body, Tensor) and self._spec.adapts:
-            self._pulser.time(body, delivered)
+        if isinstance(body, TensorMessage) and self._spec.adapts:
+            self._reporter.time(body, delivered)
         if self.exchange.is_full:
             # The compute thread pauses now, and has to look again.
             delivered.add_done_callback(lambda _: self._wake_compute())

@@ -11,31 +11,39 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hecopipe.errors import HecopipeError
-from hecopipe.gradcode.messages import Lesson, Notice, Order, Reply, Shard, Taken, is_awaited
-from hecopipe.node.session import Assignment, Facilities, Session
+from hecopipe.core.errors import HecopipeError
+from hecopipe.gradcode.messages import (
+    DatasetInfo,
+    RequestEnd,
+    Shard,
+    WorkAck,
+    WorkRequest,
+    WorkResult,
+    is_awaited,
+)
+from hecopipe.node.session import Assignment, NodeResources, Session
 from hecopipe.rpc.envelope import Body
-from hecopipe.status import SCHEDULER
+from hecopipe.schema.status import SCHEDULER
 
 if TYPE_CHECKING:
     from hecopipe.training.coded.worker import Inbox, Worker
 
 log = logging.getLogger(__name__)
 
-_ALL_IS_OVER = Notice(2**32, 2**32)
+_ALL_IS_OVER = RequestEnd(2**32, 2**32)
 
 
 class WorkerSession(Session):
-    def __init__(self, assignment: Assignment, node: Facilities, lesson: Lesson) -> None:
+    def __init__(self, assignment: Assignment, node: NodeResources, dataset: DatasetInfo) -> None:
         super().__init__(assignment, node)
-        self._lesson = lesson
+        self._dataset = dataset
         self._worker: Worker | None = None  # the compute thread's
         self._inbox: Inbox = deque()
         self._shard_paths: set[Path] = set()
         self._first_wire_bytes = self.exchange.wire_bytes
         # One reply at a time: on a slow link a queue of them would all arrive too late.
         self._is_replying = False
-        self._reply: tuple[Order, asyncio.Future[None]] | None = None
+        self._reply: tuple[WorkRequest, asyncio.Future[None]] | None = None
 
     async def load(self) -> tuple[str, int]:
         """Returns the precision that it computes in, and its weights' checksum."""
@@ -72,14 +80,22 @@ class WorkerSession(Session):
         folder = await self._model_folder()
 
         def load() -> tuple[str, int]:
-            worker = self._worker = self._hardware.load_worker(
-                folder, self._spec, self._lesson, self._inbox, self._send, self._vigil.tick
+            from hecopipe.training.coded.worker import Worker
+
+            learner = self._hardware.load_learner(folder, self._spec, self._dataset)
+            worker = self._worker = Worker(
+                learner,
+                self._spec,
+                self._dataset.rows,
+                self._inbox,
+                self._send,
+                self._watchdog.tick,
             )
             self.weight_bytes = worker.weight_bytes
             return self._hardware.precision(self._spec), worker.checksum()
 
         self.exchange.connect(SCHEDULER)
-        loaded = await self._chore(load)
+        loaded = await self._run_long(load)
         log.info("holding all of %s, as a worker", self._model.name)
         return loaded
 
@@ -90,19 +106,19 @@ class WorkerSession(Session):
 
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
         release()  # the scheduler sends one order at a time
-        if isinstance(body, Order):
+        if isinstance(body, WorkRequest):
             self.exchange.connect(SCHEDULER).set_channel_full(body.channel_is_full)
-        if isinstance(body, Order | Notice):
-            if self._reply and not is_awaited(self._reply[0], Notice(body.round, body.step)):
+        if isinstance(body, WorkRequest | RequestEnd):
+            if self._reply and not is_awaited(self._reply[0], RequestEnd(body.round, body.step)):
                 self._reply[1].cancel()
             self._inbox.append((time.monotonic(), body))
             self._wake_compute()
 
-    def _send(self, body: Taken | Reply, answered: Order) -> None:
-        self._is_replying = isinstance(body, Reply)
+    def _send(self, body: WorkAck | WorkResult, answered: WorkRequest) -> None:
+        self._is_replying = isinstance(body, WorkResult)
         self._loop.call_soon_threadsafe(self._send_on_loop, body, answered)
 
-    def _send_on_loop(self, body: Taken | Reply, answered: Order) -> None:
+    def _send_on_loop(self, body: WorkAck | WorkResult, answered: WorkRequest) -> None:
         if self._ended:
             return
         usage = replace(
@@ -111,7 +127,7 @@ class WorkerSession(Session):
             link=self.exchange.connect(SCHEDULER).stats(),
         )
         delivered = self.exchange.send(SCHEDULER, replace(body, usage=usage))
-        if isinstance(body, Reply):
+        if isinstance(body, WorkResult):
             self._reply = answered, delivered
             delivered.add_done_callback(self._on_replied)
 

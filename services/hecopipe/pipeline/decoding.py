@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.errors import InputError, LimitError
+from hecopipe.core.errors import InputError, LimitError
 
-MOST_REQUESTS = 64
-MOST_ARRAY_BYTES = 256 << 20
+MAX_REQUESTS = 64
+MAX_ARRAY_BYTES = 256 << 20
 SEQUENCE_LIFE_S = 120.0
 _KINDS = {"float32": "<f4", "int64": "<i8"}
 
@@ -40,8 +40,8 @@ class Array:
 
 
 def check_array_bytes(count: int) -> None:
-    if count > MOST_ARRAY_BYTES:
-        raise LimitError(f"an array may have {MOST_ARRAY_BYTES >> 20} MiB: pass fewer rows")
+    if count > MAX_ARRAY_BYTES:
+        raise LimitError(f"an array may have {MAX_ARRAY_BYTES >> 20} MiB: pass fewer rows")
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from hecopipe.pipeline.messages import PULSE_S, Advice, FlowQueue
-from hecopipe.plan import Flow
+from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, RateAdvice
+from hecopipe.schema.plan import Flow
 
-_ADVICE_LIFE_S = 3 * PULSE_S
+_ADVICE_LIFE_S = 3 * QUEUE_REPORT_S
 
 
 class OutgoingFlows:
     def __init__(self) -> None:
         self.bits: dict[Flow, float] = {}
-        self._advice, self._advised_at = Advice(0, 0.0, ()), 0.0
+        self._advice, self._advised_at = RateAdvice(0, 0.0, ()), 0.0
         # Each tensor's time (when it was sent, or what it took), size and precision.
         self._queued: dict[Flow, dict[Hashable, tuple[float, int, float]]] = defaultdict(dict)
         self._delivered: dict[Flow, list[tuple[float, int, float]]] = defaultdict(list)
@@ -26,7 +26,7 @@ class OutgoingFlows:
         sent_at, size, bits = self._queued[flow].pop(key)
         self._delivered[flow].append((now - sent_at, size, bits))
 
-    def on_advice(self, now: float, advice: Advice) -> None:
+    def on_advice(self, now: float, advice: RateAdvice) -> None:
         if advice.number > self._advice.number:
             self._advice, self._advised_at = advice, now
             self.bits.update((rate.flow, rate.bits) for rate in advice.rates)
@@ -44,7 +44,7 @@ class OutgoingFlows:
     def _queue(self, now: float, flow: Flow, rtt_s: float) -> FlowQueue | None:
         messages = self._delivered.pop(flow, [])
         # One that is still queued counts once it is late: in an outage nothing else would.
-        late_s = max((each[0] for each in messages), default=PULSE_S / 2 + rtt_s)
+        late_s = max((each[0] for each in messages), default=QUEUE_REPORT_S / 2 + rtt_s)
         waiting = ((now - at, size, bits) for at, size, bits in self._queued[flow].values())
         messages += [each for each in waiting if each[0] > late_s]
         if not messages:

@@ -7,14 +7,14 @@ import operator
 from dataclasses import astuple, dataclass, replace
 
 from hecopipe.checkpoint.manifest import Part
-from hecopipe.errors import HecopipeError, SetbackError
-from hecopipe.plan import Flow
-from hecopipe.status import LinkStats
+from hecopipe.core.errors import HecopipeError, RetryableError
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.status import LinkStats
 
 NO_TARGET = -1
 # How many rounds the scheduler hands out before their reports are in. It bounds what a stage holds.
-ROUNDS_AHEAD = 4
-PULSE_S = 0.5
+STEPS_AHEAD = 4
+QUEUE_REPORT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Microbatch:
 
 
 @dataclass(frozen=True)
-class Round:
+class StepRequest:
     index: int
     step: int
     lr: float
@@ -37,7 +37,7 @@ class Round:
     def trains(self) -> bool:
         return self.step > 0
 
-    def trimmed(self, *, inputs: bool, targets: bool) -> Round:
+    def trimmed(self, *, inputs: bool, targets: bool) -> StepRequest:
         """The round with only the tokens that one node needs."""
         microbatches = tuple(
             Microbatch(each.rows, each.inputs if inputs else (), each.targets if targets else ())
@@ -47,7 +47,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorMessage:
     round: int
     segment: int
     microbatch: int
@@ -68,13 +68,13 @@ class TiedGradient:
 
 
 @dataclass(frozen=True)
-class Tally:
+class PartialGradNorm:
     round: int
     grad_square: float
 
 
 @dataclass(frozen=True)
-class Commit:
+class GlobalGradNorm:
     round: int
     grad_norm: float
 
@@ -90,7 +90,7 @@ class _AboutFlow:
 
 
 @dataclass(frozen=True)
-class Coded(_AboutFlow):
+class CodecStats(_AboutFlow):
     values: int = 0
     size: int = 0
     noise: float = 0.0
@@ -105,24 +105,24 @@ class Coded(_AboutFlow):
         """The one precision that would have made the same noise."""
         return -math.log(self.coarseness / self.values, 4)
 
-    def __add__(self, other: Coded) -> Coded:
+    def __add__(self, other: CodecStats) -> CodecStats:
         sums = map(operator.add, astuple(self)[2:], astuple(other)[2:])
-        return Coded(*self.flow, *sums)
+        return CodecStats(*self.flow, *sums)
 
 
 @dataclass
-class Report:
+class StepReport:
     round: int
     loss_sum: float = 0.0
     grad_norm: float = 0.0
-    coded: tuple[Coded, ...] = ()
+    coded: tuple[CodecStats, ...] = ()
     compute_s: float = 0.0
     wire_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointSaved:
     checkpoint: str
     parts: tuple[Part, ...]
 
@@ -135,7 +135,7 @@ class FlowQueue(_AboutFlow):
 
 
 @dataclass(frozen=True)
-class Pulse:
+class QueueReport:
     queues: tuple[FlowQueue, ...]
 
 
@@ -146,7 +146,7 @@ class FlowRate(_AboutFlow):
 
 
 @dataclass(frozen=True)
-class Advice:
+class RateAdvice:
     number: int
     patience_s: float
     rates: tuple[FlowRate, ...]
@@ -160,8 +160,8 @@ class Failure:
 
     def error(self, node: str) -> HecopipeError:
         text = f"node {node} failed: {self.reason}"
-        return (SetbackError if self.is_setback else HecopipeError)(text, node)
+        return (RetryableError if self.is_setback else HecopipeError)(text, node)
 
 
-StageInput = Round | Tensor | TiedGradient | Tally | Commit
-StageOutput = Tensor | TiedGradient | Tally | Commit | Report
+StageInput = StepRequest | TensorMessage | TiedGradient | PartialGradNorm | GlobalGradNorm
+StageOutput = TensorMessage | TiedGradient | PartialGradNorm | GlobalGradNorm | StepReport

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 if TYPE_CHECKING:
     from hecopipe.rpc.certs import Certs

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hecopipe.files import PIECE_BYTES
 from hecopipe.pipeline.decoding import Array, check_array_bytes
+from hecopipe.storage.files import PIECE_BYTES
 from hecopipe.v1 import envelope_pb2
 
 

@@ -19,13 +19,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 
 T = TypeVar("T")
 
 SHARED_NAME = "hecopipe"
 _AUTHORITY, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 # A board without a battery starts at 1970 in its own time zone. RFC 5280 reserves the end for
 # "never expires".
 _VALID_FROM = datetime(1969, 1, 1, tzinfo=timezone.utc)
@@ -101,7 +101,7 @@ def read_certs(folder: Path) -> Certs:
 def _read(path: Path, parse: Callable[[bytes], T]) -> T:
     try:
         with path.open("rb") as file:
-            return parse(file.read(_MOST_FILE_BYTES))
+            return parse(file.read(_MAX_FILE_BYTES))
     except OSError as error:
         raise InputError(
             f"cannot read {path} ({error.strerror}): --certs takes a folder from `hecopipe certs`"

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 from pydantic import BaseModel, ValidationError
 
-from hecopipe.errors import InputError
-from hecopipe.spec import explain
-from hecopipe.stored import adapter
+from hecopipe.core.errors import InputError
+from hecopipe.schema.spec import explain
+from hecopipe.storage.stored import adapter
 
 T = TypeVar("T")
 

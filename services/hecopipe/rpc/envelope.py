@@ -2,47 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from google.protobuf.message import DecodeError
 
-from hecopipe.errors import InputError, PeerError
-from hecopipe.files import FilePiece
+from hecopipe.core.errors import InputError, PeerError
 from hecopipe.gradcode import messages as coded
 from hecopipe.pipeline import decoding, messages
 from hecopipe.rpc.convert import from_message, to_fields
+from hecopipe.storage.files import FilePiece
 from hecopipe.v1 import envelope_pb2
 
 Body = (
     messages.StageInput
-    | messages.Report
-    | messages.Saved
-    | messages.Pulse
-    | messages.Advice
+    | messages.StepReport
+    | messages.CheckpointSaved
+    | messages.QueueReport
+    | messages.RateAdvice
     | messages.Failure
-    | coded.Order
-    | coded.Notice
-    | coded.Taken
-    | coded.Reply
+    | coded.WorkRequest
+    | coded.RequestEnd
+    | coded.WorkAck
+    | coded.WorkResult
     | decoding.Question
     | decoding.Answer
     | FilePiece
 )
 
 _KINDS: dict[str, type[Body]] = {
-    "round": messages.Round,
-    "tensor": messages.Tensor,
+    "round": messages.StepRequest,
+    "tensor": messages.TensorMessage,
     "tied_gradient": messages.TiedGradient,
-    "tally": messages.Tally,
-    "commit": messages.Commit,
-    "report": messages.Report,
-    "saved": messages.Saved,
-    "pulse": messages.Pulse,
-    "advice": messages.Advice,
+    "tally": messages.PartialGradNorm,
+    "commit": messages.GlobalGradNorm,
+    "report": messages.StepReport,
+    "saved": messages.CheckpointSaved,
+    "pulse": messages.QueueReport,
+    "advice": messages.RateAdvice,
     "failure": messages.Failure,
     "file_piece": FilePiece,
-    "order": coded.Order,
-    "notice": coded.Notice,
-    "taken": coded.Taken,
-    "reply": coded.Reply,
+    "order": coded.WorkRequest,
+    "notice": coded.RequestEnd,
+    "taken": coded.WorkAck,
+    "reply": coded.WorkResult,
     "decode": decoding.Decode,
     "call": decoding.Call,
     "answer": decoding.Answer,
@@ -51,19 +53,19 @@ _KINDS: dict[str, type[Body]] = {
 _FIELDS = {kind: field for field, kind in _KINDS.items()}
 
 
-def seal(epoch: int, body: Body) -> bytes:
+def encode_envelope(plan_id: int, body: Body) -> bytes:
     fields = {_FIELDS[type(body)]: to_fields(body)}
-    return envelope_pb2.Envelope(epoch=epoch, **fields).SerializeToString()
+    return envelope_pb2.Envelope(epoch=plan_id, **fields).SerializeToString()
 
 
-def unseal(epoch: int, data: bytes | bytearray) -> Body | None:
-    """None for a message of another epoch, or of a kind that only a later version knows."""
+def decode_envelope(data: bytes | bytearray, plan_ids: Container[int]) -> tuple[int, Body] | None:
+    """Return the plan ID and the message, or None for another plan or an unknown kind."""
     try:
         envelope = envelope_pb2.Envelope.FromString(memoryview(data))  # type: ignore[arg-type]
         field = envelope.WhichOneof("body")
-        if envelope.epoch != epoch or field is None:
+        if envelope.epoch not in plan_ids or field is None:
             return None
         body: Body = from_message(_KINDS[field], getattr(envelope, field))
     except (DecodeError, InputError) as error:
         raise PeerError(f"a message that cannot be read: {error}") from None
-    return body
+    return envelope.epoch, body

@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
-from hecopipe.errors import (
+from hecopipe.core.errors import (
     HecopipeError,
     InputError,
     LimitError,
     PeerError,
-    SetbackError,
+    RetryableError,
     describe,
 )
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # gRPC escapes a byte to three, and past 8 kB may put an error of its own in the status's place.
-_MOST_DETAIL_BYTES = 2400
+_MAX_DETAIL_BYTES = 2400
 
 
 class NotFoundError(InputError):
@@ -33,7 +33,7 @@ class NotFoundError(InputError):
 _CODES: dict[type[HecopipeError], grpc.StatusCode] = {
     NotFoundError: grpc.StatusCode.NOT_FOUND,
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    SetbackError: grpc.StatusCode.ABORTED,
+    RetryableError: grpc.StatusCode.ABORTED,
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     PeerError: grpc.StatusCode.DATA_LOSS,
     HecopipeError: grpc.StatusCode.FAILED_PRECONDITION,
@@ -49,7 +49,7 @@ async def answering(context: Context) -> AsyncIterator[None]:
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
         if code is None:
             log.exception("unexpected error")
-        details = describe(error).encode(errors="replace")[:_MOST_DETAIL_BYTES]
+        details = describe(error).encode(errors="replace")[:_MAX_DETAIL_BYTES]
         await context.abort(code or grpc.StatusCode.INTERNAL, details.decode(errors="ignore"))
 
 

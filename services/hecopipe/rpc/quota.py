@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from hecopipe.errors import LimitError
+from hecopipe.core.errors import LimitError
 
 
 class Quota:

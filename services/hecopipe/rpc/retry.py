@@ -16,7 +16,7 @@ def is_broken(error: grpc.RpcError) -> bool:
     return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
-class Patience:
+class RetryBudget:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._broken_at: float | None = None

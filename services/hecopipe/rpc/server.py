@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from hecopipe.errors import InputError
+from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.udp_port import bind_udp, resolve
 

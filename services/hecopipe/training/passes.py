@@ -1,4 +1,4 @@
-"""One round's forward and backward passes on one node: payloads in, payloads out."""
+"""One step's passes on one node: decoding what arrives, computing, and encoding the result."""
 
 from __future__ import annotations
 
@@ -6,89 +6,57 @@ from dataclasses import replace
 
 import torch
 
-from hecopipe.model.cut import CutModel
-from hecopipe.model.device import Precision
-from hecopipe.model.lora import set_dropout
-from hecopipe.model.loss import head_loss
-from hecopipe.pipeline.messages import Round, Tensor
-from hecopipe.pipeline.order import Pass
-from hecopipe.plan import Flow, Plan
-from hecopipe.seeds import derive_seed
-from hecopipe.spec import TrainSpec
-from hecopipe.training.coding import FlowCoder
+from hecopipe.core.seeds import derive_seed
+from hecopipe.model.executor import Activations, StageExecutor
+from hecopipe.pipeline.messages import StepRequest, TensorMessage
+from hecopipe.pipeline.schedule import Pass
+from hecopipe.schema.plan import Flow, Plan
+from hecopipe.training.flow_codec import FlowCodec
 from hecopipe.training.noise import NoiseMeter
 
 
-class RoundPasses:
+class StepPasses:
     def __init__(
-        self,
-        model: CutModel,
-        plan: Plan,
-        spec: TrainSpec,
-        device: torch.device,
-        work: Round,
-        coder: FlowCoder,
+        self, executor: StageExecutor, plan: Plan, request: StepRequest, codec: FlowCodec
     ) -> None:
-        self._model, self._plan, self._spec, self._device = model, plan, spec, device
-        self._round, self._coder = work, coder
-        trains = work.trains
-        self._precision = (
-            Precision.for_training(device, spec) if trains else Precision(device, False)
-        )
-        # By (segment, microbatch): the input and output that the backward pass will need.
-        self._graphs: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
-        self._loss_gradients: dict[int, torch.Tensor] = {}
-        self.loss_sum, self.noise = 0.0, NoiseMeter(work)
+        self._executor, self._plan, self._request, self._codec = executor, plan, request, codec
+        self._kept: dict[tuple[int, int], Activations] = {}  # by segment and microbatch
+        self.loss_sum, self.noise = 0.0, NoiseMeter(request)
 
-    def run(self, which: Pass, payload: bytes | None) -> Tensor | None:
-        """Run a pass on what arrived for it, and return what the neighbour needs."""
-        work, backward = self._round, which.backward
+    def run(self, which: Pass, payload: bytes | None) -> TensorMessage | None:
+        """Run a pass on what arrived for it, and return what the neighbouring segment needs."""
+        request, backward = self._request, which.backward
         inflow = Flow(which.segment if backward else which.segment - 1, backward)
-        received = None if payload is None else self._coder.decode(payload, inflow)
-        with torch.set_grad_enabled(work.trains):
-            result = (self._backward if backward else self._forward)(which, received)
+        received = None if payload is None else self._codec.decode(payload, inflow)
+        result = (self._backward if backward else self._forward)(which, received)
         if result is None:
             return None
         neighbour = which.segment + (-1 if backward else 1)
-        blank = Tensor(work.index, neighbour, which.microbatch, backward, b"")
-        if not work.trains:
-            return replace(blank, payload=self._coder.encode_for_evaluation(result))
-        seed = derive_seed(self._spec.seed, "dither", work.step, *which)
-        encoded, bits = self._coder.encode(result, blank.flow, seed)
+        blank = TensorMessage(request.index, neighbour, which.microbatch, backward, b"")
+        if not request.trains:
+            return replace(blank, payload=self._codec.encode_for_evaluation(result))
+        seed = derive_seed(self._executor.spec.seed, "dither", request.step, *which)
+        encoded, bits = self._codec.encode(result, blank.flow, seed)
         message = replace(blank, payload=encoded)
         self.noise.on_encoded(result, message, bits)
         return message
 
-    def _forward(self, which: Pass, received: torch.Tensor | None) -> torch.Tensor | None:
-        segment, work = self._plan.segments[which.segment], self._round
-        batch = work.microbatches[which.microbatch]
-        if received is None:
-            inputs = torch.tensor(batch.inputs, device=self._device).view(batch.rows, -1)
-        else:
-            inputs = received.requires_grad_(work.trains)
-        dropout_seed = None
-        if self._spec.lora_dropout:
-            set_dropout(self._model.model, on=work.trains)
-            dropout_seed = derive_seed(self._spec.seed, "dropout", work.step, which.microbatch)
-        with self._precision():
-            output = self._model.hidden(inputs, segment.start, segment.end, dropout_seed)
-        if work.trains:
-            self._graphs[which.segment, which.microbatch] = inputs, output
+    def _forward(self, which: Pass, inputs: torch.Tensor | None) -> torch.Tensor | None:
+        executor, request = self._executor, self._request
+        segment, batch = self._plan.segments[which.segment], request.microbatches[which.microbatch]
+        if inputs is None:
+            inputs = torch.tensor(batch.inputs, device=executor.device).view(batch.rows, -1)
+        seed = derive_seed(executor.spec.seed, "dropout", request.step, which.microbatch)
+        activations = executor.forward(segment, inputs, trains=request.trains, dropout_seed=seed)
+        if request.trains:
+            self._kept[which.segment, which.microbatch] = activations
         if not segment.head:
-            return output
-        targets = torch.tensor(batch.targets, device=self._device)
-        scale = 1 / max(1, work.target_tokens) if work.trains else None
-        loss, gradient = head_loss(self._model, output, targets, self._precision, scale)
-        self.loss_sum += loss
-        if gradient is not None:
-            self._loss_gradients[which.microbatch] = gradient
+            return activations.output
+        scale = 1 / max(1, request.target_tokens) if request.trains else None
+        self.loss_sum += executor.loss(activations, batch.targets, scale)
         return None
 
-    def _backward(self, which: Pass, received: torch.Tensor | None) -> torch.Tensor | None:
-        inputs, output = self._graphs.pop((which.segment, which.microbatch))
-        gradient = self._loss_gradients.pop(which.microbatch) if received is None else received
-        if received is not None:
-            self.noise.on_gradient(which, received)
-        if output.requires_grad:  # not so for a frozen embedding alone
-            output.backward(gradient.to(output.dtype))
-        return inputs.grad
+    def _backward(self, which: Pass, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is not None:
+            self.noise.on_gradient(which, gradient)
+        return self._executor.backward(self._kept.pop((which.segment, which.microbatch)), gradient)

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hecopipe import machine
 from hecopipe.checkpoint.manifest import FORMAT_VERSION, Name, Part
-from hecopipe.checkpoint.vault import Vault
-from hecopipe.errors import HecopipeError, SetbackError, describe
-from hecopipe.files import FileRef, replacing
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core import machine
+from hecopipe.core.errors import HecopipeError, RetryableError, describe
+from hecopipe.storage.files import FileRef, replacing
 
 # Of the free memory, what a copy may take.
 _AFFORDABLE_SHARE = 0.25
@@ -42,17 +42,19 @@ class Snapshot:
         if copies:
             self.is_free.set()
 
-    def write(self, vault: Vault) -> tuple[Part, ...]:
+    def write(self, checkpoint_store: CheckpointStore) -> tuple[Part, ...]:
         try:
-            return tuple(self._write_layer(vault, layer) for layer in sorted(self._layers))
+            return tuple(
+                self._write_layer(checkpoint_store, layer) for layer in sorted(self._layers)
+            )
         except (OSError, SafetensorError) as error:
-            where = vault.folder(self.checkpoint).parent
+            where = checkpoint_store.folder(self.checkpoint).parent
             raise HecopipeError(f"cannot save a checkpoint in {where}: {describe(error)}") from None
         finally:
             self._layers.clear()
             self.is_free.set()
 
-    def _write_layer(self, vault: Vault, layer: str) -> Part:
+    def _write_layer(self, checkpoint_store: CheckpointStore, layer: str) -> Part:
         tensors = {key: each.cpu().contiguous() for key, each in self._layers.pop(layer).items()}
         for key, tensor in tensors.items():
             if not tensor.isfinite().all():
@@ -60,7 +62,7 @@ class Snapshot:
                 raise HecopipeError(
                     f"training diverged{when} ({key} is not finite): try a lower --lr"
                 )
-        path = vault.folder(self.checkpoint) / f"{layer}.safetensors"
+        path = checkpoint_store.folder(self.checkpoint) / f"{layer}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
             save_file(tensors, partial, metadata={"format_version": str(FORMAT_VERSION)})
@@ -68,12 +70,14 @@ class Snapshot:
         return Part(file, tuple(dict.fromkeys(map(parameter_of, tensors))))
 
 
-def read_parts(vault: Vault, files: Iterable[FileRef]) -> Iterator[tuple[str, torch.Tensor]]:
+def read_parts(
+    checkpoint_store: CheckpointStore, files: Iterable[FileRef]
+) -> Iterator[tuple[str, torch.Tensor]]:
     """A tensor at a time. Their checksums were compared when the checkpoint was chosen."""
     for file in files:
         try:
-            with safe_open(vault.path(file), "pt") as part:
+            with safe_open(checkpoint_store.path(file), "pt") as part:
                 for key in part.keys():  # noqa: SIM118 (it is no dictionary)
                     yield key, part.get_tensor(key)
         except (FileNotFoundError, SafetensorError):
-            raise SetbackError(f"{file.name} is missing or damaged") from None
+            raise RetryableError(f"{file.name} is missing or damaged") from None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from hecopipe.pipeline.messages import Coded
-from hecopipe.plan import Flow
-from hecopipe.spec import MOST_BITS, TrainSpec
+from hecopipe.pipeline.messages import CodecStats
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.spec import MAX_BITS, TrainSpec
 
-Damage = Callable[[Coded], float]
+Damage = Callable[[CodecStats], float]
 
 # What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
 # in docs/part-benchmarks.md. Training takes back most of the loss that rounded activations add.
@@ -21,12 +21,12 @@ _LOSS_NEWS_WEIGHT = 0.3
 # The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
 # which is nearly all for a new model, so this share of 4^-bits is added.
 _UNSEEN_NATS = 0.14
-_LEAST_ACTIVATION_BITS, _LEAST_GRADIENT_BITS = 1.5, 1.0
+_MIN_ACTIVATION_BITS, _MIN_GRADIENT_BITS = 1.5, 1.0
 # A floor rises quickly and sinks slowly.
 _RISE, _SINK = 0.4, 0.15
 
 
-def damage(coded: Coded) -> float:
+def damage(coded: CodecStats) -> float:
     """In nats."""
     if coded.backward or not coded.noise:
         return _GRADIENT_NATS * coded.noise
@@ -51,11 +51,11 @@ class WorkerDamage:
         fall = max(0.0, first_loss - self._loss) + _EXPECTED_FALL_NATS
         self._gradient_nats = fall / (1 + math.log(step))  # for each e-fold of the run's length
 
-    def __call__(self, coded: Coded) -> float:
+    def __call__(self, coded: CodecStats) -> float:
         return (self._gradient_nats if coded.backward else _WORKER_WEIGHT_NATS) * coded.noise
 
 
-class Guard:
+class QualityGuard:
     """Each flow may do an equal share of the damage, which takes the fewest bits in all."""
 
     def __init__(self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage = damage) -> None:
@@ -65,14 +65,14 @@ class Guard:
         self.fixed = {flow for flow in self.floors if spec.fixed_bits(backward=flow.backward)}
         self._measured: set[Flow] = set()
 
-    def observe(self, coded: Coded) -> None:
+    def observe(self, coded: CodecStats) -> None:
         flow, nats = coded.flow, self._damage(coded)
         if flow in self.fixed or not 0 < nats < math.inf:
             return
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
-        least = _LEAST_GRADIENT_BITS if flow.backward else _LEAST_ACTIVATION_BITS
-        change = min(max(needed, least), MOST_BITS) - self.floors[flow]
+        least = _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
+        change = min(max(needed, least), MAX_BITS) - self.floors[flow]
         if flow in self._measured:
             change *= _RISE if change > 0 else _SINK
         self.floors[flow] += change

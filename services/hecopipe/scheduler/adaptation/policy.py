@@ -13,8 +13,8 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from hecopipe.pipeline.messages import FlowQueue
-from hecopipe.plan import Flow
-from hecopipe.spec import MOST_BITS, UNCODED_BITS
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.spec import MAX_BITS, UNCODED_BITS
 
 # Timers, jitter and waking up take this long, and fewer bits would not shorten them.
 UNAVOIDABLE_S = 0.006
@@ -22,14 +22,14 @@ UNAVOIDABLE_S = 0.006
 _LOW, _TARGET, _HIGH = 0.3, 0.5, 0.75
 # Above this the channel is hardly ever idle, and a spare symbol delays more than it saves.
 _FULL = 2.0
-_MOST_GROWTH = 1.4
+_MAX_GROWTH = 1.4
 # Going uncoded doubles the bytes at once, so it needs a wide margin and is not soon tried again.
 _IDLE, _UNCODED_CALM_S = 0.15, 10.0
 _CALM_S = 1.5
 # A flow that takes less of the budget than this keeps its bits, however slow the others are.
 _NEGLIGIBLE = 0.02
 # One flow's pressure counts up to this, so that an outage is forgotten in a few pulses.
-_MOST_PRESSURE = 4.0
+_MAX_PRESSURE = 4.0
 _NEWS_WEIGHT = 0.5
 
 AT_FLOOR = "the links set the pace: bits are at the quality floor"
@@ -44,9 +44,9 @@ class Decision:
     channel_is_full: bool = False
 
 
-class Policy:
+class PrecisionPolicy:
     def __init__(self, values_per_message: int, fixed: Container[Flow] = ()) -> None:
-        self._most_bytes, self._fixed = values_per_message * MOST_BITS / 8, fixed
+        self._most_bytes, self._fixed = values_per_message * MAX_BITS / 8, fixed
         self._wait_per_bit_s: dict[Flow, float] = {}
         self._longest_wait_s: dict[Flow, float] = {}  # what `_most_bytes` would take, at worst
         self._headroom_bits = 0.0  # above each floor: the same for all, which does least damage
@@ -80,8 +80,8 @@ class Policy:
         per_bit_s = max(0.0, queue.wait_s - UNAVOIDABLE_S) / max(queue.bits, floor_bits)
         longest_s = queue.wait_s * self._most_bytes / max(1, queue.message_bytes)
         for known, news in (
-            (self._wait_per_bit_s, min(per_bit_s, _MOST_PRESSURE * compute_s / floor_bits)),
-            (self._longest_wait_s, min(longest_s, _MOST_PRESSURE * compute_s + UNAVOIDABLE_S)),
+            (self._wait_per_bit_s, min(per_bit_s, _MAX_PRESSURE * compute_s / floor_bits)),
+            (self._longest_wait_s, min(longest_s, _MAX_PRESSURE * compute_s + UNAVOIDABLE_S)),
         ):
             old = known.get(queue.flow, news)
             known[queue.flow] = old + _NEWS_WEIGHT * (news - old)
@@ -90,16 +90,16 @@ class Policy:
         bits = self._bits(floors, compute_s)
         pressure = sum(s * bits[flow] for flow, s in self._wait_per_bit_s.items()) / compute_s
         self._pressure = pressure
-        if self._is_uncoded and pressure * UNCODED_BITS / MOST_BITS > _HIGH:
+        if self._is_uncoded and pressure * UNCODED_BITS / MAX_BITS > _HIGH:
             self._is_uncoded, self._coded_since = False, now
         elif pressure < _IDLE and now - self._coded_since > _UNCODED_CALM_S:
             self._is_uncoded = self._is_spare(bits)
         change = (self._scale(now, pressure) - 1) * sum(bits.values()) / len(bits)
-        most = MOST_BITS - min(floors.values())
+        most = MAX_BITS - min(floors.values())
         self._headroom_bits = min(max(self._headroom_bits + change, 0.0), most)
 
     def _is_spare(self, bits: Mapping[Flow, float]) -> bool:
-        return all(each >= MOST_BITS for flow, each in bits.items() if flow not in self._fixed)
+        return all(each >= MAX_BITS for flow, each in bits.items() if flow not in self._fixed)
 
     def _scale(self, now: float, pressure: float) -> float:
         if pressure > _HIGH:
@@ -107,7 +107,7 @@ class Policy:
         elif pressure > _LOW or self._is_pressed(now):
             return 1.0
         # Waiting grows faster than the load does, so a full correction would overshoot.
-        return min(math.sqrt(_TARGET / max(pressure, 1e-9)), _MOST_GROWTH)
+        return min(math.sqrt(_TARGET / max(pressure, 1e-9)), _MAX_GROWTH)
 
     def _is_pressed(self, now: float) -> bool:
         return now - self._pressed_at < _CALM_S
@@ -115,7 +115,7 @@ class Policy:
     def _bits(self, floors: Mapping[Flow, float], compute_s: float) -> dict[Flow, float]:
         def of(flow: Flow) -> float:
             if self._longest_wait_s.get(flow, math.inf) <= _NEGLIGIBLE * compute_s + UNAVOIDABLE_S:
-                return MOST_BITS
-            return min(floors[flow] + self._headroom_bits, MOST_BITS)
+                return MAX_BITS
+            return min(floors[flow] + self._headroom_bits, MAX_BITS)
 
         return {flow: floors[flow] if flow in self._fixed else of(flow) for flow in floors}

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 
-from hecopipe.plan import Plan, Segment, Weights
 from hecopipe.scheduler.planner.problem import Problem
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.plan import Plan, Segment, Weights
+from hecopipe.schema.spec import TrainSpec
 
 _TIED_BITS = {"adaptive": 4, "fp32": 32, "bf16": 16, "int8": 16}
 

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from hecopipe.forecast import Forecast, Placement, Way
-from hecopipe.plan import PathSpeed, Plan, Segment
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.planner.timing import step_seconds
-from hecopipe.spec import WORKER_PASS_TOKENS, TrainSpec
-from hecopipe.status import size
+from hecopipe.schema.forecast import Forecast, LayoutForecast, Placement
+from hecopipe.schema.plan import PathSpeed, Plan, Segment
+from hecopipe.schema.spec import WORKER_PASS_TOKENS, TrainSpec
+from hecopipe.schema.status import size
 
 # Less is within the error of the forecast, and the simpler way stays.
 _GAIN = 1.15
@@ -48,7 +48,7 @@ def compare(
     return Forecast(tuple(ways), best.kind if best.tokens_per_s else "")
 
 
-def _best_pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> Way:
+def _best_pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> LayoutForecast:
     """Every link takes a share of one channel, so the faster half of many nodes may beat all."""
     best = _pipeline(problem, spec, names, "pipeline")
     while len(names) > _SHORT_PIPELINE and not (spec.wanted_stages or spec.pipeline):
@@ -60,29 +60,31 @@ def _best_pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> W
     return best
 
 
-def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str) -> Way:
+def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str) -> LayoutForecast:
     problem = replace(problem, nodes={name: problem.nodes[name] for name in names})
     split = dict(zip(names, spec.split, strict=True)) if len(spec.split) == len(names) else None
     try:
         plan = best_plan(problem, split, spec.microbatches)
     except NoRoomError as error:
-        return Way(kind, obstacle=error.need)
+        return LayoutForecast(kind, obstacle=error.need)
     places = (
         _place(problem, n, plan.layers_of(n), problem.memory_bytes(plan, n)) for n in plan.nodes
     )
-    return Way(kind, problem.step_tokens / step_seconds(problem, plan), tuple(places), plan=plan)
+    return LayoutForecast(
+        kind, problem.step_tokens / step_seconds(problem, plan), tuple(places), plan=plan
+    )
 
 
 def _workers(
     problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed], scheduler_bytes: int
-) -> Way:
+) -> LayoutForecast:
     """Each waits for all, as `dgd` does."""
     rows = math.ceil(problem.rows / len(uplinks))
     passes = math.ceil(rows / max(1, WORKER_PASS_TOKENS // problem.seq_len))
     own = replace(problem, rows=rows)
     trained = problem.trained_values([Segment("", 0, problem.weights.blocks, True, True)])
     if (need := _SCHEDULER_VALUE_BYTES * trained) > scheduler_bytes:
-        return Way(
+        return LayoutForecast(
             "workers",
             obstacle=f"the scheduler would need {size(need)} and has {size(scheduler_bytes)}",
         )
@@ -94,7 +96,7 @@ def _workers(
         needs[name] = own.memory_bytes(plan, name)
         compute_s[name] = passes * own.compute_s(whole, own.step_tokens / passes, plan.recompute)
     if short := problem.short_of(needs):
-        return Way("workers", obstacle=problem.explain(needs, next(iter(short))))
+        return LayoutForecast("workers", obstacle=problem.explain(needs, next(iter(short))))
     shared_s: dict[str, float] = defaultdict(float)
     for name, seconds in compute_s.items():
         shared_s[problem.nodes[name].machine] += seconds / problem.nodes[name].slots
@@ -103,7 +105,7 @@ def _workers(
     step_s += max(path.rtt_s for path in uplinks.values())
     step_s += trained * sum(_WORKER_VALUE_S + bits * 1e-6 / p.rate_mbit for p in uplinks.values())
     places = tuple(_place(problem, name, "all", need) for name, need in needs.items())
-    return Way("workers", problem.step_tokens / step_s, places)
+    return LayoutForecast("workers", problem.step_tokens / step_s, places)
 
 
 def _place(problem: Problem, name: str, layers: str, need_bytes: int) -> Placement:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from hecopipe.plan import LOGITS_PER_CHUNK, Capacity, PathSpeed, Plan, Segment, Weights
-from hecopipe.status import size
+from hecopipe.schema.plan import LOGITS_PER_CHUNK, Capacity, PathSpeed, Plan, Segment, Weights
+from hecopipe.schema.status import size
 
 # Short timings on a busy machine, or on a radio, are this uncertain.
 _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hecopipe.plan import Plan, Segment
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.timing import step_seconds
+from hecopipe.schema.plan import Plan, Segment
 
 # Longer than a fade or a walk around the room.
 WINDOW_S = 30.0
-_MOST_DOUBLINGS = 3
-_LEAST_STEPS = 3
+_MAX_DOUBLINGS = 3
+_MIN_STEPS = 3
 _CHANGE = 1.4
-_LEAST_GAIN = 1.1
+_MIN_GAIN = 1.1
 _REPAYMENT = 2.0
 _TRAINED_BITS = 3 * 32  # a weight and AdamW's two moments
 
@@ -25,7 +25,7 @@ class Drift:
     def __init__(self, false_alarms: int = 0) -> None:
         """Each false alarm doubles the window, since measuring again stops the pipeline."""
         self.false_alarms = false_alarms
-        self._window_s = WINDOW_S * 2 ** min(false_alarms, _MOST_DOUBLINGS)
+        self._window_s = WINDOW_S * 2 ** min(false_alarms, _MAX_DOUBLINGS)
         self._usual: Mapping[str, float] | None = None
         self._sums: dict[str, float] = {}
         self._seconds, self._tokens, self._steps = 0.0, 0, 0
@@ -38,7 +38,7 @@ class Drift:
         self._seconds += step_s
         self._tokens += tokens
         self._steps += 1
-        if self._seconds < self._window_s or self._steps < _LEAST_STEPS:
+        if self._seconds < self._window_s or self._steps < _MIN_STEPS:
             return
         window = {what: s / max(1, self._tokens) for what, s in self._sums.items()}
         self._sums, self._seconds, self._tokens, self._steps = {}, 0.0, 0, 0
@@ -51,22 +51,22 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MoveDecision:
     moves: bool
     reason: str
 
 
 def judge_move(
     problem: Problem, now: Plan, then: Plan, steps_left: int, load_s: float, trained_share: float
-) -> Verdict:
+) -> MoveDecision:
     """`load_s` is what loading the stages takes; `trained_share`, of a block's weights."""
     now_s, then_s = step_seconds(problem, now), step_seconds(problem, then)
-    if now_s < _LEAST_GAIN * then_s:
-        return Verdict(False, "no other plan is clearly faster")
+    if now_s < _MIN_GAIN * then_s:
+        return MoveDecision(False, "no other plan is clearly faster")
     saved_s = steps_left * (now_s - then_s)
     cost_s = load_s + _moving_seconds(problem, now, then, trained_share)
     figures = f"would save about {saved_s:,.0f} s, and takes about {cost_s:,.0f} s to set up"
-    return Verdict(saved_s > _REPAYMENT * cost_s, f"a new plan {figures}")
+    return MoveDecision(saved_s > _REPAYMENT * cost_s, f"a new plan {figures}")
 
 
 def _moving_seconds(problem: Problem, now: Plan, then: Plan, trained_share: float) -> float:

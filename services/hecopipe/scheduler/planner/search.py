@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise, permutations, product
 
-from hecopipe.errors import HecopipeError
-from hecopipe.plan import Plan
+from hecopipe.core.errors import HecopipeError
 from hecopipe.scheduler.planner.cuts import balanced_split, make_plan
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.timing import step_seconds
+from hecopipe.schema.plan import Plan
 
 _ALL_ORDERS_UP_TO, _ALL_REVERSALS_UP_TO = 4, 8
 _PROMISING_REVERSALS = 3
 # Less than these is within the error of the model, and the plainer plan stays.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
-_MOST_MICROBATCHES_PER_STAGE = 8
+_MAX_MICROBATCHES_PER_STAGE = 8
 # From this width on, a tensor takes far longer to compute than its pages do to map.
 _WIDE = 1536
 
@@ -141,5 +141,5 @@ def _rough_cost(
 def _microbatch_counts(rows: int, stages: int) -> list[int]:
     """Those that split the batch about evenly, from one per stage up to one row each."""
     doubling = (1 << power for power in range(rows.bit_length()))
-    divisors = (n for n in range(1, _MOST_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
+    divisors = (n for n in range(1, _MAX_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
     return sorted(n for n in {*doubling, *divisors, rows} if n >= min(stages, rows))

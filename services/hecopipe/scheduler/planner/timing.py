@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 from itertools import count
 
-from hecopipe.pipeline.order import Pass, PassOrder
-from hecopipe.plan import Plan
+from hecopipe.pipeline.schedule import Pass, PipelineSchedule
 from hecopipe.scheduler.planner.problem import Problem
+from hecopipe.schema.plan import Plan
 
 FORWARD_SHARE = 0.4
 # Coding a tensor, waking the threads at both ends of its link, and warming the caches again,
@@ -19,7 +19,7 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
     """All links are taken to share one channel, as on one Wi-Fi network."""
     microbatches, nodes = plan.microbatches, plan.nodes
     tokens = problem.step_tokens / microbatches
-    orders = {node: PassOrder(plan, node, microbatches, trains=True) for node in nodes}
+    orders = {node: PipelineSchedule(plan, node, microbatches, trains=True) for node in nodes}
     arrived: dict[str, set[Pass]] = {node: set() for node in nodes}
     slots = {node.machine: node.slots for node in problem.nodes.values()}
     idle = {key: [n for n in nodes[::-1] if problem.nodes[n].machine == key] for key in slots}

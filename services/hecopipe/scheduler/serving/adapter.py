@@ -7,19 +7,19 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hecopipe.errors import InputError
-from hecopipe.files import FileRef
-from hecopipe.model.anatomy import Anatomy
+from hecopipe.core.errors import InputError
 from hecopipe.model.lora import KEY_PREFIX
-from hecopipe.plan import Segment
+from hecopipe.model.structure import ModelStructure
+from hecopipe.schema.plan import Segment
+from hecopipe.storage.files import FileRef
 
 
 class AdapterParts:
-    def __init__(self, whole: Path, anatomy: Anatomy, folder: Path) -> None:
-        self._whole, self._anatomy, self._folder = whole, anatomy, folder
+    def __init__(self, whole: Path, structure: ModelStructure, folder: Path) -> None:
+        self._whole, self._structure, self._folder = whole, structure, folder
 
     def of(self, segment: Segment) -> tuple[FileRef, Path]:
-        blocks, block_of = range(segment.start, segment.end), self._anatomy.block_of
+        blocks, block_of = range(segment.start, segment.end), self._structure.block_of
         try:
             with safe_open(self._whole, "pt") as file:
                 keys = file.keys()

@@ -1,74 +1,52 @@
-"""A model on its stages: one plan after another, for as long as it is wanted."""
+"""One replica that generates. After a failure it is loaded again on the nodes that are left."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from hecopipe.errors import HecopipeError, InputError, SetbackError
-from hecopipe.files import FileStore
-from hecopipe.link.endpoint import Endpoint
+from hecopipe.core.errors import HecopipeError, InputError, RetryableError
+from hecopipe.core.tasks import gather_or_cancel
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.decoding import Answer, Call, Decode, Forget
-from hecopipe.pipeline.messages import Failure
-from hecopipe.plan import Plan, Segment
 from hecopipe.rpc.envelope import Body
-from hecopipe.scheduler.lease import Lease
-from hecopipe.scheduler.registry import Member, Registry
-from hecopipe.scheduler.supply import Supply
-from hecopipe.scheduler.tasks import Alarm, all_of, unless
+from hecopipe.scheduler.cluster.registry import Member, Registry
+from hecopipe.scheduler.cluster.stage_client import StageClient
+from hecopipe.scheduler.replicas.group import ReplicaGroup
+from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES
+from hecopipe.scheduler.replicas.weights import WeightDistributor
+from hecopipe.schema.plan import Plan, Segment
+from hecopipe.storage.files import FileStore
 
 if TYPE_CHECKING:
-    from hecopipe.scheduler.serving.served import Served
+    from hecopipe.scheduler.serving.served import ServedModel
 
-_MOST_SETBACKS = 5  # without an answer between them
 _POLL_S = 0.1
 
 
 class Interrupted(Exception):
-    """The plan has ended, and with it the stages' caches."""
+    """The plan has ended, and the stages have lost their KV caches."""
 
 
 class Deployment:
+    """The supervisor runs `serve`, with `select` and `recover` as its recovery policy."""
+
     def __init__(
-        self,
-        served: Served,
-        registry: Registry,
-        endpoint: Endpoint,
-        store: FileStore,
-        say: Callable[[str], None],
+        self, served: ServedModel, registry: Registry, store: FileStore, say: Callable[[str], None]
     ) -> None:
         self.served, self._planning, self._say = served, served.planning(), say
-        self._registry, self._endpoint, self._store = registry, endpoint, store
+        self._registry, self._store = registry, store
         self.plan: Plan | None = None
         self.is_ready, self.lacks_nodes = asyncio.Event(), False
         self._exchange: Exchange | None = None
         self._awaited: dict[int, asyncio.Future[Answer]] = {}
-        self._sequences, self._setbacks = count(1), 0
-
-    async def keep(self) -> NoReturn:
-        while True:
-            members = await self._muster()
-            try:
-                await self._serve_on(members)
-            except SetbackError as error:
-                self._setbacks += 1
-                if self._setbacks >= _MOST_SETBACKS:
-                    raise HecopipeError(
-                        f"{error}, and so {_MOST_SETBACKS} times in a row"
-                    ) from None
-                self._say(f"{error}: loading the stages again")
-                self._planning.doubt(error.node)
-                await self._registry.call_roll(members)
-
-    def new_sequence(self) -> int:
-        return next(self._sequences)
+        self.sequence_ids, self._failures = count(1), 0  # since the last answer
 
     async def ask(self, question: Decode | Call, stage: int = 0) -> Answer:
-        """It must be ready."""
+        """Send a request to a loaded stage and await its answer, or raise `Interrupted`."""
         assert self.plan and self._exchange
         answered = self._awaited[question.sequence] = asyncio.get_running_loop().create_future()
         try:
@@ -78,75 +56,81 @@ class Deployment:
             del self._awaited[question.sequence]
         if answer.error:
             raise (InputError if answer.is_bad_input else HecopipeError)(answer.error)
-        self._setbacks = 0
+        self._failures = 0
         return answer
 
-    def forget(self, sequence: int) -> None:
+    def free(self, sequence: int) -> None:
+        """Tell the stages to drop a sequence's KV cache."""
         if self.plan and self._exchange:
             for node in self.plan.nodes:
                 self._exchange.send(node, Forget(sequence))
 
-    async def _muster(self) -> list[Member]:
-        """Once it has been loaded, any that are left will do."""
+    async def select(self) -> Sequence[Member]:
         wanted, began = self.served.spec.stages, time.monotonic()
-        least = 1 if self.plan else wanted or 1
-        while len(idle := self._registry.idle("stage")) < least:
+        needed = 1 if self.plan else wanted or 1  # after a loss, any that are left will do
+        while len(idle := self._registry.idle("stage")) < needed:
             if self.plan and time.monotonic() - began > self._registry.grace_s:
                 raise HecopipeError("all nodes are lost")
-            self._say(f"waiting for nodes: {len(idle)} of {least} are here")
+            self._say(f"waiting for nodes: {len(idle)} of {needed} are here")
             self.lacks_nodes = True
             await asyncio.sleep(_POLL_S)
         self.lacks_nodes = False
         idle.sort(key=lambda member: not (self.plan and member.name in self.plan.nodes))
         return idle[: wanted or self.served.model.blocks]
 
-    async def _serve_on(self, members: list[Member]) -> None:
-        lease, failure = Lease(members, self._registry, self._endpoint), Alarm()
-        addresses = {name: node.address for name, node in lease.nodes.items()}
+    async def recover(self, error: Exception, members: Sequence[Member]) -> None:
+        if not isinstance(error, RetryableError):
+            raise error
+        self._failures += 1
+        if self._failures >= MAX_FAILURES:
+            raise HecopipeError(f"{error}, and so {MAX_FAILURES} times in a row") from None
+        self._say(f"{error}: loading the stages again")
+        self._planning.forget_paths(error.node)
+        await self._registry.find_lost(members)
 
-        def receive(sender: str, body: Body, release: Callable[[], None]) -> None:
-            release()
-            if isinstance(body, Failure):
-                failure.ring(body.error(sender))
-            elif isinstance(body, Answer):
-                answered = self._awaited.get(body.sequence)
-                if answered and not answered.done():
-                    answered.set_result(body)
-
-        route = self._endpoint, lease.epoch, addresses, self.served.spec.carrier
-        exchange = Exchange(*route, self._store, None, receive, failure.ring)
+    async def serve(self, group: ReplicaGroup[StageClient]) -> None:
+        """Load the model on these nodes, and keep it there until this is cancelled."""
         try:
-            work = self._load_and_hold(lease, exchange)
-            await unless(work, self._registry.watch(lease.members, self._say), failure.wait())
+            self.plan, self._exchange = await self._load(group), group.exchange
+            self.is_ready.set()
+            await asyncio.Event().wait()
         finally:
             self.is_ready.clear()
             self._exchange = None
             for answered in (each for each in self._awaited.values() if not each.done()):
                 answered.set_exception(Interrupted())
-            exchange.close()
-            await lease.end(lease.nodes)
 
-    async def _load_and_hold(self, lease: Lease, exchange: Exchange) -> None:
-        served, say, epoch, nodes = self.served, self._say, lease.epoch, lease.nodes
+    async def _load(self, group: ReplicaGroup[StageClient]) -> Plan:
+        served, say = self.served, self._say
         say("measuring the nodes and links")
-        self._planning.use(nodes, lease.members)
+        self._planning.use(group.nodes, group.members)
         may_leave_out = bool(self.plan or not served.spec.stages)
         plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
-        lease.keep_only(plan.nodes)
+        group.connect(plan.nodes, served.spec.carrier, self._receive, self._store)
         say("loading the stages")
-        addresses = {name: nodes[name].address for name in plan.nodes}
-        what = epoch, served.reference, served.model, served.spec, plan, addresses
-        supply = Supply(*what, exchange, say, say, serves=True)
+        weights = WeightDistributor(
+            group=group,
+            reference=served.reference,
+            model=served.model,
+            spec=served.spec,
+            plan=plan,
+            note=say,
+            progress=say,
+            serves=True,
+        )
 
         async def provide(segment: Segment) -> None:
             if served.adapter is None:
-                return await supply.open(nodes[segment.node])
+                return await weights.open(segment.node)
             file, path = await asyncio.to_thread(served.adapter.of, segment)
-            await supply.open(nodes[segment.node], adapter=file)
-            return await exchange.send_file(segment.node, path, file)
+            await weights.open(segment.node, adapter=file)
+            return await group.exchange.send_file(segment.node, path, file)
 
-        await all_of(map(provide, plan.segments))
-        await all_of(nodes[name].load(epoch) for name in plan.nodes)
-        self.plan, self._exchange = plan, exchange
-        self.is_ready.set()
-        await asyncio.Event().wait()
+        await gather_or_cancel(map(provide, plan.segments))
+        await gather_or_cancel(group.nodes[name].load(group.plan_id) for name in plan.nodes)
+        return plan
+
+    def _receive(self, sender: str, body: Body) -> None:
+        answered = self._awaited.get(body.sequence) if isinstance(body, Answer) else None
+        if isinstance(body, Answer) and answered and not answered.done():
+            answered.set_result(body)

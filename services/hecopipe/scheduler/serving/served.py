@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from hecopipe.files import FileStore
-from hecopipe.inference.wording import Wording
+from hecopipe.inference.text_processor import TextProcessor
 from hecopipe.model.parity import can_cache
-from hecopipe.model_files import ModelRef, Tuning, read_config
-from hecopipe.plan import Plan
-from hecopipe.scheduler import model_source
-from hecopipe.scheduler.language_model import LanguageModel
-from hecopipe.scheduler.planning import Planning
+from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.serving.adapter import AdapterParts
-from hecopipe.scheduler.totals import Totals
-from hecopipe.serve_spec import ServeSpec
-from hecopipe.spec import TrainSpec
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.scheduler.workloads import model_source
+from hecopipe.scheduler.workloads.language_model import LanguageModel
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.serve_spec import ServeSpec
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import FileStore
+from hecopipe.storage.model_files import ModelRef, Tuning, read_config
 
 # Widening a weight takes longer than using it for one token.
 _WIDE_UP_TO_VALUES = 500_000_000
@@ -23,7 +23,7 @@ _WIDE_UP_TO_VALUES = 500_000_000
 _ROWS, _TOKENS = 4, 16
 
 
-class Served:
+class ServedModel:
     def __init__(
         self,
         reference: ModelRef,
@@ -41,11 +41,11 @@ class Served:
         if tuning and tuning.settings:
             own = ModelRef(reference.name, files=tuning.settings)
             worded = model_source.settings_folder(own, store, scratch / "tuned")
-        self.wording = Wording(worded, model.config)
+        self.text_processor = TextProcessor(worded, model.config)
         model.check_architecture()
         whole = store.find(tuning.adapter) if tuning else None
-        self.adapter = AdapterParts(whole, model.anatomy, scratch) if whole else None
-        self.is_cached = can_cache(model.config, model.anatomy)
+        self.adapter = AdapterParts(whole, model.structure, scratch) if whole else None
+        self.is_cached = can_cache(model.config, model.structure)
         self.reference = model_source.complete(reference, folder)
         model.study_files(folder, scratch)
         is_small = model.weights.held(Plan.whole(model.blocks).segments) <= _WIDE_UP_TO_VALUES

@@ -16,7 +16,7 @@ from hecopipe.data.examples import read_labelled_image
 from hecopipe.data.pictures import open_tidy
 from hecopipe.model.classifier import channels_of
 from hecopipe.model.device import Precision
-from hecopipe.spec import LEAST_NORMALISED_ROWS, TrainSpec
+from hecopipe.schema.spec import MIN_NORMALISED_ROWS, TrainSpec
 from hecopipe.training.coded.learner import Learner, Score
 
 _IMAGES_PER_PASS = 32
@@ -37,7 +37,7 @@ class ImageLearner(Learner):
     def _learn(
         self, rows: Sequence[bytes], scale: float, seed: int, statistics: torch.Tensor
     ) -> Score:
-        measures = bool(self._norms) and len(rows) >= LEAST_NORMALISED_ROWS
+        measures = bool(self._norms) and len(rows) >= MIN_NORMALISED_ROWS
         running = self.statistics.clone()
         try:
             for norm in self._norms:

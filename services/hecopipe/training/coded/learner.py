@@ -12,7 +12,7 @@ from torch import nn
 
 from hecopipe.model.compact import stored_bytes
 from hecopipe.model.device import Precision
-from hecopipe.spec import TrainSpec
+from hecopipe.schema.spec import TrainSpec
 
 
 class Score(NamedTuple):
@@ -28,7 +28,7 @@ class Gradient:
     score: Score
 
 
-class GivenUp(BaseException):
+class PassCancelled(BaseException):
     """Carries a worker out of a pass that is no longer wanted, past any `except Exception`."""
 
 
@@ -52,11 +52,11 @@ class Learner(ABC):
         self, rows: Sequence[bytes], targets: float, seed: int, is_wanted: Callable[[], bool]
     ) -> Gradient:
         """Of the rows' summed loss over `targets`, at the present weights. Asks `is_wanted` all
-        through both passes, and raises GivenUp once it is not."""
+        through both passes, and raises PassCancelled once it is not."""
 
         def check(saved: torch.Tensor) -> torch.Tensor:
             if not is_wanted():
-                raise GivenUp
+                raise PassCancelled
             return saved.detach()
 
         values = torch.zeros_like(self.weights)
@@ -79,7 +79,7 @@ class Learner(ABC):
         scores = []
         for each in self._passes(rows):
             if not is_wanted():
-                raise GivenUp
+                raise PassCancelled
             scores.append(self._score(each))
         return _total(scores)
 

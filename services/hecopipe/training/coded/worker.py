@@ -13,17 +13,26 @@ import torch
 
 from hecopipe import codec
 from hecopipe.codec import lattice, vectors
+from hecopipe.core.errors import PeerError
+from hecopipe.core.seeds import derive_seed
 from hecopipe.data.batches import Partitioning
 from hecopipe.data.records import Records
-from hecopipe.errors import PeerError
-from hecopipe.gradcode.desk import Desk
-from hecopipe.gradcode.messages import Duty, Notice, Order, Part, Reply, Taken, Update, Usage
-from hecopipe.seeds import derive_seed
-from hecopipe.spec import UNCODED_BITS, TrainSpec
-from hecopipe.training.coded.learner import GivenUp, Gradient, Learner, Score
+from hecopipe.gradcode.messages import (
+    PartitionResult,
+    RequestEnd,
+    Task,
+    Usage,
+    WeightUpdate,
+    WorkAck,
+    WorkRequest,
+    WorkResult,
+)
+from hecopipe.gradcode.work_queue import WorkQueue
+from hecopipe.schema.spec import UNCODED_BITS, TrainSpec
+from hecopipe.training.coded.learner import Gradient, Learner, PassCancelled, Score
 
 # Each with its time of arrival, by `time.monotonic`. Another thread appends to it.
-Inbox = deque[tuple[float, Order | Notice]]
+Inbox = deque[tuple[float, WorkRequest | RequestEnd]]
 
 
 class Worker:
@@ -33,7 +42,7 @@ class Worker:
         spec: TrainSpec,
         rows: int,
         inbox: Inbox,
-        send: Callable[[Taken | Reply, Order], None],
+        send: Callable[[WorkAck | WorkResult, WorkRequest], None],
         on_progress: Callable[[], None],
     ) -> None:
         """`send` also gets the order it answers. `on_progress` is called all through passes."""
@@ -41,10 +50,10 @@ class Worker:
         self.weight_bytes = learner.weight_bytes
         self._learner, self._spec, self._inbox, self._send = learner, spec, inbox, send
         self._partitioning = Partitioning.of(rows, spec)
-        self._desk = Desk()
+        self._work_queue = WorkQueue()
         self._shards: dict[tuple[int, bool], Records] = {}
         self._gradients: dict[int, Gradient] = {}
-        self._parts: dict[tuple[int, bool], Part] = {}
+        self._parts: dict[tuple[int, bool], PartitionResult] = {}
         self._arrived_at: dict[int, float] = {}  # by round
         self._usage = Usage()
 
@@ -60,13 +69,13 @@ class Worker:
 
     def advance(self) -> bool:
         """Do one piece of work. False if there is none until another message comes."""
-        desk = self._desk
+        work_queue = self._work_queue
         self._read_inbox()
-        if duty := desk.finished_duty():
-            self._send(self._reply(duty), desk.order)
-        elif order := desk.take():
-            self._take(order)
-        elif (partition := desk.next_partition()) is not None:
+        if task := work_queue.finished_task():
+            self._send(self._reply(task), work_queue.request)
+        elif request := work_queue.take():
+            self._take(request)
+        elif (partition := work_queue.next_partition()) is not None:
             self._compute(partition)
         else:
             return False
@@ -75,26 +84,26 @@ class Worker:
     def _read_inbox(self) -> None:
         while self._inbox:
             arrived_at, message = self._inbox.popleft()
-            if isinstance(message, Order):
+            if isinstance(message, WorkRequest):
                 self._arrived_at.setdefault(message.round, arrived_at)
-                self._desk.receive(message)
+                self._work_queue.receive(message)
             else:
-                self._desk.hear(message)
+                self._work_queue.hear(message)
 
     def _is_wanted(self) -> bool:
         self._on_progress()
         self._read_inbox()
-        return self._desk.is_worth_finishing
+        return self._work_queue.is_worth_finishing
 
-    def _take(self, order: Order) -> None:
-        self._arrived_at = {k: at for k, at in self._arrived_at.items() if k >= order.round}
-        for partition in () if order.evaluates else self._desk.useless(self._gradients):
+    def _take(self, request: WorkRequest) -> None:
+        self._arrived_at = {k: at for k, at in self._arrived_at.items() if k >= request.round}
+        for partition in () if request.evaluates else self._work_queue.useless(self._gradients):
             del self._gradients[partition]
-        if order.update:
-            self._apply(order.update)
-        self._send(Taken(self._usage), self._desk.order)
+        if request.update:
+            self._apply(request.update)
+        self._send(WorkAck(self._usage), self._work_queue.request)
 
-    def _apply(self, update: Update) -> None:
+    def _apply(self, update: WeightUpdate) -> None:
         weights, statistics = self._learner.weights, self._learner.statistics
         lattice.apply_move(weights, update.pieces)
         if lattice.checksum(weights) != update.checksum:
@@ -103,54 +112,63 @@ class Worker:
             statistics.copy_(codec.decode(update.statistics, statistics.device, len(statistics)))
 
     def _compute(self, partition: int) -> None:
-        order = self._desk.order
-        shard = self._shards.get((partition, order.evaluates))
+        request = self._work_queue.request
+        shard = self._shards.get((partition, request.evaluates))
         if shard is None:
             raise PeerError(f"an order names partition {partition}, which this worker lacks")
-        with suppress(GivenUp):
-            if order.evaluates:
+        with suppress(PassCancelled):
+            if request.evaluates:
                 score = self._learner.evaluate(list(shard), self._is_wanted)
             else:
-                score = self._train(shard, partition, order)
-            self._parts[partition, order.evaluates] = Part(partition, order.step, *score)
-            self._desk.on_computed(partition)
+                score = self._train(shard, partition, request)
+            self._parts[partition, request.evaluates] = PartitionResult(
+                partition, request.step, *score
+            )
+            self._work_queue.on_computed(partition)
 
-    def _train(self, shard: Records, partition: int, order: Order) -> Score:
+    def _train(self, shard: Records, partition: int, request: WorkRequest) -> Score:
         usage, started = self._usage, time.perf_counter()
         try:
-            self._gradients[partition] = self._gradient(shard, partition, order)
+            self._gradients[partition] = self._gradient(shard, partition, request)
             usage = replace(usage, gradients=usage.gradients + 1)
         finally:
             self._usage = replace(usage, compute_s=usage.compute_s + time.perf_counter() - started)
         return self._gradients[partition].score
 
-    def _gradient(self, shard: Records, partition: int, order: Order) -> Gradient:
-        rows = [shard[index] for index in self._partitioning.rows(partition, order.step)]
-        seed = derive_seed(self._spec.seed, "dropout", order.step, partition) >> 1
-        return self._learner.gradient(rows, order.targets, seed, self._is_wanted)
+    def _gradient(self, shard: Records, partition: int, request: WorkRequest) -> Gradient:
+        rows = [shard[index] for index in self._partitioning.rows(partition, request.step)]
+        seed = derive_seed(self._spec.seed, "dropout", request.step, partition) >> 1
+        return self._learner.gradient(rows, request.targets, seed, self._is_wanted)
 
-    def _reply(self, duty: Duty) -> Reply:
-        order = self._desk.order
-        parts = tuple(self._parts[term.partition, order.evaluates] for term in duty.terms)
-        reply = Reply(order.round, order.step, duty.seat, parts, order.evaluates, usage=self._usage)
-        if order.evaluates:
+    def _reply(self, task: Task) -> WorkResult:
+        request = self._work_queue.request
+        parts = tuple(self._parts[term.partition, request.evaluates] for term in task.terms)
+        reply = WorkResult(
+            request.round, request.step, task.seat, parts, request.evaluates, usage=self._usage
+        )
+        if request.evaluates:
             return reply
-        gradients = [self._gradients[term.partition] for term in duty.terms]
+        gradients = [self._gradients[term.partition] for term in task.terms]
         pieces, noise = vectors.encode_gradient(
-            _sum(duty, [each.values for each in gradients]),
-            "bf16" if order.bits == UNCODED_BITS else self._spec.codec,
-            order.bits,
-            derive_seed(self._spec.seed, "dither", order.step, duty.seat),
+            _sum(task, [each.values for each in gradients]),
+            "bf16" if request.bits == UNCODED_BITS else self._spec.codec,
+            request.bits,
+            derive_seed(self._spec.seed, "dither", request.step, task.seat),
         )
-        statistics = codec.encode(_sum(duty, [each.statistics for each in gradients]), "fp32")
-        held_s = time.monotonic() - self._arrived_at[order.round]
+        statistics = codec.encode(_sum(task, [each.statistics for each in gradients]), "fp32")
+        held_s = time.monotonic() - self._arrived_at[request.round]
         return replace(
-            reply, pieces=pieces, statistics=statistics, bits=order.bits, noise=noise, held_s=held_s
+            reply,
+            pieces=pieces,
+            statistics=statistics,
+            bits=request.bits,
+            noise=noise,
+            held_s=held_s,
         )
 
 
-def _sum(duty: Duty, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    first, *others = duty.terms
+def _sum(task: Task, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    first, *others = task.terms
     if not others and first.coefficient == 1:
         return tensors[0]
     total = tensors[0] * first.coefficient

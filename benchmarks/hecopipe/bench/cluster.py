@@ -1,0 +1,89 @@
+"""HeCoPipe's own services, each on a host of an emulated channel that carries real packets."""
+
+from __future__ import annotations
+
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hecopipe.bench.airlink import Airlink, forward, host_address
+from hecopipe.bench.runs import read_metrics
+from hecopipe.bench.workloads import MIN_STEPS, STAGES
+from hecopipe.client.service import Service
+from hecopipe.core.errors import HecopipeError
+from hecopipe.emulator.network import Network
+from hecopipe.emulator.rate import Rate
+from hecopipe.emulator.scenario import SCENARIOS, Scenario
+
+UNCONSTRAINED = replace(SCENARIOS["stable"], rate=Rate.constant(10_000), delay_ms=0, jitter_ms=0)
+_COLLECTING = "collecting the trained weights"
+_SCHEDULER_HOST = STAGES
+_SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
+
+
+def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
+    """The first steps that go on so long, and for three steps, after the first; or none."""
+    for index in range(MIN_STEPS, len(metrics)):
+        if metrics[index]["seconds"] - metrics[0]["seconds"] >= seconds:
+            return metrics[: index + 1]
+    return []
+
+
+class Cluster:
+    def __init__(self, stack: ExitStack, folder: Path, model: Path) -> None:
+        self._folder, self._model = folder, model
+        self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, STAGES + 1)))
+        for host in range(STAGES + 1):
+            name = f"host-{host}"
+            node = ["node", f"--scheduler={_SCHEDULER}", f"--name={name}", "--threads=1"]
+            arguments = [
+                *(["scheduler"] if host == _SCHEDULER_HOST else node),
+                f"--listen={host_address(host)}:7470", f"--state={folder / name}",
+                f"--model-dir={model}", "--insecure",
+            ]  # fmt: skip
+            service = Service(
+                name, arguments, folder / f"{name}.log", launcher=self._air.launcher(host)
+            )
+            stack.callback(service.stop)
+            service.read_address()
+
+    def train(self, scenario: Scenario, seed: int, *options: str, for_s: float = 0) -> Path:
+        """Returns the run's folder, which the next run replaces. The scenario's clock starts with
+        the first step, and after the last the channel is free. With `for_s`, the run is stopped
+        after `steps_lasting` so long; the steps then under way end on the free channel."""
+        air, out, log = self._air, self._folder / "run", self._folder / "client.log"
+        shutil.rmtree(out, ignore_errors=True)
+        air.network = Network(scenario, seed)
+        command = [
+            *air.launcher(_SCHEDULER_HOST), sys.executable, "-m", "hecopipe.cli", "train",
+            f"--scheduler={_SCHEDULER}", "--insecure", f"--model={self._model}", f"--out={out}",
+            f"--seed={seed}", *options,
+        ]  # fmt: skip
+        with log.open("w") as file:
+            client = subprocess.Popen(command, stdout=file, stderr=file)
+
+        def has_said(line: str) -> bool:
+            return client.poll() is not None or line in log.read_text().split("\n")
+
+        def has_lasted() -> bool:
+            return bool(for_s and steps_lasting(read_metrics(out), for_s))
+
+        try:
+            forward([air], lambda: has_said("training"))
+            air.network.begin(time.monotonic())
+            forward([air], lambda: has_said(_COLLECTING) or has_lasted(), ask_every_s=0.5)
+            if is_cut_short := not has_said(_COLLECTING):
+                client.send_signal(signal.SIGINT)
+            air.network = Network(UNCONSTRAINED, seed)
+            forward([air], lambda: client.poll() is not None)
+        finally:
+            client.kill()
+        if client.wait() and not is_cut_short:
+            raise HecopipeError(f"a benchmark run failed:\n{log.read_text()[-3000:]}")
+        return out

@@ -1,0 +1,80 @@
+"""The whole benchmark: from options to a folder of raw data, tables and plots."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from hecopipe.bench.airlink import check_available
+from hecopipe.bench.coding.trials import TRIALS
+from hecopipe.bench.matrix import HEADLINE, Matrix, Runner
+from hecopipe.bench.results import Store, claim_folder
+from hecopipe.bench.systems import INT8, LABELS, OURS
+from hecopipe.bench.tables import Tables
+from hecopipe.bench.workloads import WORKLOADS, Materials
+from hecopipe.client.scenarios import load_scenario
+from hecopipe.core.errors import InputError
+from hecopipe.emulator.scenario import SCENARIOS, Scenario
+from hecopipe.storage.files import FileRef
+
+_QUICK_SYSTEMS = (OURS, INT8, "peer-bbr", "ftpipehd-bbr")
+
+
+def choose_matrix(
+    workload: str,
+    scenarios: Sequence[str],
+    systems: Sequence[str],
+    seeds: int | None,
+    *,
+    quick: bool,
+) -> Matrix:
+    for flag, given, known in (
+        ("workload", [workload], [*WORKLOADS, *TRIALS]),
+        ("system", systems, LABELS),
+    ):
+        for name in (each for each in given if each not in known):
+            raise InputError(f"--{flag} {name!r} is not one of {', '.join(known)}")
+    loaded = {}
+    for given in scenarios or ([HEADLINE] if quick else SCENARIOS):
+        name = re.sub(r"[^\w-]+", "-", Path(given).stem)
+        if name in loaded or (name in SCENARIOS and name != given):
+            raise InputError(f"--scenario {given}: the name {name} is taken")
+        scenario = load_scenario(given)
+        loaded[name] = replace(scenario, rate=scenario.rate.scaled(WORKLOADS[workload].rate_scale))
+    chosen = tuple(systems or (_QUICK_SYSTEMS if quick else LABELS))
+    return Matrix(
+        workload, loaded, chosen, seeds or (1 if quick else 3), 1 if quick else 2, not quick
+    )
+
+
+def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], None]) -> str:
+    """Returns the tables. They are written for the runs that are done, however this ends."""
+    check_available()
+    claim_folder(
+        out, f"{matrix.workload_name}, {matrix.loops} loops, data {FileRef.of(data).sha256}\n"
+    )
+    store = Store(out / "raw")
+    for name, scenario in matrix.scenarios.items():
+        pin_scenario(out / "raw" / f"{name}.scenario", scenario)
+    tables = Tables(matrix, store)
+    with ExitStack() as stack:
+        stack.callback(tables.write_plots, out)
+        stack.callback(lambda: (out / "tables.md").write_text(tables.markdown() + "\n", "utf-8"))
+        materials = Materials(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        materials.prepare(matrix.workload, data)
+        Runner(matrix, materials, store, stack, say).run_all()
+    return tables.markdown()
+
+
+def pin_scenario(path: Path, scenario: Scenario) -> None:
+    """A file's runs are kept under its name, which another file may have too."""
+    described = repr(vars(scenario) | {"rate": scenario.rate.steps})
+    digest = hashlib.sha256(described.encode()).hexdigest()
+    if path.exists() and path.read_text() != digest:
+        raise InputError(f"the runs of {path.stem} were on another network: choose another --out")
+    path.write_text(digest)

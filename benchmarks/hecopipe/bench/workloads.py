@@ -1,0 +1,139 @@
+"""What the benchmark trains, and the files that every system gets for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hecopipe.bench import mini
+from hecopipe.bench.runs import IN_FP32
+from hecopipe.core.errors import InputError
+from hecopipe.data.rows import PackedRows, pack_text
+from hecopipe.data.text import read_text
+from hecopipe.schema.spec import TrainSpec
+
+if TYPE_CHECKING:
+    import torch
+
+STAGES = 4
+MIN_STEPS = 3  # that a speed is taken over
+_MIN_CHARACTERS = 200_000
+_HELD_OUT_CHARACTERS = 32_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # a name on the hub, or "" for mini
+    spec: TrainSpec
+    width: int
+    # Multiplies a scenario's rate, so that two cores load the link as edge GPUs would.
+    rate_scale: float
+    allowed_nats: float
+    free_steps: int  # enough to time it on an unconstrained link
+    baseline_bytes: int  # the memory that one baseline's ranks take
+    only_timed_under: tuple[str, ...]  # in other scenarios it trains to the end
+    has_curves: bool  # eleven evaluations of a real model take longer than its training
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.spec.batch_size * mini.SEQ_LEN
+
+    @property
+    def steps(self) -> int:
+        return self.spec.steps or 0
+
+    @property
+    def options(self) -> list[str]:
+        spec = self.spec
+        common = f"--batch-size={spec.batch_size}", f"--seq-len={spec.seq_len}", f"--lr={spec.lr}"
+        return [*common, IN_FP32, f"--stages={STAGES}", *(["--full"] if spec.full else [])]
+
+    def bits_per_token(self, activation_bits: float, gradient_bits: float) -> float:
+        return (STAGES - 1) * self.width * (activation_bits + gradient_bits)
+
+
+WORKLOADS = {
+    "mini": Workload(
+        model="",
+        spec=TrainSpec(steps=100, batch_size=16, seq_len=128, lr=1e-3, full=True),
+        width=256,
+        rate_scale=1,
+        allowed_nats=0.04,
+        free_steps=20,
+        baseline_bytes=1 << 30,
+        only_timed_under=(),
+        has_curves=True,
+    ),
+    "gpt2": Workload(
+        model="openai-community/gpt2",
+        spec=TrainSpec(steps=30, batch_size=8, seq_len=128, lr=1e-3),
+        width=768,
+        rate_scale=1 / 8,
+        allowed_nats=0.02,
+        free_steps=4,
+        baseline_bytes=3 << 30,
+        only_timed_under=("stable", "mobility", "loss"),
+        has_curves=False,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Materials:
+    """The model and the text, laid out in one folder."""
+
+    folder: Path
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    def text(self, part: str) -> Path:
+        """`part` is "train", "held-out", or "glimpse": too little to delay a timed run."""
+        return self.folder / f"{part}.txt"
+
+    def rows(self, part: str) -> PackedRows:
+        import numpy as np
+
+        return PackedRows(np.memmap(self.folder / f"{part}.tokens", np.uint32, "r"), mini.SEQ_LEN)
+
+    def prepare(self, workload: Workload, data: Path) -> None:
+        text = "".join(read_text(data, str(data)))
+        if len(text) < _MIN_CHARACTERS:
+            raise InputError(f"{data} is too short: give {_MIN_CHARACTERS:,} characters or more")
+        from hecopipe.model import hub
+        from hecopipe.model.tokenizer import Tokenizer
+
+        if workload.model:
+            self.model.symlink_to(hub.download(workload.model, "", weights=True))
+        else:
+            mini.write_mini(self.model)
+        encode, cut = Tokenizer(self.model, 2**31).encode, -_HELD_OUT_CHARACTERS
+        for part, content in {
+            "train": text[:cut],
+            "held-out": text[cut:],
+            "glimpse": text[-200:],
+        }.items():
+            self.text(part).write_text(content, encoding="utf-8")
+            pack_text(self.text(part), part, encode, mini.SEQ_LEN, self.folder / f"{part}.tokens")
+
+    def held_out_batches(self) -> list[torch.Tensor]:
+        """Whole rows, each with one more token for its last target."""
+        import torch
+
+        tokens = torch.tensor(self.rows("held-out").tokens.tolist())
+        return list(tokens.unfold(0, mini.SEQ_LEN + 1, mini.SEQ_LEN).split(8))
+
+    def held_out_loss(self, model: Path) -> float:
+        """By transformers alone."""
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        loaded, batches = AutoModelForCausalLM.from_pretrained(model), self.held_out_batches()
+        total = 0.0
+        with torch.no_grad():
+            for rows in batches:
+                logits = loaded(rows[:, :-1]).logits.transpose(1, 2)
+                total += float(torch.nn.functional.cross_entropy(logits, rows[:, 1:])) * len(rows)
+        return total / sum(map(len, batches))

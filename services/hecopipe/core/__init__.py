@@ -1,0 +1,1 @@
+"""Errors, seeds, threads and tasks, which every other package uses."""

@@ -1,0 +1,60 @@
+"""The one thread on which a service does what is too heavy for its event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+from hecopipe.core.errors import HecopipeError, describe
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class ComputeThread:
+    """Runs tasks in order. When there is none it calls `background`, for as long as that returns
+    True. It is a daemon, so a long task never holds up the service's exit."""
+
+    def __init__(self, background: Callable[[], bool] = lambda: False) -> None:
+        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._background = background
+        self._failure: Future[HecopipeError] = Future()
+        self._failure.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        threading.Thread(target=self._run, name="compute", daemon=True).start()
+
+    async def failure(self) -> HecopipeError:
+        """Wait until the thread has died, and return why. Only a new process cures that, as after
+        a CUDA error."""
+        return await asyncio.wrap_future(self._failure)
+
+    def post(self, task: Callable[[], object]) -> None:
+        """For a task that does not raise."""
+        self._tasks.put(task)
+
+    async def call(self, task: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(task())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.post(run)
+        return await asyncio.wrap_future(future)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                if not self._tasks.empty() or not self._background():
+                    self._tasks.get()()
+        except BaseException as error:
+            log.error("the compute thread has died", exc_info=error)
+            cause = f"the compute thread has died ({describe(error)}): start the service again"
+            self._failure.set_result(HecopipeError(cause))

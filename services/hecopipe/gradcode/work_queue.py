@@ -1,0 +1,95 @@
+"""A worker's side of every scheme: which gradient to compute next, and when to give one up.
+
+A duty asks for a weighted sum of partitions' gradients. One of them must be from the order's step,
+and the others may be up to `reuse_steps` older, so the worker always renews its oldest first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hecopipe.gradcode.messages import RequestEnd, Task, WorkRequest, is_awaited
+
+
+class WorkQueue:
+    def __init__(self) -> None:
+        self.request = WorkRequest(0, 0)
+        self._now = RequestEnd(0, 0)
+        self._waiting: tuple[WorkRequest, bool] | None = None
+        self._tasks: list[Task] = []
+        self._computed_at: dict[int, int] = {}  # the step, by partition
+        self._evaluated: set[int] = set()
+        self._may_start_late = False
+
+    def hear(self, notice: RequestEnd) -> None:
+        if notice.round > self._now.round:
+            self._now = notice
+
+    def receive(self, request: WorkRequest) -> None:
+        """An order that grows late while it waits here is skipped, for the newest. One that is
+        late on arrival is the newest that its link can bring."""
+        self._waiting = request, request.round < self._now.round
+        self.hear(RequestEnd(request.round, request.step))
+
+    def take(self) -> WorkRequest | None:
+        """Between two gradients: the order that was waiting."""
+        if self._waiting is None:
+            return None
+        (request, self._may_start_late), self._waiting = self._waiting, None
+        if request.round != self.request.round:
+            self._tasks, self._evaluated = [], set()
+        self._tasks += request.duties
+        self.request = replace(request, update=None)
+        return request
+
+    def next_partition(self) -> int | None:
+        """Once `finished_duty` and `take` have nothing."""
+        may_start = self._is_current or (self._may_start_late and self.is_worth_finishing)
+        self._may_start_late = False
+        if not may_start:
+            self._tasks = []
+        return self._next_for(self._tasks[0]) if self._tasks else None
+
+    @property
+    def is_worth_finishing(self) -> bool:
+        """The gradient that was begun: for the decoder, or for this worker's later replies."""
+        request = self.request
+        if self._is_current:
+            return True
+        if not self._tasks or self._tasks[0].drops_when_late:
+            return False
+        return is_awaited(request, self._now) or self._now.step - request.step < request.reuse_steps
+
+    def on_computed(self, partition: int) -> None:
+        if self.request.evaluates:
+            self._evaluated.add(partition)
+        else:
+            self._computed_at[partition] = self.request.step
+
+    def finished_task(self) -> Task | None:
+        """One whose reply can be sent now."""
+        if not self._tasks or self._next_for(self._tasks[0]) is not None:
+            return None
+        task = self._tasks.pop(0)
+        return task if is_awaited(self.request, self._now) else None
+
+    def useless(self, partitions: Iterable[int]) -> list[int]:
+        """Those of the gradients kept that no reply can use any more."""
+        return [p for p in partitions if self._age(p) > self.request.reuse_steps]
+
+    @property
+    def _is_current(self) -> bool:
+        return self._now.round == self.request.round
+
+    def _age(self, partition: int) -> float:
+        return self.request.step - self._computed_at.get(partition, -math.inf)
+
+    def _next_for(self, task: Task) -> int | None:
+        partitions = [term.partition for term in task.terms]
+        if self.request.evaluates:
+            return next((p for p in partitions if p not in self._evaluated), None)
+        oldest = max(partitions, key=self._age)
+        is_done = self._age(oldest) <= self.request.reuse_steps and 0 in map(self._age, partitions)
+        return None if is_done else oldest

@@ -1,0 +1,100 @@
+"""Running one stage's passes. A pipeline's stages, workers and serving all compute through this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from hecopipe.model.compact import stored_bytes
+from hecopipe.model.cut import CutModel
+from hecopipe.model.device import Precision
+from hecopipe.model.loading import load_segments
+from hecopipe.model.lora import add_lora, set_dropout
+from hecopipe.model.loss import head_loss
+from hecopipe.model.structure import ModelStructure
+from hecopipe.schema.plan import Segment
+from hecopipe.schema.spec import TrainSpec
+
+
+@dataclass
+class Activations:
+    """What a forward pass leaves for its backward pass."""
+
+    inputs: torch.Tensor
+    output: torch.Tensor
+    loss_gradient: torch.Tensor | None = None  # for `output`, once the head has run
+
+
+class StageExecutor:
+    """Holds some or all of a language model's layers. It neither sends nor updates anything."""
+
+    def __init__(self, cut: CutModel, spec: TrainSpec, device: torch.device) -> None:
+        self.cut, self.model, self.spec, self.device = cut, cut.model, spec, device
+        self.weight_bytes: int = sum(map(stored_bytes, self.model.parameters()))
+        # Evaluation and generation always compute in fp32.
+        self._precision = {
+            True: Precision.for_training(device, spec),
+            False: Precision(device, False),
+        }
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path | None,
+        config: PreTrainedConfig,
+        structure: ModelStructure,
+        segments: Sequence[Segment],
+        spec: TrainSpec,
+        device: torch.device,
+        *,
+        recompute: bool = False,
+    ) -> StageExecutor:
+        """Load these segments for training. Without a `folder` their weights are made up."""
+        model = load_segments(folder, config, structure, segments, device, spec.frozen)
+        if not spec.full:
+            add_lora(model, structure, spec)
+        return cls(CutModel(model, structure, recomputes=recompute), spec, device)
+
+    def forward(
+        self,
+        segment: Segment,
+        inputs: torch.Tensor,
+        *,
+        trains: bool = False,
+        dropout_seed: int = 0,
+        kv_cache: Any = None,
+    ) -> Activations:
+        """Run a segment's blocks on token ids, or on the previous segment's output."""
+        if inputs.is_floating_point():
+            inputs.requires_grad_(trains)
+        if self.spec.lora_dropout:
+            set_dropout(self.model, on=trains)
+        seed = dropout_seed if self.spec.lora_dropout else None
+        with torch.set_grad_enabled(trains), self._precision[trains]():
+            output = self.cut.hidden(inputs, segment.start, segment.end, seed, kv_cache)
+        return Activations(inputs, output)
+
+    def loss(self, activations: Activations, targets: Sequence[int], scale: float | None) -> float:
+        """Return the summed loss. With a `scale`, also backpropagate it through the head."""
+        trains, wanted = scale is not None, torch.tensor(targets, device=self.device)
+        with torch.set_grad_enabled(trains):
+            loss, activations.loss_gradient = head_loss(
+                self.cut, activations.output, wanted, self._precision[trains], scale
+            )
+        return loss
+
+    def backward(
+        self, activations: Activations, gradient: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """Backpropagate the next segment's gradient, or else the loss's. Return the inputs'."""
+        output = activations.output
+        gradient = activations.loss_gradient if gradient is None else gradient
+        assert gradient is not None
+        if output.requires_grad:  # not so for a frozen embedding alone
+            output.backward(gradient.to(output.dtype))
+        return activations.inputs.grad

@@ -1,0 +1,175 @@
+"""Where a model's blocks are, and which weights come before and after them."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hecopipe.model.config import model_class, tiny_copy
+from hecopipe.schema.plan import Segment, Weights
+
+# A copy that is not shrunk is still cheap below this many parameters.
+_SMALL_PARAMETERS = 400_000_000
+# A trained parameter that belongs with its module's `weight`: see token_rows.py.
+TOKEN_ROWS = "token_rows"
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    blocks_path: str
+    blocks: int
+    # How many values a block returns, the hidden state first; 0 for a bare tensor.
+    block_outputs: int
+    before_blocks: frozenset[str]
+    # For each further name of a shared parameter, its first name.
+    aliases: dict[str, str]
+    head_path: str = ""  # of the layer that gives the logits, if that is a linear one
+
+    @property
+    def head_owner(self) -> str:
+        """The module that has the head's weight under its first name."""
+        weight = f"{self.head_path}.weight"
+        return self.aliases.get(weight, weight).removesuffix(".weight")
+
+    def block_of(self, name: str) -> int | None:
+        prefix = self.blocks_path + "."
+        return int(name.removeprefix(prefix).split(".")[0]) if name.startswith(prefix) else None
+
+    def layer_of(self, name: str) -> str:
+        """The least that a plan can move."""
+        if (block := self.block_of(name)) is not None:
+            return f"block-{block:03d}"
+        return "embedding" if _as_weight(name) in self.before_blocks else "head"
+
+    def uses(self, segments: Sequence[Segment], name: str) -> bool:
+        """Whether the segments compute with the weight of that name."""
+        name, block = _as_weight(name), self.block_of(name)
+        if block is not None:
+            return any(each.start <= block < each.end for each in segments)
+        return any(each.embeds if name in self.before_blocks else each.head for each in segments)
+
+    def holds(self, segments: Sequence[Segment], name: str) -> bool:
+        """As `uses`, under any of the weight's names."""
+        first = self.aliases.get(name := _as_weight(name), name)
+        others = (alias for alias, target in self.aliases.items() if target == first)
+        return any(self.uses(segments, each) for each in (first, *others))
+
+    def is_tied(self, name: str) -> bool:
+        """Whether both the embedding and the head use a parameter."""
+        return _as_weight(name) in self.tied_ends
+
+    @property
+    def tied_ends(self) -> list[str]:
+        """Parameters that both the embedding and the head use."""
+        before = self.before_blocks
+        return sorted({b for a, b in self.aliases.items() if (a in before) != (b in before)})
+
+
+def _as_weight(name: str) -> str:
+    return name.replace(f".{TOKEN_ROWS}", ".weight")
+
+
+def skeleton(config: PreTrainedConfig) -> Any:
+    """The model with no memory behind its weights."""
+    with torch.device("meta"):
+        return model_class(config)._from_config(copy.deepcopy(config))
+
+
+def count_weights(config: PreTrainedConfig, structure: ModelStructure) -> Weights:
+    named = dict(skeleton(config).named_parameters(remove_duplicate=False))
+    sizes = {name: each.numel() for name, each in named.items()}
+    matrices = [
+        p for name, p in named.items() if p.ndim == 2 and structure.block_of(name) is not None
+    ]
+
+    def used_by(segment: Segment) -> int:
+        return sum(size for name, size in sizes.items() if structure.uses([segment], name))
+
+    return Weights(
+        blocks=structure.blocks,
+        width=config.hidden_size,
+        embedding=used_by(Segment("", 0, 0, embeds=True)),
+        block=used_by(Segment("", 0, structure.blocks)) // structure.blocks,
+        head=used_by(Segment("", 0, 0, head=True)),
+        tied=sum(sizes[name] for name in structure.tied_ends),
+        vocabulary=config.vocab_size,
+        adapter=sum(sum(each.shape) for each in matrices) // structure.blocks,
+    )
+
+
+def tiny_model(config: PreTrainedConfig) -> Any:
+    """A small model of the same architecture and depth, with seeded random weights."""
+    try:
+        return _faithful_model(tiny_copy(config), config)
+    except Exception:
+        # Some architectures tie other settings to the width. Keep it, if that is affordable.
+        wide = tiny_copy(config, fewer_heads=False)
+        if skeleton(wide).num_parameters() > _SMALL_PARAMETERS:
+            raise
+        return _faithful_model(wide, config)
+
+
+def _faithful_model(small: PreTrainedConfig, original: PreTrainedConfig) -> Any:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = model_class(small)._from_config(small, dtype=torch.float32).eval()
+        model(input_ids=torch.full((1, 4), 2), use_cache=False)
+    # Some layers exist only for some sizes, and what is learnt from the copy must hold for them.
+    if different := _kinds_of_weight(model) ^ _kinds_of_weight(skeleton(original)):
+        raise ValueError(f"a small copy of it differs in {min(different)}")
+    return model
+
+
+def _kinds_of_weight(model: nn.Module) -> set[str]:
+    return {re.sub(r"\.\d+\.", ".N.", name) for name, _ in model.named_parameters()}
+
+
+def find_structure(model: Any) -> ModelStructure:
+    """Find the block list, then watch a forward pass to see what runs ahead of it."""
+    count = model.config.num_hidden_layers
+    lists = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == count
+    }
+    if not lists:
+        raise ValueError(f"it has no list of {count} blocks")
+    # Blocks may hold lists of their own, such as experts.
+    blocks_path = min(lists, key=lambda path: path.count("."))
+    first_block = lists[blocks_path][0]
+
+    started: list[nn.Module] = []
+    outputs: list[Any] = []
+    hooks = [m.register_forward_pre_hook(lambda m, _: started.append(m)) for m in model.modules()]
+    hooks.append(first_block.register_forward_hook(lambda _, __, output: outputs.append(output)))
+    with torch.no_grad():
+        model(input_ids=torch.full((1, 4), 2), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+
+    early = set(started[: started.index(first_block)])
+    before_blocks = frozenset(
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        if module in early
+        for name in module.state_dict()
+        if "." not in name
+    )
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    aliases = {alias: first for first, *rest in names.values() for alias in rest}
+    block_outputs = 0 if isinstance(outputs[0], torch.Tensor) else len(outputs[0])
+    head = model.get_output_embeddings()
+    heads = (path for path, m in model.named_modules() if m is head and isinstance(m, nn.Linear))
+    return ModelStructure(
+        blocks_path, count, block_outputs, before_blocks, aliases, next(heads, "")
+    )

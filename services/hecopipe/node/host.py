@@ -1,0 +1,107 @@
+"""A node's resources, and the one session that is using them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core.errors import RetryableError
+from hecopipe.core.threads import ComputeThread
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.node.session import Assignment, NodeResources, Session
+from hecopipe.node.watchdog import ComputeWatchdog
+from hecopipe.rpc.address import Address, Trust
+from hecopipe.schema.status import SCHEDULER
+from hecopipe.storage.files import FileStore
+
+if TYPE_CHECKING:
+    from hecopipe.node.hardware import Hardware
+
+S = TypeVar("S", bound=Session)
+
+# A scheduler counts up from a random number, so one that is far lower is another scheduler's.
+_PLAN_IDS_OF_A_SCHEDULER = 1 << 20
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    scheduler: Address
+    listen: Address
+    state: Path
+    name: str | None = None
+    advertise: Address | None = None
+    role: str = ""
+    device: str = "auto"
+    threads: int | None = None
+    model_dirs: tuple[Path, ...] = ()
+    trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
+    routes: Mapping[str, Address] | None = None
+    health_listen: Address | None = None
+    budget_bytes: int = 0
+
+
+class SessionHost:
+    """What a node's gRPC services work on. Opening a plan ends the session of any other."""
+
+    def __init__(self, settings: NodeSettings, endpoint: Endpoint) -> None:
+        self.settings, self.endpoint = settings, endpoint
+        self._store = FileStore(settings.state / "files", settings.model_dirs)
+        self.checkpoint_store, self.watchdog = CheckpointStore(settings.state), ComputeWatchdog()
+        self._newest_plan_id = self.progress = 0
+        self._hardware: Hardware | None = None
+        self.current: Session | None = None
+        self.compute = ComputeThread(self._advance)
+
+    @property
+    def hardware(self) -> Hardware:
+        if self._hardware is None:
+            raise RetryableError("the node is still starting")
+        return self._hardware
+
+    def address_of(self, peer: str, text: str) -> Address:
+        return self.settings.scheduler if peer == SCHEDULER else self.settings.trust.parse(text)
+
+    def join(self, assignment: Assignment, begin: Callable[[NodeResources], Session]) -> Session:
+        plan_id = assignment.plan_id
+        if 0 < self._newest_plan_id - plan_id < _PLAN_IDS_OF_A_SCHEDULER:
+            raise RetryableError(f"plan {plan_id} is over")
+        if self.current is None or self.current.plan_id != plan_id:
+            self.leave()
+            self._newest_plan_id = plan_id
+            self.watchdog.take_on((assignment.model, assignment.spec))
+            parts = (
+                self.endpoint,
+                self.compute,
+                self.hardware,
+                self._store,
+                self.checkpoint_store,
+                self.watchdog,
+            )
+            self.current = begin(NodeResources(*parts))
+        return self.current
+
+    def session(self, plan_id: int, kind: type[S]) -> S:
+        if not isinstance(self.current, kind) or self.current.plan_id != plan_id:
+            raise RetryableError(f"plan {plan_id} is not open on this node")
+        return self.current
+
+    def leave(self, plan_id: int | None = None) -> None:
+        if self.current is not None and plan_id in (None, self.current.plan_id):
+            self.current.close()
+            self.current = None
+
+    def start_hardware(self) -> None:
+        from hecopipe.node.hardware import Hardware
+
+        settings = self.settings
+        self._hardware = Hardware(settings.device, settings.threads, settings.budget_bytes)
+
+    def _advance(self) -> bool:
+        session = self.current
+        worked = session is not None and session.advance()
+        self.progress += worked
+        self.watchdog.has_trained |= session is not None and session.has_trained
+        return worked

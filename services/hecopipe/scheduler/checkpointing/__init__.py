@@ -1,0 +1,1 @@
+"""Saving checkpoints, backing them up, and choosing the one to restore."""

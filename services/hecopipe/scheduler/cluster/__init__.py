@@ -1,0 +1,1 @@
+"""The registered nodes, and the calls to them."""

@@ -1,0 +1,189 @@
+"""The nodes that have registered, and whether they are still there."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NoReturn
+
+from hecopipe.core.errors import InputError, LimitError, RetryableError
+from hecopipe.pipeline.messages import Failure
+from hecopipe.rpc.address import Address, Trust
+from hecopipe.schema.status import NodeInfo, NodeStatus, check_node_name, duration
+
+log = logging.getLogger(__name__)
+
+SILENT_AFTER_S = 3.0
+MAX_NODES = 1024
+_LATE_AFTER_S = 1.5
+_FORGET_AFTER_S = 600.0
+_POLL_S = 0.25
+# An operation is stuck after the grace period, if that is also this many times the longest so far.
+# Before the first step nothing says how long one takes, and it gets this many grace periods.
+_STUCK_TIMES = 10
+_LONGEST_CHORE_S = 1800.0
+
+
+class NodeLostError(RetryableError):
+    pass
+
+
+@dataclass(eq=False)
+class Member:
+    info: NodeInfo
+    address: Address
+    heard_at: float
+    joined_at: float = field(default_factory=time.monotonic)
+    plan_id: int = 0
+    is_stuck: bool = False
+    has_refused: bool = False  # a connection, since its last heartbeat
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self.heard_at
+
+    @property
+    def state(self) -> str:
+        if self.has_refused or self.silent_s > SILENT_AFTER_S:
+            return "silent"
+        if self.is_stuck:
+            return "stuck"
+        return "busy" if self.plan_id else "idle"
+
+
+class Registry:
+    """A refused connection means dead. Silence may be a radio that comes back within `grace_s`."""
+
+    def __init__(self, trust: Trust, grace_s: float) -> None:
+        self._trust, self.grace_s = trust, grace_s
+        self._members: dict[str, Member] = {}
+        self._plan_ids = count(secrets.randbits(48) + 1)
+
+    def new_plan_id(self) -> int:
+        return next(self._plan_ids)
+
+    async def hear(self, info: NodeInfo) -> Member:
+        address = self._trust.parse(info.address)
+        member = self._members.get(check_node_name(info.name))
+        if member is None or member.info.incarnation != info.incarnation:
+            member = await self._admit(info, address, member)
+        member.info, member.address, member.heard_at = info, address, time.monotonic()
+        allowed_s = max(self.grace_s, _STUCK_TIMES * (info.longest_s or self.grace_s))
+        member.is_stuck = info.busy_s > allowed_s or info.chore_s > _LONGEST_CHORE_S
+        member.has_refused = False
+        return member
+
+    def status(self) -> tuple[NodeStatus, ...]:
+        return tuple(map(self._status_of, self._by_name()))
+
+    def present(self) -> list[Member]:
+        return [member for member in self._by_name() if member.state != "silent"]
+
+    def idle(self, role: str = "") -> list[Member]:
+        """In the order of their names. With no `role`, of either."""
+        fit = (m for m in self._by_name() if not role or m.info.role in ("", role))
+        return [member for member in fit if member.state == "idle" and not member.info.is_leaving]
+
+    async def watch(self, members: Sequence[Member], note: Callable[[str], None]) -> NoReturn:
+        """Raises when one of them is lost, or has failed."""
+        silent: set[str] = set()
+        while True:
+            await _pause()
+            for error in filter(None, await asyncio.gather(*map(self._loss_of, members))):
+                raise error
+            for info in (m.info for m in members if m.info.failure and m.info.epoch == m.plan_id):
+                raise Failure(info.failure, info.failure_is_setback).error(info.name)
+            now = {m.name for m in members if m.silent_s > 2 * SILENT_AFTER_S}
+            for name in sorted(now - silent):
+                note(f"node {name} is silent; after {self.grace_s:.0f} s it counts as lost")
+            for name in sorted(silent - now):
+                note(f"node {name} is back")
+            silent = now
+
+    async def find_lost(self, members: Sequence[Member]) -> list[NodeLostError]:
+        """Waits until each has been heard from anew, or is lost."""
+        since = time.monotonic()
+
+        async def call(member: Member) -> NodeLostError | None:
+            while not (error := await self._loss_of(member)) and member.heard_at < since:
+                await _pause()
+            return error
+
+        return list(filter(None, await asyncio.gather(*map(call, members))))
+
+    def _status_of(self, member: Member) -> NodeStatus:
+        if member.has_refused or member.silent_s > self.grace_s:
+            return NodeStatus(replace(member.info, links=()), "lost", member.silent_s)
+        return NodeStatus(member.info, member.state, member.silent_s)
+
+    async def _admit(self, info: NodeInfo, address: Address, known: Member | None) -> Member:
+        if known and known.address != address and await _is_alive(known):
+            raise InputError(f"a live node at {known.address} is named {info.name}: use --name")
+        self._members = {
+            name: member
+            for name, member in self._members.items()
+            if member.silent_s < _FORGET_AFTER_S + self.grace_s
+        }
+        if known is None and len(self._members) >= MAX_NODES:
+            raise LimitError(f"the scheduler has {MAX_NODES} nodes already")
+        log.info("node %s joined from %s (%s)", info.name, address, info.device)
+        self._members[info.name] = Member(info, address, time.monotonic())
+        return self._members[info.name]
+
+    async def _loss_of(self, member: Member) -> NodeLostError | None:
+        if member.silent_s > _LATE_AFTER_S and await _refuses(member.address):
+            member.has_refused = True
+        if self._members.get(member.name) is not member:
+            cause = "has restarted"
+        elif member.has_refused:
+            cause = "has stopped"
+        elif member.silent_s > self.grace_s:
+            cause = f"has been silent for {self.grace_s:.0f} s"
+        elif member.is_stuck:
+            stuck_s = max(member.info.busy_s, member.info.chore_s)
+            cause = f"has been stuck in one operation for {duration(stuck_s)}"
+        else:
+            return None
+        return NodeLostError(f"node {member.name} {cause}", member.name)
+
+    def _by_name(self) -> list[Member]:
+        def natural(name: str) -> str:
+            return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+        return [self._members[name] for name in sorted(self._members, key=natural)]
+
+
+async def _pause() -> None:
+    started = time.monotonic()
+    await asyncio.sleep(_POLL_S)
+    if time.monotonic() - started > SILENT_AFTER_S:  # the silence was this process's own
+        await asyncio.sleep(SILENT_AFTER_S)
+
+
+async def _is_alive(member: Member) -> bool:
+    """By its next heartbeat: the address of a container that has gone refuses nothing."""
+    heard_at = member.heard_at
+    if member.state == "silent" or await _refuses(member.address):
+        return False
+    while member.heard_at == heard_at and member.state != "silent":
+        await asyncio.sleep(_POLL_S / 4)
+    return member.heard_at > heard_at
+
+
+async def _refuses(address: Address) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), 1)
+    except (OSError, asyncio.TimeoutError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False

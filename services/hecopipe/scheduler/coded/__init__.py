@@ -1,1 +1,0 @@
-"""A coded job, on the scheduler."""

@@ -1,0 +1,1 @@
+"""Measuring the cluster, and asking the planner for a layout and a plan."""

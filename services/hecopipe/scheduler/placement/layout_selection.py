@@ -1,0 +1,95 @@
+"""Measuring the idle nodes to compare the ways of running a job, and taking the best."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from hecopipe.core import machine
+from hecopipe.core.errors import InputError
+from hecopipe.core.tasks import run_guarded
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.scheduler.cluster.registry import Member, Registry
+from hecopipe.scheduler.cluster.stage_client import StageClient
+from hecopipe.scheduler.cluster.waiting import wait_for_nodes
+from hecopipe.scheduler.placement.planning import Planning
+from hecopipe.scheduler.planner.forecast import compare
+from hecopipe.scheduler.planner.search import NoRoomError
+from hecopipe.scheduler.state.job import Job
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.forecast import Forecast
+from hecopipe.schema.spec import DEFAULT_SEQ_LEN, MAX_WORKERS, TrainSpec
+from hecopipe.schema.status import JobState
+from hecopipe.storage.model_files import read_config
+
+_SETTLED_S = 5.0
+
+
+def planning_for(name: str, config_json: str, spec: TrainSpec) -> Planning:
+    """For the compute thread: as for a job, but with neither weights nor data."""
+    from hecopipe.model import hub
+    from hecopipe.model.config import context_length
+    from hecopipe.scheduler.workloads.language_model import LanguageModel
+
+    model = LanguageModel(name, config_json or read_config(hub.download(name, weights=False), name))
+    model.check_spec(spec)
+    model.check_architecture()
+    usual = min(DEFAULT_SEQ_LEN, context_length(model.config) or DEFAULT_SEQ_LEN)
+    spec = model.filled(spec.model_copy(update={"seq_len": spec.seq_len or usual}))
+    return Planning(model, spec, Totals())
+
+
+async def forecast_layouts(
+    planning: Planning,
+    members: Sequence[Member],
+    registry: Registry,
+    endpoint: Endpoint,
+    rows: int = MAX_WORKERS,
+) -> Forecast:
+    """`rows` is how many the data has."""
+    spec = planning.spec
+    stages = [member.name for member in members if member.info.role != "worker"]
+    workers = [m.name for m in members if m.info.role != "stage" and not spec.activation_bits]
+    able = workers if spec.workers else stages if spec.wanted_stages else members
+    if len(able) < (wanted := spec.wanted_stages or spec.workers or 1):
+        raise InputError(f"{len(able)} nodes for that are idle, and {wanted} are needed")
+
+    async def measure() -> Forecast:
+        planning.use({m.name: StageClient.of(m, endpoint) for m in members}, members)
+        problem = await planning.measure()
+        chosen = workers[: spec.workers or min(spec.batch_size, rows, MAX_WORKERS)]
+        uplinks = {name: await planning.path(name, None) for name in chosen}
+        own_bytes = machine.free_memory_bytes()
+        return await asyncio.to_thread(compare, problem, spec, stages, uplinks, own_bytes)
+
+    return await run_guarded(measure(), registry.watch(members, lambda _: None))
+
+
+async def choose_layout(
+    job: Job, planning: Planning, rows: int, registry: Registry, endpoint: Endpoint
+) -> None:
+    """Once for a job. Workers get `dgd`, whose steps are a pipeline's."""
+    while True:
+        members = await wait_for_nodes(job, registry.grace_s, registry.idle, 1)
+        if time.monotonic() - max(member.joined_at for member in members) > _SETTLED_S:
+            break
+        job.enter(JobState.WAITING, "waiting a moment, since nodes are still joining")
+        await asyncio.sleep(_SETTLED_S / 20)
+    way = None
+    if len(members) > 1 or members[0].info.role == "worker":
+        job.enter(JobState.LOADING, "comparing the ways to run it")
+        forecast = await forecast_layouts(planning, members, registry, endpoint, rows)
+        way = forecast.way(forecast.best)
+        if not way and [each.kind for each in forecast.ways] == ["workers"]:
+            raise NoRoomError(forecast.ways[0].obstacle)
+    if way:
+        speeds = (f"{each.tokens_per_s:,.0f} on {each}" for each in forecast.ways if each.places)
+        job.note(f"expected tokens/s: {', '.join(speeds)}. Taking {way}")
+    nodes = [place.node for place in way.places] if way else []
+    if way and way.kind == "workers":
+        job.settle({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
+    elif way and (len(nodes) == 1 or len(nodes) < sum(m.info.role != "worker" for m in members)):
+        job.settle({"stages": len(nodes)}, nodes)
+    else:
+        job.settle({"pipeline": True}, nodes)

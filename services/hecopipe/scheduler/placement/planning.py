@@ -1,0 +1,217 @@
+"""Measuring a job's nodes and links, and putting the questions to the planner."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations, pairwise
+from typing import TYPE_CHECKING
+
+from hecopipe.core.tasks import gather_or_cancel
+from hecopipe.link.probe import USELESS
+from hecopipe.scheduler.cluster.registry import Member
+from hecopipe.scheduler.cluster.stage_client import StageClient
+from hecopipe.scheduler.planner.cuts import inherited_split, make_plan, wants_ring
+from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_paths
+from hecopipe.scheduler.planner.revision import MoveDecision, judge_move
+from hecopipe.scheduler.planner.search import NoRoomError, best_plan
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.plan import Capacity, PathSpeed, Plan
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import SCHEDULER, NodeInfo
+
+if TYPE_CHECKING:
+    from hecopipe.scheduler.workloads.language_model import LanguageModel
+
+# Links are timed one after another, since they may share a channel.
+_ALL_PAIRS_UP_TO = 6
+# The rest is for what the planner does not count: messages, and the allocator's slack.
+_USABLE_MEMORY = 0.85
+# On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
+_ADAPTED_SIZE = 0.6
+# A smaller part of a checkpoint crosses any link in seconds.
+_WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
+_FROZEN_BYTES = {"bf16": 2, "fp16": 2, "int8": 1}
+
+
+class Planning:
+    """It remembers what it has measured, so that a plan for the survivors takes no time."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        spec: TrainSpec,
+        totals: Totals,
+        fill: float = 1.0,
+        cache_bytes: int = 0,
+    ) -> None:
+        """`spec` has its defaults filled in. The last two are as in `Problem`."""
+        self._model, self.spec, self._totals = model, spec, totals
+        self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
+        self._ring, self._has_budgets = wants_ring(spec, model.weights, self._seq_len), False
+        self._stages: Mapping[str, StageClient] = {}
+        self._machines: Mapping[str, str] = {}
+        self._split: Mapping[str, int] | None = None
+        self._microbatches = self.spec.microbatches
+        self._capacities: dict[str, Capacity] = {}
+        self._settings: dict[str, object] = {}
+        self._memory_bytes: dict[str, int] = {}
+        self._paths: dict[frozenset[str], PathSpeed] = {}
+
+    def use(self, stages: Mapping[str, StageClient], members: Sequence[Member]) -> None:
+        """A --split holds for as long as there are that many nodes."""
+        spec, totals, self._stages = self.spec, self._totals, stages
+        self._machines = {member.name: member.info.machine for member in members}
+        self._has_budgets = any(member.info.budget_bytes for member in members)
+        for info in (member.info for member in members):
+            settings = info.budget_bytes, info.device, info.threads
+            if self._settings.setdefault(info.name, settings) != settings:  # it was restarted so
+                self._settings[info.name] = settings
+                self._capacities.pop(info.name, None)
+                self._memory_bytes.pop(info.name, None)
+        fits = len(spec.split) == len(stages)
+        self._split = dict(zip(stages, spec.split, strict=True)) if fits else None
+        if spec.codec == "fp32" and not spec.microbatches:
+            usual = min(spec.batch_size, _untimed_microbatches([each.info for each in members]))
+            self._microbatches = totals.microbatches = totals.microbatches or usual
+
+    @property
+    def can_revise(self) -> bool:
+        return len(self._stages) > 1 and not (self._split and self._microbatches)
+
+    async def plan(self, last: Plan | None, steps_left: int, *, may_leave_out: bool) -> Plan:
+        """It stays near the `last` one, unless moving more of the checkpoint pays."""
+        if self._split and self._microbatches and not self._has_budgets:
+            given = make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
+            return replace(given, recompute=self.spec.recompute)
+        problem = await self.measure()
+        try:
+            best = await self._best(problem)
+        except NoRoomError:
+            if (
+                may_leave_out
+                and not self._split
+                and (plan := await self._without_the_smallest(problem))
+            ):
+                return plan
+            raise
+        if self._split or not (split := last and inherited_split(last, list(self._stages))):
+            return best
+        try:
+            near = await asyncio.to_thread(best_plan, problem, split, self._microbatches)
+        except NoRoomError:
+            return best
+        moves = problem.memory_short(near) or self._judge(problem, near, best, steps_left, 0).moves
+        return best if moves else near
+
+    async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, MoveDecision]:
+        self._capacities.clear()
+        self._paths.clear()
+        problem = await self.measure()
+        best = await self._best(problem)
+        return best, self._judge(problem, plan, best, steps_left, load_s)
+
+    def forget_paths(self, node: str) -> None:
+        """Its links, if it is used again."""
+        self._paths = {pair: path for pair, path in self._paths.items() if node not in pair}
+
+    def forget_capacities(self) -> None:
+        self._capacities.clear()
+        self._memory_bytes.clear()
+
+    async def uplinks_mbit(self, state_bytes: Mapping[str, int]) -> dict[str, float]:
+        """From each node to the scheduler, which keeps the copies of checkpoints."""
+        rates = dict.fromkeys(state_bytes, _UNMEASURED_MBIT)
+        for node, size in state_bytes.items():
+            if size > _WORTH_MEASURING_BYTES and (path := await self.path(node, None)) != USELESS:
+                rates[node] = path.rate_mbit
+        return rates
+
+    async def _without_the_smallest(self, problem: Problem) -> Plan | None:
+        """Every node gets some layers, so a very small one may be in the way."""
+        by_room = sorted(problem.nodes, key=lambda name: problem.nodes[name].room_bytes)
+        for count in range(1, len(by_room)):
+            rest = {name: node for name, node in problem.nodes.items() if name in by_room[count:]}
+            with suppress(NoRoomError):
+                plan = await self._best(replace(problem, nodes=rest))
+                self._stages = {name: self._stages[name] for name in rest}
+                return plan
+        return None
+
+    def _judge(
+        self, problem: Problem, now: Plan, then: Plan, steps: int, load_s: float
+    ) -> MoveDecision:
+        # LoRA's two thin matrices, on layers that are about square.
+        trained_share = 1.0 if self.spec.full else 2 * self.spec.rank / problem.weights.width
+        return judge_move(problem, now, then, steps, load_s, trained_share)
+
+    async def _best(self, problem: Problem) -> Plan:
+        return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
+
+    async def measure(self) -> Problem:
+        spec, size = self.spec, _ADAPTED_SIZE if self.spec.codec == "adaptive" else 1
+        return Problem(
+            weights=self._model.weights,
+            rows=spec.batch_size,
+            seq_len=self._seq_len,
+            full=spec.full,
+            ring=self._ring,
+            activation_bits=size * spec.target_bits(backward=False),
+            gradient_bits=size * spec.target_bits(backward=True),
+            nodes=even_nodes(await self._measure_nodes()),
+            paths=await self._measure_paths(),
+            frozen_bytes=_FROZEN_BYTES.get(spec.frozen, 4),
+            rank=spec.rank,
+            recompute=spec.recompute,
+            fill=self._fill,
+            cache_bytes=self._cache_bytes,
+        )
+
+    async def _measure_nodes(self) -> dict[str, Capacity]:
+        """All machines at once, and the nodes that share one in turn."""
+        turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+        async def in_turn(name: str) -> tuple[str, Capacity]:
+            async with turns[self._machines[name]]:
+                return name, await self._capacity(name)
+
+        return dict(await gather_or_cancel(map(in_turn, self._stages)))
+
+    async def _capacity(self, name: str) -> Capacity:
+        if name not in self._capacities:
+            capacity = await self._stages[name].measure(self._model.config_json, self.spec)
+            # Later, the job's own stage takes up part of what it may use.
+            memory_bytes = self._memory_bytes.setdefault(
+                name, int(_USABLE_MEMORY * capacity.memory_bytes)
+            )
+            self._capacities[name] = replace(capacity, memory_bytes=memory_bytes)
+        return self._capacities[name]
+
+    async def _measure_paths(self) -> Paths:
+        pairs = list(combinations(self._stages, 2))
+        few = self._split or len(self._stages) > _ALL_PAIRS_UP_TO
+        measured = {
+            frozenset((a, b)): await self.path(a, b)
+            for a, b in (pairwise(self._stages) if few else pairs)
+        }
+        return even_paths(measured, map(frozenset, pairs)) if pairs else {}
+
+    async def path(self, node: str, peer: str | None) -> PathSpeed:
+        pair = frozenset((node, peer or SCHEDULER))
+        if pair in self._paths:
+            return self._paths[pair]
+        other = self._stages[peer] if peer else None
+        path = await self._stages[node].measure_link(other, self.spec.carrier)
+        if path != USELESS:  # an outage may be over by the next time
+            self._paths[pair] = path
+        return path
+
+
+def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:
+    """Their number changes how sums are rounded, so a lossless run's must not hang on a timing.
+    Two for each stage that can compute at once keep all busy; more would only cost overhead."""
+    cores = sum({node.machine: node.cores for node in nodes}.values())
+    return max(len(nodes), 2 * min(len(nodes), cores))

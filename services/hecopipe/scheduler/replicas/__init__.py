@@ -1,0 +1,1 @@
+"""Replicas of a model on nodes, and the supervisor that restarts them after a failure."""

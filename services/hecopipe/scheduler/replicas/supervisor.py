@@ -1,0 +1,77 @@
+"""The recovery loop, which every replica runs under, whether it trains or generates."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn, Protocol, TypeVar
+
+from hecopipe.core.errors import HecopipeError
+from hecopipe.core.tasks import run_guarded
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.scheduler.cluster.node_client import Client
+from hecopipe.scheduler.cluster.registry import Member, NodeLostError, Registry
+from hecopipe.scheduler.replicas.group import ReplicaGroup
+
+T = TypeVar("T")
+
+MAX_FAILURES = 5
+_LINK_POLL_S = 0.5
+
+
+class RecoveryPolicy(Protocol):
+    """Decides which nodes a replica runs on, and whether it starts again after a failure."""
+
+    async def select(self) -> Sequence[Member]:
+        """Wait until there are nodes for a replica, and return them."""
+
+    async def recover(self, error: Exception, members: Sequence[Member]) -> None:
+        """Take note of a replica's failure on these nodes. Raise if it should not start again."""
+
+
+class Supervisor:
+    def __init__(self, registry: Registry, endpoint: Endpoint, note: Callable[[str], None]) -> None:
+        self.registry, self.endpoint, self._note = registry, endpoint, note
+
+    async def run(
+        self,
+        policy: RecoveryPolicy,
+        client: type[Client],
+        work: Callable[[ReplicaGroup[Client]], Awaitable[T | None]],
+    ) -> T:
+        """Run `work` on one group of nodes after another, until it returns a result.
+
+        It is cancelled when one of its nodes is lost or fails. It returns None to get new nodes.
+        """
+        while True:
+            members = await policy.select()
+            group = ReplicaGroup(self.registry.new_plan_id(), members, client, self.endpoint)
+            try:
+                try:
+                    nodes = self.registry.watch(group.members, self._note)
+                    guards = nodes, self._watch_links(group), group.failure.wait()
+                    result = await run_guarded(work(group), *guards)
+                finally:
+                    await group.close()
+                if result is not None:
+                    return result
+            except Exception as error:
+                await policy.recover(error, group.members)
+
+    async def _watch_links(self, group: ReplicaGroup[Client]) -> NoReturn:
+        known: dict[tuple[str, str], str] = {}
+        while True:
+            await asyncio.sleep(_LINK_POLL_S)
+            for sender, links in group.links().items():
+                for link in links:
+                    if known.get((sender, link.peer), "") != link.trouble:
+                        known[sender, link.peer] = link.trouble
+                        news = link.trouble or f"working again, on {link.carrier}"
+                        self._note(f"link {sender} > {link.peer}: {news}")
+
+
+def failed_too_often(last: Exception) -> HecopipeError:
+    hint = ". Is it out of memory?" * isinstance(last, NodeLostError)
+    return HecopipeError(
+        f"{last}: that is {MAX_FAILURES} times since the job last gained a step{hint}"
+    )

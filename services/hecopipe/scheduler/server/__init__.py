@@ -1,0 +1,1 @@
+"""The scheduler's gRPC services, and its queue of jobs."""

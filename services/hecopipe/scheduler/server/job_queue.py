@@ -1,0 +1,228 @@
+"""The queue of jobs: taking them, running them in turn, stopping them, and forgetting them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import re
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hecopipe.checkpoint.manifest import Name
+from hecopipe.core.errors import HecopipeError, InputError, LimitError, describe, is_disk_full
+from hecopipe.core.tasks import run_guarded
+from hecopipe.rpc.errors import NotFoundError
+from hecopipe.scheduler.server.runner import Runner
+from hecopipe.scheduler.state.job import Job, StopRequested, check_length
+from hecopipe.scheduler.state.store import JobStore, StoredJob
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.request import JOB_ID_PATTERN, JobRequest, new_job_id
+from hecopipe.schema.status import JobState, JobStatus, NodeInfo
+
+log = logging.getLogger(__name__)
+
+MAX_UNFINISHED, MAX_KEPT = 64, 1024
+_MAX_CRASHES = 5
+_STOPPED = "the job was stopped"
+# To finish the steps in flight, save, and copy; a stalled job is then stopped without that.
+_STOP_PATIENCE_S, _STOP_PATIENCE_STEPS = 45.0, 6
+_HAS_WORK_TO_SAVE = (JobState.TRAINING, JobState.EVALUATING, JobState.EXPORTING)
+
+
+class Jobs:
+    def __init__(self, state: Path, runner: Runner, turn: asyncio.Lock) -> None:
+        """Whoever has the `turn` has the nodes."""
+        self._folder, self._runner, self._store = state / "jobs", runner, JobStore(state)
+        self._turn = turn
+        self._changing = asyncio.Lock()  # the set of jobs
+        self._jobs = {each.status.id: self._job(each) for each in self._store.found}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._is_closing = False
+
+    def carry_on(self) -> None:
+        """With what the last process left unfinished."""
+        for job in self._unfinished():
+            if job.status.state is not JobState.QUEUED:
+                job.totals.crashes += job.status.state is not JobState.WAITING
+                job.totals.recoveries += 1
+                job.note("the scheduler has restarted")
+            if job.totals.crashes < _MAX_CRASHES:
+                self._start(job)
+            else:
+                cause = f"the scheduler died {_MAX_CRASHES} times before the job gained a step"
+                self._end(job, JobState.FAILED, f"{cause}: is it out of memory?")
+
+    async def submit(self, request: JobRequest, job_id: str = "") -> Job:
+        job_id = job_id or new_job_id()
+        async with self._changing:
+            if job_id in self._jobs and _is_same(self._jobs[job_id].request, request):
+                return self._jobs[job_id]
+            is_taken = job_id in self._jobs or job_id in self._store.deleted
+            if is_taken or not re.fullmatch(JOB_ID_PATTERN, job_id):
+                raise InputError(f"{job_id[:20]!r} is not an unused id of 8 hex digits")
+            if len(self._jobs) >= MAX_KEPT:
+                raise LimitError(f"the scheduler keeps {MAX_KEPT} jobs already: delete some")
+            job = self._job(StoredJob(request, JobStatus(job_id, request.model.name), Totals(), []))
+            await self._enqueue(job, request)
+            return job
+
+    async def resume(self, job_id: str, request: JobRequest) -> None:
+        job = self.get(job_id)
+        request.check_resumes(job.request)
+        if (
+            job.has_trained
+            and job.spec.workers
+            and (request.spec.wanted_stages or request.spec.pipeline)
+        ):
+            raise InputError("cannot resume: the run was on workers. Leave out --stages")
+        async with self._changing:
+            state = self.get(job_id).status.state
+            if state is JobState.DONE:
+                request.check_asks_no_more(job.request)
+            elif state.is_final:
+                check_length(request.spec.steps, job.catalog.furthest_step)
+                model = replace(request.model, revision=job.request.model.revision)
+                await self._enqueue(job, replace(request, model=model))
+            elif job.request.spec != request.spec:
+                raise InputError(f"job {job_id} is running with other options: stop it first")
+
+    def get(self, job_id: str) -> Job:
+        if job_id not in self._jobs:
+            raise NotFoundError(f"the scheduler knows no job {job_id[:20]!r}: see `hecopipe jobs`")
+        return self._jobs[job_id]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    def all(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    def needless(self, checkpoints: Iterable[str]) -> list[str]:
+        """Return those of a node's checkpoints that it may delete.
+
+        Those of unknown jobs stay, since they may be another scheduler's. So do those beyond what
+        this scheduler knows of a job, since its state may be an old copy.
+        """
+
+        def is_needless(text: str) -> bool:
+            name = Name.parse(text)
+            if name and (job := self._jobs.get(name.job)):
+                is_done = job.status.state is JobState.DONE
+                known = job.status.step if is_done else job.catalog.latest_step
+                return name.step <= known and not job.catalog.keeps(text)
+            return name is not None and name.job in self._store.deleted
+
+        return list(filter(is_needless, checkpoints))
+
+    def manifests_for(self, node: NodeInfo) -> list[bytes]:
+        """Return the manifests that a node lacks, of the checkpoints that it has parts of."""
+        lacking = set(node.checkpoints).difference(node.committed)
+        jobs = {name.job for name in map(Name.parse, lacking) if name}.intersection(self._jobs)
+        known = (each for job in jobs for each in self._jobs[job].catalog.furthest_first())
+        return [each.packed() for each in known if each.name in lacking]
+
+    async def stop(self, job_id: str) -> None:
+        job = self.get(job_id)
+        await self._halt(job)
+        if self._is_closing and not job.status.state.is_final:  # it would go on after the restart
+            self._end(job, JobState.STOPPED, _STOPPED)
+
+    async def wind_down(self) -> None:
+        """Saves the running job. All go on when the scheduler is back."""
+        self._is_closing = True
+        for job in reversed(self._unfinished()):
+            await self._halt(job)
+
+    async def close(self) -> None:
+        self._is_closing = True
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._store.close()
+
+    async def delete(self, job_id: str) -> None:
+        async with self._changing:
+            job = self.get(job_id)
+            if not job.status.state.is_final:
+                raise HecopipeError(f"job {job_id} is still running: stop it first")
+            # The files first, which makes room for the rest on a full disk.
+            await job.catalog.clear()
+            await asyncio.to_thread(shutil.rmtree, job.folder, ignore_errors=True)
+            await self._store.delete(job_id)
+            del self._jobs[job_id]
+
+    def _job(self, stored: StoredJob) -> Job:
+        return Job(
+            stored, self._store, self._runner.checkpoint_store, self._folder / stored.status.id
+        )
+
+    def _unfinished(self) -> list[Job]:
+        return [job for job in self._jobs.values() if not job.status.state.is_final]
+
+    async def _enqueue(self, job: Job, request: JobRequest) -> None:
+        if len(self._unfinished()) >= MAX_UNFINISHED:
+            raise LimitError(f"{MAX_UNFINISHED} jobs are waiting already: stop some, or wait")
+        await job.enqueue(request)
+        self._jobs.pop(job.status.id, None)
+        self._jobs[job.status.id] = job
+        if not self._is_closing:
+            self._start(job)
+
+    async def _halt(self, job: Job) -> None:
+        if (task := self._tasks.get(job.status.id)) is None:
+            return
+        job.should_stop.set()
+        if job.status.state in _HAS_WORK_TO_SAVE:
+            cadence = job.cadence
+            saving_s = _STOP_PATIENCE_STEPS * cadence.step_s + 2 * cadence.write_s
+            await asyncio.wait([task], timeout=_STOP_PATIENCE_S + saving_s)
+        task.cancel()
+        await asyncio.wait([task])
+        if self._tasks.get(job.status.id) is task:  # it never began
+            self._end_stopped(job)
+
+    def _start(self, job: Job) -> None:
+        job.enter(JobState.QUEUED, "waiting for another job to end" if self._tasks else "")
+        self._tasks[job.status.id] = asyncio.create_task(self._run_in_turn(job))
+
+    async def _run_in_turn(self, job: Job) -> None:
+        try:
+            async with self._turn:
+                results = await run_guarded(self._runner.run(job), job.store_failure.wait())
+        except (StopRequested, asyncio.CancelledError):
+            self._end_stopped(job)
+        except Exception as error:
+            if not (isinstance(error, HecopipeError) or is_disk_full(error)):
+                log.exception("job %s failed", job.status.id)
+            job.update(bad_input=isinstance(error, InputError))
+            self._end(job, JobState.FAILED, describe(error))
+        else:
+            job.update(results=results)
+            self._end(job, JobState.DONE)
+            with suppress(HecopipeError):
+                await job.flush()
+                await job.catalog.clear()
+
+    def _end_stopped(self, job: Job) -> None:
+        if self._is_closing:
+            del self._tasks[job.status.id]
+            job.enter(JobState.QUEUED, "the scheduler is shutting down; the job goes on after that")
+        else:
+            self._end(job, JobState.STOPPED, _STOPPED)
+
+    def _end(self, job: Job, state: JobState, detail: str = "") -> None:
+        self._tasks.pop(job.status.id, None)
+        job.totals.last_step_at, job.totals.ended_at = 0.0, time.time()
+        job.enter(state, detail)
+
+
+def _is_same(known: JobRequest, request: JobRequest) -> bool:
+    """The scheduler may have pinned the model's commit since."""
+    unpinned = replace(known.model, revision=request.model.revision)
+    return replace(known, model=unpinned) == request

@@ -1,0 +1,112 @@
+"""The cluster and its jobs as Prometheus metrics. docs/monitoring.md lists them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+
+from hecopipe.core.errors import InputError
+from hecopipe.rpc.address import Address
+from hecopipe.scheduler.state.job import Job
+from hecopipe.schema.status import ClusterStatus, JobState, LinkStats
+
+_NODE_STATES = "idle", "busy", "stuck", "silent", "lost"
+_COLLECT_TIMEOUT_S = 5.0
+
+Sample = tuple[str, str, Mapping[str, str], float]  # name, help, labels, value
+
+
+def serve_metrics(address: Address, measure: Callable[[], Iterable[Sample]]) -> None:
+    """On threads of its own. `measure` is called on the event loop, which owns what it reads."""
+    loop = asyncio.get_running_loop()
+
+    async def measure_all() -> list[Sample]:
+        return list(measure())
+
+    class Collector:
+        def collect(self) -> Iterable[Metric]:
+            samples = asyncio.run_coroutine_threadsafe(measure_all(), loop)
+            return _families(samples.result(_COLLECT_TIMEOUT_S))
+
+    registry = CollectorRegistry()
+    registry.register(Collector())
+    try:
+        start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise InputError(f"cannot use --metrics-listen {address}: {error.strerror}") from None
+
+
+def samples(cluster: ClusterStatus, jobs: Iterable[Job]) -> Iterator[Sample]:
+    for node in cluster.nodes:
+        for state in _NODE_STATES:
+            labels = {"node": node.info.name, "state": state}
+            yield "node_state", "1 for the state that it is in.", labels, node.state == state
+    for sender, link in cluster.links:
+        yield from _of_link(sender, link)
+    for flow in cluster.pace.flows if cluster.pace else ():
+        labels = {"sender": flow.sender, "peer": flow.peer, "tensors": flow.tensors}
+        yield "link_value_width", "Bits per value, of late.", labels, flow.bits
+    for job in jobs:
+        yield from _of_job(job)
+
+
+def _of_link(sender: str, link: LinkStats) -> Iterator[Sample]:
+    for name, meaning, value in (
+        ("rate_bytes_per_second", "What it carries when it is full.", link.rate_mbit * 125_000),
+        ("round_trip_seconds", "The smoothed round trip.", link.rtt_s),
+        ("loss_ratio", "The recent share of packets lost.", link.loss),
+        ("queue_bytes", "Handed to it and not yet delivered.", link.queue_bytes),
+        ("silent_seconds", "How long it has waited for any answer.", link.silent_s),
+        ("delivered_bytes_total", "Of messages.", link.delivered_bytes),
+        ("repair_bytes_total", "Of repair symbols.", link.repair_bytes),
+    ):
+        yield f"link_{name}", meaning, {"sender": sender, "peer": link.peer}, value
+
+
+def _of_job(job: Job) -> Iterator[Sample]:
+    """Prometheus keeps the label `job` for itself."""
+    status, totals, last = job.status, job.totals, job.last_step
+
+    def sample(name: str, meaning: str, value: float, **labels: str) -> Sample:
+        return f"job_{name}", meaning, {"job_id": status.id, **labels}, value
+
+    for state in JobState:
+        is_now = status.state is state
+        yield sample("state", "1 for the state that it is in.", is_now, state=state.name.lower())
+    if status.state.is_final:
+        yield sample("end_timestamp_seconds", "When it ended, in Unix time.", totals.ended_at)
+        return
+    yield sample("step", "Steps done; it goes back after a failure.", status.step)
+    yield sample("planned_steps", "Steps in all.", status.steps)
+    tokens = max(totals.tokens, totals.most_tokens)  # a counter may not fall
+    yield sample("tokens_total", "Tokens or images trained on, each step once.", tokens)
+    yield sample("wire_bytes_total", "All that the links sent.", totals.wire_bytes)
+    yield sample("recoveries_total", "Failures that it went on after.", totals.recoveries)
+    yield sample("steps_run_total", "Steps, with those that were done again.", totals.steps_run)
+    for node, steps in totals.straggled_steps.items():
+        yield sample("straggled_steps_total", "Steps that did not wait for it.", steps, node=node)
+    exposure = status.exposure
+    for failure, seconds in (("restart", exposure.restart_s), ("loss", exposure.loss_s)):
+        yield sample("work_at_risk_seconds", "What a failure would cost.", seconds, failure=failure)
+    if last:
+        yield sample("loss", "Of the last step, in nats.", last.loss)
+        yield sample("queue_depth_bytes", "On the mean link, in the last step.", last.queue_depth)
+        for tensors, bits in (
+            ("activations", last.activation_bits),
+            ("gradients", last.gradient_bits),
+            ("weights", last.weight_bits),
+        ):
+            yield sample("value_width", "Bits per value in the last step.", bits, tensors=tensors)
+
+
+def _families(samples: Iterable[Sample]) -> Iterable[Metric]:
+    families: dict[str, Metric] = {}
+    for short, meaning, labels, value in samples:
+        name = f"hecopipe_{short}"
+        if name not in families:
+            kind = "counter" if name.endswith("_total") else "gauge"
+            families[name] = Metric(name.removesuffix("_total"), meaning, kind)
+        families[name].add_sample(name, dict(labels), float(value))
+    return families.values()

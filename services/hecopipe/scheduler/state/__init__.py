@@ -1,0 +1,1 @@
+"""What the scheduler records and stores about a job."""

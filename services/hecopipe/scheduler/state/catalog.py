@@ -1,0 +1,89 @@
+"""A job's checkpoints. One counts once its manifest is written, which is after all its parts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+
+from hecopipe.checkpoint.manifest import Manifest, Name, Part
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.schema.request import JobRequest
+
+# The newest may turn out to be damaged.
+_KEPT_OF_A_KIND = 2
+_KEPT_AHEAD = 4
+
+
+class CheckpointCatalog:
+    def __init__(self, job_id: str, checkpoint_store: CheckpointStore) -> None:
+        self.job_id, self.checkpoint_store = job_id, checkpoint_store
+        self._manifests = sorted(checkpoint_store.manifests(job_id), key=lambda each: each.number)
+        self.copied = {each.name for each in self._manifests if checkpoint_store.has(each.files)}
+        self.in_use: set[str] = set()  # being written or copied
+
+    def furthest_first(self) -> list[Manifest]:
+        return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)
+
+    @property
+    def furthest_step(self) -> int:
+        return max((each.step for each in self._manifests), default=0)
+
+    @property
+    def latest_step(self) -> int:
+        """The step of the checkpoint that was committed last."""
+        return self._manifests[-1].step if self._manifests else 0
+
+    def owns(self, name: str) -> bool:
+        return name.startswith(f"{self.job_id}-")
+
+    async def adopt(self, found: Iterable[Manifest]) -> None:
+        """Take on the checkpoints that were committed after this scheduler's state was copied."""
+        latest_step = self.latest_step
+        for each in sorted(found, key=lambda each: each.number):
+            if self.owns(each.name) and each.step > latest_step and not self.keeps(each.name):
+                await self.commit(each.name, each.step, each.request, each.parts)
+
+    def backup_step(self, at_most: int) -> int:
+        steps = (each.step for each in self._manifests if each.name in self.copied)
+        return max((step for step in steps if step <= at_most), default=0)
+
+    def keeps(self, name: str) -> bool:
+        return name in self.in_use or any(each.name == name for each in self._manifests)
+
+    def begin(self, step: int) -> str:
+        self.in_use.add(name := Name(self.job_id, step).unique())
+        return name
+
+    async def commit(
+        self, name: str, step: int, request: JobRequest, parts: Iterable[Part]
+    ) -> None:
+        number = 1 + max((each.number for each in self._manifests), default=0)
+        ordered = tuple(sorted(parts, key=lambda part: part.file.name))
+        manifest = Manifest(name, number, step, request, ordered)
+        await asyncio.to_thread(self.checkpoint_store.write_manifest, manifest)
+        self._manifests.append(manifest)
+        self.in_use.discard(name)
+        if self.checkpoint_store.has(manifest.files):
+            self.copied.add(name)
+
+    async def prune(self, step: int) -> None:
+        """Some beyond that step stay too: the job may have gone back because a node is away."""
+        copied = [each for each in self._manifests if each.name in self.copied]
+        ahead = [each for each in self.furthest_first() if each.step > step][:_KEPT_AHEAD]
+        kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
+        known = {each.name for each in self._manifests}
+        names = {each.name for each in kept} | self.in_use
+        self._manifests = [each for each in self._manifests if each.name in names]
+        self.copied &= names
+        own = filter(self.owns, self.checkpoint_store.names())
+        # Parts without a manifest here may belong to one that a node has.
+        old = (n for n in own if n in known or ((p := Name.parse(n)) and p.step <= step))
+        await asyncio.to_thread(
+            self.checkpoint_store.discard, [name for name in old if name not in names]
+        )
+
+    async def clear(self) -> None:
+        self._manifests, self.in_use, self.copied = [], set(), set()
+        await asyncio.to_thread(
+            self.checkpoint_store.discard, list(filter(self.owns, self.checkpoint_store.names()))
+        )

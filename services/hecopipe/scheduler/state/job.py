@@ -1,0 +1,183 @@
+"""A job: what was asked, how far it has come, and all that its watchers can be told."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core.errors import InputError
+from hecopipe.core.tasks import FailureSignal
+from hecopipe.scheduler.state.cadence import CheckpointCadence
+from hecopipe.scheduler.state.catalog import CheckpointCatalog
+from hecopipe.scheduler.state.pace import PaceWindow
+from hecopipe.scheduler.state.store import JobStore, StoredJob
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import JobState, JobStatus, JobUpdate, StepMetrics, WorkAtRisk
+
+log = logging.getLogger(__name__)
+
+_STEPS_PER_UPDATE, _NOTES_PER_UPDATE = 2000, 500
+
+
+class StopRequested(Exception):
+    """The run has saved what it could, and ended as it was asked to."""
+
+
+def check_length(steps: int | None, done: int) -> None:
+    if steps and steps < done:
+        raise InputError(
+            f"cannot resume: {done:,} steps are done, more than the {steps:,} asked for"
+        )
+
+
+class Job:
+    def __init__(
+        self, stored: StoredJob, store: JobStore, checkpoint_store: CheckpointStore, folder: Path
+    ) -> None:
+        self._stored, self._store, self.totals = stored, store, stored.totals
+        self.folder, self.results_folder = folder, folder / "results"
+        self.catalog = CheckpointCatalog(stored.status.id, checkpoint_store)
+        self.cadence = CheckpointCadence(self.spec, stored.status.exposure)
+        self.last_step: StepMetrics | None = None
+        self.recent = PaceWindow(self.totals)
+        self.should_stop = asyncio.Event()
+        self.store_failure = FailureSignal()
+        self._changed = asyncio.Event()
+
+    @property
+    def request(self) -> JobRequest:
+        return self._stored.request
+
+    @property
+    def spec(self) -> TrainSpec:
+        asked = self.request.spec
+        return asked if asked.has_layout else asked.model_copy(update=self.totals.layout)
+
+    @property
+    def status(self) -> JobStatus:
+        return self._stored.status
+
+    @property
+    def has_trained(self) -> bool:
+        return self.totals.steps_run > 0
+
+    async def enqueue(self, request: JobRequest) -> None:
+        """Anew, or again after it has ended: then as of its furthest checkpoint."""
+        stored, totals = self._stored, self.totals
+        step = self.catalog.furthest_step
+        totals.most_tokens = max(totals.most_tokens, totals.tokens)
+        totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
+        totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
+        totals.crashes = 0
+        if not self.has_trained:
+            totals.layout, totals.favourites, totals.recipe = {}, [], None
+        exposure = WorkAtRisk(step, self.catalog.backup_step(step))
+        status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
+        status = replace(status, steps=request.spec.steps or self.status.steps)
+        await self._store.enqueue(StoredJob(request, status, totals, []))
+        stored.request, stored.status, stored.notes = request, status, []
+        self.cadence, self.store_failure = CheckpointCadence(self.spec, exposure), FailureSignal()
+        self.recent = PaceWindow(totals)
+        self.should_stop.clear()
+
+    async def pin_revision(self, revision: str) -> None:
+        """So that a job never goes on with another commit of its model."""
+        model = replace(self.request.model, revision=revision)
+        self._stored.request = replace(self.request, model=model)
+        await self.flush()
+
+    def settle(self, layout: dict[str, bool | int | str], nodes: Iterable[str]) -> None:
+        self.totals.layout, self.totals.favourites = layout, list(nodes)
+        self.cadence = CheckpointCadence(self.spec, self.status.exposure)
+        self.update()
+
+    def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
+        if changes or (state, detail) != (self.status.state, self.status.detail):
+            self._log(detail or state.name.lower())
+            self.update(state=state, detail=detail, **changes)
+
+    def note(self, text: str) -> None:
+        self._log(text)
+        notes = self._stored.notes
+        self._check(self._store.add_note(self.status.id, len(notes), text))
+        notes.append(text)
+        self._tell_watchers()
+
+    def record(self, step: StepMetrics) -> None:
+        """A step that is done again keeps the line that its watchers already have."""
+        totals, is_new = self.totals, step.step > self.totals.steps
+        self.last_step = step
+        self.recent.on_step(step.tokens)
+        totals.steps_run, totals.last_step_at = totals.steps_run + 1, time.time()
+        if is_new:
+            totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0
+        if is_new and step.step == 1:
+            totals.first_tokens, totals.first_seconds = step.tokens, step.seconds
+        self._apply({"step": step.step}, step if is_new else None)
+
+    async def add_unrecorded(self, tokens: Sequence[int]) -> None:
+        """Count steps that a checkpoint holds and the record lacks, given each one's tokens."""
+        totals, first = self.totals, self.totals.steps + 1
+        await self._store.add_unrecorded(self.status.id, first, tokens)
+        totals.steps, totals.steps_run = totals.steps + len(tokens), totals.steps_run + len(tokens)
+        totals.tokens += sum(tokens)
+        totals.first_tokens += sum(tokens)
+        self.note(
+            f"the scheduler's state is older than the job's checkpoints: steps {first:,} to "
+            f"{totals.steps:,} are done, though it has no metrics of them"
+        )
+
+    def go_to(self, step: int) -> None:
+        """That of the checkpoint which is being loaded."""
+        if (lost := self.totals.steps - step) > 0:
+            origin = f"the checkpoint of step {step}" if step else "the start"
+            self.note(f"going on from {origin}: {lost:,} step{'s' * (lost > 1)} to do again")
+        elif step > self.status.step or (step and not self.status.plan):
+            self.note(f"going on from the checkpoint of step {step}")
+        self.cadence.checkpoint_step = step
+        self.cadence.backup_step = self.catalog.backup_step(step)
+        self.update(step=step)
+
+    async def flush(self) -> None:
+        await self._store.save(self._stored, durably=True)
+        self.store_failure.check()
+
+    async def watch(self, known_steps: int, known_notes: int) -> AsyncIterator[JobUpdate]:
+        while True:
+            changed, status = self._changed, self.status
+            notes = self._stored.notes[known_notes : known_notes + _NOTES_PER_UPDATE]
+            steps = await self._store.steps(status.id, known_steps, _STEPS_PER_UPDATE)
+            known_steps = steps[-1].step if steps else known_steps
+            known_notes += len(notes)
+            caught_up = len(steps) < _STEPS_PER_UPDATE and len(notes) < _NOTES_PER_UPDATE
+            yield JobUpdate(status, tuple(steps), tuple(notes))
+            if caught_up and status.state.is_final:
+                return
+            if caught_up:
+                await changed.wait()
+
+    def update(self, **changes: Any) -> None:
+        self._apply(changes, None)
+
+    def _apply(self, changes: dict[str, Any], step: StepMetrics | None) -> None:
+        exposure = self.cadence.work_at_risk(changes.get("step", self.status.step))
+        self._stored.status = replace(self.status, exposure=exposure, **changes)
+        self._check(self._store.save(self._stored, step))
+        self._tell_watchers()
+
+    def _log(self, text: str) -> None:
+        log.info("job %s: %s", self.status.id, text, extra={"job": self.status.id})
+
+    def _check(self, written: asyncio.Future[None]) -> None:
+        written.add_done_callback(self.store_failure.set_if_failed)
+
+    def _tell_watchers(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,110 @@
+"""How a job has been doing just now, from the change in its totals."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.bottleneck import Load, describe_bottleneck
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import (
+    SCHEDULER,
+    FlowPace,
+    JobState,
+    JobStatus,
+    NodePace,
+    NodeStatus,
+    Pace,
+    duration,
+)
+
+_WINDOW_S = 10.0
+_STALLED_LINK_S = 3.0
+
+
+@dataclass(frozen=True)
+class _Reading:
+    seconds: float
+    tokens: int
+    queue_message_s: float
+    queue_byte_s: float
+    compute_s: Mapping[str, float]
+    coded: Mapping[Flow, tuple[int, int]]  # bytes and values
+
+
+class PaceWindow:
+    def __init__(self, totals: Totals) -> None:
+        self._totals, self._tokens = totals, 0
+        self._readings = deque([self._read()])
+
+    def on_step(self, tokens: int) -> None:
+        self._tokens += tokens
+        self._readings.append(self._read())
+        while self._readings[-1].seconds - self._readings[1].seconds > _WINDOW_S:
+            self._readings.popleft()
+
+    def pace(self, job: JobStatus, spec: TrainSpec, nodes: Sequence[NodeStatus]) -> Pace:
+        names = job.plan.nodes if job.plan else [each.node for each in job.holdings]
+        old, new = self._readings[0], self._readings[-1]
+        cause = _stall(job, [node for node in nodes if node.info.name in names])
+        if not (names and (seconds := new.seconds - old.seconds)):
+            return Pace(job.id, cause=cause or "The first step has not ended yet.")
+        busy = {
+            name: min(1.0, (new.compute_s.get(name, 0.0) - old.compute_s.get(name, 0.0)) / seconds)
+            for name in names
+        }
+        flows = tuple(self._flows(job))
+        messages = (new.queue_message_s - old.queue_message_s) / seconds
+        load = Load(busy, len(flows), messages, (new.queue_byte_s - old.queue_byte_s) / seconds)
+        straggled = self._totals.straggled_steps
+        return Pace(
+            job.id,
+            (new.tokens - old.tokens) / seconds,
+            cause or describe_bottleneck(spec, load),
+            tuple(NodePace(name, share, straggled.get(name, 0)) for name, share in busy.items()),
+            flows,
+        )
+
+    def _flows(self, job: JobStatus) -> Iterator[FlowPace]:
+        """Workers are advised as one, and so have the same bits."""
+        for flow, (size, values) in self._readings[-1].coded.items():
+            size_then, values_then = self._readings[0].coded.get(flow, (0, 0))
+            bits = 8 * (size - size_then) / max(1, values - values_then)
+            if job.plan and flow in job.plan.flows:
+                tensors = "gradients" if flow.backward else "activations"
+                yield FlowPace(*job.plan.ends_of(flow), tensors, bits)
+            for holding in job.holdings:
+                if flow.backward:
+                    yield FlowPace(holding.node, SCHEDULER, "gradients", bits)
+                else:
+                    yield FlowPace(SCHEDULER, holding.node, "weights", bits)
+
+    def _read(self) -> _Reading:
+        totals = self._totals
+        coded = [each.coded for each in totals.flows.values()]
+        return _Reading(
+            totals.seconds,
+            self._tokens,
+            totals.queue_message_s,
+            totals.queue_byte_s,
+            dict(totals.compute_s),
+            {each.flow: (each.size, each.values) for each in coded},
+        )
+
+
+def _stall(job: JobStatus, members: Sequence[NodeStatus]) -> str:
+    """A stalled job ends no step, so its totals say nothing. Workers go on without each other."""
+    if job.state is not JobState.TRAINING or job.detail != "training":
+        detail = job.detail or job.state.name.lower()
+        return f"{detail[0].upper()}{detail[1:]}."
+    for node in members if job.plan else ():
+        if node.state in ("silent", "lost"):
+            return f"Node {node.info.name} has been silent for {duration(node.silent_s)}."
+    for node in members if job.plan else ():
+        for link in (link for link in node.info.links if link.silent_s > _STALLED_LINK_S):
+            ends = f"from {node.info.name} to {link.peer}"
+            return f"The link {ends} has had no answer for {duration(link.silent_s)}."
+    return ""

@@ -1,0 +1,177 @@
+"""From what each step gave and took to metrics.jsonl and the totals of summary.json."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hecopipe.core.errors import HecopipeError
+from hecopipe.pipeline.messages import CodecStats
+from hecopipe.scheduler.adaptation.guard import Damage, damage
+from hecopipe.scheduler.state.totals import FlowTotal, Totals
+from hecopipe.schema.plan import Flow
+from hecopipe.schema.status import LinkStats, StepMetrics
+
+_LINK_FIELDS = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "delivered_bytes", "repair_bytes")
+# A longer gap is no recovery: the scheduler was switched off, or its clock has leapt.
+_LONGEST_RESTART_S = 3600.0
+
+
+Links = Mapping[tuple[str, str], LinkStats]  # by sender and peer
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    loss: float
+    tokens: int
+    lr: float
+    grad_norm: float
+    compute_s: Mapping[str, float]
+    links: Links
+    coded: Sequence[CodecStats]
+    reason: str
+    wire_bytes: int = 0  # beyond those in the running count that the recorder is given
+    staleness: int = 0
+    stragglers: tuple[str, ...] = ()
+
+
+class MetricsRecorder:
+    def __init__(
+        self, totals: Totals, forward: Literal["activations", "weights"], damage: Damage = damage
+    ) -> None:
+        """`forward` is what travels against the gradients."""
+        self._totals, self._forward = totals, forward
+        self._damage_of = damage
+        self._read_at: float | None = None
+        self._wire_count = 0
+        self._links: Links = {}
+        self._seen: Links = {}  # those that have gone quiet too
+
+    def begin(self, wire_count: int) -> None:
+        """On new links, which count from zero. A recovery's time goes to the next step."""
+        self._links, self._seen = {}, {}
+        if self._read_at is None:
+            down_s = time.time() - self._totals.last_step_at
+            self._read_at = time.monotonic() - (down_s if 0 < down_s < _LONGEST_RESTART_S else 0)
+            self._wire_count = wire_count
+
+    def resume(self, wire_count: int, links: Links) -> None:
+        """Leaves out all since the last step."""
+        self._read_at, self._wire_count = time.monotonic(), wire_count
+        self._links, self._seen = links, {**self._seen, **links}
+
+    def add(self, taken: StepResult, wire_count: int) -> StepMetrics:
+        """Raises if training has diverged."""
+        assert self._read_at is not None
+        _check_finite(taken)
+        totals, coded, now = self._totals, taken.coded, time.monotonic()
+        took_s, self._read_at = max(now - self._read_at, 1e-9), now
+        wire_bytes, self._wire_count = wire_count - self._wire_count + taken.wire_bytes, wire_count
+        byte_s, message_s = self._queued_since(taken.links)
+        totals.seconds += took_s
+        totals.wire_bytes += wire_bytes
+        totals.queue_byte_s += byte_s
+        totals.queue_message_s += message_s
+        for node, seconds in taken.compute_s.items():
+            totals.compute_s[node] = totals.compute_s.get(node, 0.0) + seconds
+        for node in taken.stragglers:
+            totals.straggled_steps[node] = totals.straggled_steps.get(node, 0) + 1
+        totals.staleness_sum += taken.staleness
+        totals.staleness_max = max(totals.staleness_max, taken.staleness)
+        for each in coded:
+            flow = totals.flows.setdefault(_key(each.flow), FlowTotal(CodecStats(*each.flow)))
+            flow.coded, flow.damage = flow.coded + each, flow.damage + self._damage_of(each)
+        bits = self._bits_per_value(coded)
+        return StepMetrics(
+            step=taken.step,
+            loss=taken.loss,
+            tokens=taken.tokens,
+            seconds=totals.seconds,
+            lr=taken.lr,
+            grad_norm=taken.grad_norm,
+            activation_bits=bits["activations"],
+            gradient_bits=bits["gradients"],
+            weight_bits=bits.get("weights", 0.0),
+            wire_bytes=wire_bytes,
+            queue_depth=byte_s / took_s,
+            queue_messages=message_s / took_s,
+            damage=sum(map(self._damage_of, coded)),
+            reason=taken.reason,
+            staleness=taken.staleness,
+            stragglers=taken.stragglers,
+        )
+
+    def busy_share(self, node: str) -> float:
+        return self._totals.compute_s.get(node, 0.0) / (self._totals.seconds or 1)
+
+    def summary(self) -> dict[str, Any]:
+        totals = self._totals
+        flows = sorted(totals.flows.values(), key=lambda each: each.coded.flow)
+        coded = [each.coded for each in flows]
+        # The first step pays for warming up, and is left out unless it is the only one.
+        tokens, seconds = totals.tokens, totals.seconds
+        if totals.steps > 1:
+            tokens, seconds = tokens - totals.first_tokens, seconds - totals.first_seconds
+        return {
+            "steps": totals.steps,
+            "tokens": totals.tokens,
+            "seconds": totals.seconds,
+            "tokens_per_s": tokens / seconds if seconds else 0.0,
+            "bits_per_value": self._bits_per_value(coded),
+            "damage": sum(each.damage for each in flows) / totals.steps_run,
+            "wire_bytes": totals.wire_bytes,
+            "queue_depth_mean": totals.queue_byte_s / (totals.seconds or 1),
+            "queue_messages_mean": totals.queue_message_s / (totals.seconds or 1),
+            "flows": [
+                {
+                    "cut": each.coded.cut,
+                    "tensors": "gradients" if each.coded.backward else self._forward,
+                    "bits": each.coded.bits,
+                    "precision_bits": each.coded.precision_bits,
+                    "damage": each.damage / totals.steps_run,
+                }
+                for each in flows
+            ],
+            "links": [
+                {"sender": sender} | {name: getattr(link, name) for name in _LINK_FIELDS}
+                for (sender, _), link in sorted(self._links.items())
+            ],
+        }
+
+    def _bits_per_value(self, coded: Sequence[CodecStats]) -> dict[str, float]:
+        forward, backward = (_bits(coded, backward=each) for each in (False, True))
+        return {"activations": 0.0, "gradients": backward, self._forward: forward}
+
+    def _queued_since(self, links: Links) -> tuple[float, float]:
+        """Byte-seconds and message-seconds, on the mean link."""
+        pairs = [(link, self._seen.get(key, LinkStats())) for key, link in links.items()]
+        # The link of a worker that has come back counts from zero.
+        pairs = [
+            (a, b if a.queue_message_s >= b.queue_message_s else LinkStats()) for a, b in pairs
+        ]
+        self._links, self._seen, count = links, {**self._seen, **links}, max(1, len(links))
+        return (
+            sum(new.queue_byte_s - old.queue_byte_s for new, old in pairs) / count,
+            sum(new.queue_message_s - old.queue_message_s for new, old in pairs) / count,
+        )
+
+
+def _key(flow: Flow) -> str:
+    return f"{flow.cut} {'backward' if flow.backward else 'forward'}"
+
+
+def _check_finite(taken: StepResult) -> None:
+    if not math.isfinite(taken.loss + taken.grad_norm):
+        raise HecopipeError(
+            f"training diverged at step {taken.step} (loss {taken.loss:.3g}, gradient norm "
+            f"{taken.grad_norm:.3g}): try a lower --lr"
+        )
+
+
+def _bits(flows: Iterable[CodecStats], *, backward: bool) -> float:
+    chosen = [each for each in flows if each.backward == backward]
+    return 8 * sum(each.size for each in chosen) / max(1, sum(each.values for each in chosen))

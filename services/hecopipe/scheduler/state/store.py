@@ -1,0 +1,204 @@
+"""The scheduler's jobs in SQLite. A thread of its own does all reading and writing, in order."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hecopipe.core.errors import HecopipeError, InputError, describe
+from hecopipe.data.recipe import Recipe
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.status import JobStatus, StepMetrics
+from hecopipe.storage.stored import NewerFormatError, from_json, to_json
+
+T = TypeVar("T")
+Statement = tuple[str, Sequence[Any]]
+
+FORMAT_VERSION = 2
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, turn INTEGER NOT NULL,
+    request TEXT NOT NULL, status TEXT NOT NULL, totals TEXT NOT NULL
+);
+CREATE TABLE steps (
+    job TEXT, step INTEGER, tokens INTEGER NOT NULL, metrics TEXT NOT NULL, PRIMARY KEY (job, step)
+) WITHOUT ROWID;
+CREATE TABLE notes (job TEXT, number INTEGER, text TEXT NOT NULL, PRIMARY KEY (job, number));
+CREATE TABLE deleted (job TEXT PRIMARY KEY);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_LOCK_WAIT_S = 6.0  # for a scheduler that is on its way out
+_CACHE_KIB = 256
+
+
+@dataclass
+class StoredJob:
+    request: JobRequest
+    status: JobStatus
+    totals: Totals
+    notes: list[str]
+
+
+class JobStore:
+    def __init__(self, state: Path) -> None:
+        self._path = state / "scheduler.db"
+        _lock(state)
+        self._thread = ThreadPoolExecutor(1, "store")
+        try:
+            self._db = sqlite3.connect(self._path, check_same_thread=False)
+            self._prepare()
+            self.found = self._read_jobs()
+            self.deleted = {job for (job,) in self._db.execute("SELECT job FROM deleted")}
+        except (sqlite3.Error, ValueError) as error:
+            raise InputError(f"cannot read {self._path}: {describe(error)}") from None
+
+    def enqueue(self, job: StoredJob) -> asyncio.Future[None]:
+        """Behind all others."""
+        fields = job.status.id, *map(to_json, (job.request, job.status, job.totals))
+        last = "(SELECT 1 + COALESCE(MAX(turn), 0) FROM jobs)"
+        return self._write([(f"REPLACE INTO jobs VALUES (?, {last}, ?, ?, ?)", fields)], True)
+
+    def save(
+        self, job: StoredJob, step: StepMetrics | None = None, *, durably: bool = False
+    ) -> asyncio.Future[None]:
+        """Without `durably` it outlives the process, and a power cut may lose the last few."""
+        job_id = job.status.id
+        fields = *map(to_json, (job.status, job.totals)), job_id
+        statements = [("UPDATE jobs SET status = ?, totals = ? WHERE id = ?", [*fields])]
+        if durably:
+            request = [to_json(job.request), job_id]
+            statements.append(("UPDATE jobs SET request = ? WHERE id = ?", request))
+        if step:  # never after a gap, which a full disk could leave
+            previous = "SELECT 1 FROM steps WHERE job = ?1 AND step = ?2 - 1"
+            insert = f"REPLACE INTO steps SELECT ?1, ?2, ?3, ?4 WHERE ?2 = 1 OR EXISTS ({previous})"
+            return self._write(
+                [*statements, (insert, (job_id, step.step, step.tokens, to_json(step)))], durably
+            )
+        return self._write(statements, durably)
+
+    def add_unrecorded(
+        self, job_id: str, first_step: int, tokens: Sequence[int]
+    ) -> asyncio.Future[None]:
+        """Add steps that have no metrics."""
+        insert = "REPLACE INTO steps VALUES (?, ?, ?, '')"
+        return self._write([(insert, (job_id, *each)) for each in enumerate(tokens, first_step)])
+
+    def add_note(self, job_id: str, number: int, text: str) -> asyncio.Future[None]:
+        storable = text.encode(errors="replace").decode()
+        return self._write([("REPLACE INTO notes VALUES (?, ?, ?)", (job_id, number, storable))])
+
+    async def steps(self, job_id: str, after: int, most: int) -> list[StepMetrics]:
+        query = (
+            "SELECT metrics FROM steps WHERE job = ? AND step > ? AND metrics != '' "
+            "ORDER BY step LIMIT ?"
+        )
+
+        def read() -> list[StepMetrics]:
+            rows = self._db.execute(query, (job_id, after, most))
+            return [from_json(StepMetrics, text) for (text,) in rows]
+
+        return await self._post(read)
+
+    async def rewind(self, job_id: str, step: int) -> tuple[int, int]:
+        """Forgets the notes, and the steps after that one. Returns the steps and tokens left."""
+        await self._write(
+            [
+                ("DELETE FROM steps WHERE job = ? AND step > ?", (job_id, step)),
+                ("DELETE FROM notes WHERE job = ?", (job_id,)),
+            ]
+        )
+        return await self._post(lambda: self._count(job_id))
+
+    async def delete(self, job_id: str) -> None:
+        """Its id is remembered, for nodes that are away and still have its checkpoints."""
+        self.deleted.add(job_id)
+        statements = (
+            "DELETE FROM jobs WHERE id = ?",
+            "DELETE FROM steps WHERE job = ?",
+            "DELETE FROM notes WHERE job = ?",
+            "REPLACE INTO deleted VALUES (?)",
+        )
+        await self._write([(each, (job_id,)) for each in statements], True)
+
+    async def close(self) -> None:
+        await self._post(self._db.close)
+
+    def _prepare(self) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(self._path, version)
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        if not version:
+            self._db.executescript(_SCHEMA)
+        elif version == 1:
+            self._migrate_from_1()
+
+    def _migrate_from_1(self) -> None:
+        """Jobs had no recipe then: each held rows out, and made one pass at the usual rate."""
+        with self._db as db:
+            for job_id, text in db.execute("SELECT id, totals FROM jobs").fetchall():
+                if (totals := from_json(Totals, text)).steps_run:
+                    totals.recipe = Recipe(holds_out=True, epochs=1, rate_factor=1)
+                    db.execute("UPDATE jobs SET totals = ? WHERE id = ?", (to_json(totals), job_id))
+            db.execute("PRAGMA user_version = 2")
+
+    def _read_jobs(self) -> list[StoredJob]:
+        jobs, db = [], self._db
+        for job_id, request, status, text in db.execute(
+            "SELECT id, request, status, totals FROM jobs ORDER BY turn"
+        ):
+            totals = from_json(Totals, text)
+            totals.steps, totals.tokens = self._count(job_id)
+            rows = db.execute("SELECT text FROM notes WHERE job = ? ORDER BY number", (job_id,))
+            parsed = from_json(JobRequest, request), from_json(JobStatus, status)
+            jobs.append(StoredJob(*parsed, totals, [note for (note,) in rows]))
+        return jobs
+
+    def _count(self, job_id: str) -> tuple[int, int]:
+        query = "SELECT COUNT(*), COALESCE(SUM(tokens), 0) FROM steps WHERE job = ?"
+        steps, tokens = self._db.execute(query, (job_id,)).fetchone()
+        return steps, tokens
+
+    def _write(
+        self, statements: Sequence[Statement], durably: bool = False
+    ) -> asyncio.Future[None]:
+        def write() -> None:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}")
+            with self._db:
+                for statement in statements:
+                    self._db.execute(*statement)
+
+        return self._post(write)
+
+    def _post(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        def explained() -> T:
+            try:
+                return work()
+            except sqlite3.Error as error:
+                raise HecopipeError(f"cannot use {self._path}: {describe(error)}") from None
+
+        return asyncio.get_running_loop().run_in_executor(self._thread, explained)
+
+
+def _lock(state: Path) -> None:
+    """Until the process ends."""
+    descriptor, give_up_at = os.open(state, os.O_RDONLY), time.monotonic() + _LOCK_WAIT_S
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > give_up_at:
+                raise InputError(f"another scheduler uses {state}: give another --state") from None
+            time.sleep(0.1)

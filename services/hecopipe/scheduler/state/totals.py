@@ -1,0 +1,52 @@
+"""What a job has added up for its summary. It is stored with each step, so fields need defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hecopipe.data.recipe import Recipe
+from hecopipe.pipeline.messages import CodecStats
+
+
+@dataclass
+class FlowTotal:
+    coded: CodecStats
+    damage: float = 0.0
+
+
+@dataclass
+class Totals:
+    # Each step once.
+    steps: int = 0
+    tokens: int = 0
+    most_tokens: int = 0  # that `tokens` has ever been, since a resumed job may go back
+    first_tokens: int = 0  # these are left out of the speed, with those whose time is not known
+    first_seconds: float = 0.0
+    # These count steps that were done again too.
+    steps_run: int = 0
+    seconds: float = 0.0
+    wire_bytes: int = 0
+    queue_byte_s: float = 0.0
+    queue_message_s: float = 0.0
+    compute_s: dict[str, float] = field(default_factory=dict)
+    flows: dict[str, FlowTotal] = field(default_factory=dict)
+    straggled_steps: dict[str, int] = field(default_factory=dict)
+    staleness_sum: int = 0
+    staleness_max: int = 0
+
+    evaluations: list[dict[str, int | float]] = field(default_factory=list)
+    eval_tokens: int = 0
+    recoveries: int = 0
+    replans: int = 0
+    recipe: Recipe | None = None
+    # A lossless run keeps to its first plan's, since they decide how sums are rounded.
+    microbatches: int | None = None
+    # What was added to the spec of a job that named neither stages nor workers.
+    layout: dict[str, bool | int | str] = field(default_factory=dict)
+    # The nodes that it was chosen for.
+    favourites: list[str] = field(default_factory=list)
+    # By the wall clock, which alone outlives the process; 0 once the job has ended.
+    last_step_at: float = 0.0
+    ended_at: float = 0.0
+    # Times that the scheduler has died since the job last gained a step.
+    crashes: int = 0

@@ -1,0 +1,1 @@
+"""Gradient coding: training on workers that each hold the whole model."""

@@ -1,0 +1,81 @@
+"""The orders to one worker: one at a time, so that a slow worker gets only the newest."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from hecopipe.core.threads import ComputeThread
+from hecopipe.gradcode.messages import RequestEnd, WorkRequest, WorkResult
+from hecopipe.link.exchange import Exchange
+
+if TYPE_CHECKING:
+    from hecopipe.training.updates.parameter_server import WeightVersion
+
+
+class Trip(NamedTuple):
+    """An order's weights down and its reply up."""
+
+    link_s: float  # beyond the round trip of an empty link
+    down_bytes: int
+    up_bytes: int
+    held_s: float
+
+
+class TaskDispatcher:
+    def __init__(
+        self, name: str, exchange: Exchange, compute: ComputeThread, version: WeightVersion | None
+    ) -> None:
+        """`version` is the one that the worker has, if it is one of the scheduler's."""
+        self.name, self._exchange, self._compute, self._version = name, exchange, compute, version
+        self._next: asyncio.Queue[tuple[WorkRequest, WeightVersion]] = asyncio.Queue(1)
+        self._acked = asyncio.Event()
+        self._notice: asyncio.Future[None] | None = None
+        self._sent: dict[int, tuple[float, int]] = {}  # by round: when, and the update's bytes
+        self._update_sizes: list[int] = []
+
+    def assign(self, request: WorkRequest, version: WeightVersion) -> None:
+        if self._next.full() and (unsent := self._next.get_nowait()[0]).round == request.round:
+            request = replace(request, duties=unsent.duties + request.duties)
+        self._next.put_nowait((request, version))
+
+    def end_request(self, notice: RequestEnd) -> None:
+        if self._next.full():
+            self._next.get_nowait()
+        if self._notice is None or self._notice.done():  # none pile up in an outage
+            self._notice = self._exchange.send(self.name, notice)
+
+    def on_ack(self) -> None:
+        self._acked.set()
+
+    def trip_of(self, reply: WorkResult) -> Trip | None:
+        if reply.round not in self._sent:
+            return None
+        sent_at, down_bytes = self._sent.pop(reply.round)
+        rtt_s = self._exchange.connect(self.name).empty_rtt_s
+        link_s = max(0.0, time.monotonic() - sent_at - reply.held_s - rtt_s)
+        return Trip(link_s, down_bytes, sum(map(len, reply.pieces)), reply.held_s)
+
+    def take_update_sizes(self) -> list[int]:
+        """In bytes, of those sent since the last call."""
+        sizes, self._update_sizes = self._update_sizes, []
+        return sizes
+
+    async def run(self) -> NoReturn:
+        while True:
+            request, version = await self._next.get()
+            size = 0
+            if version is not self._version:
+                update = await self._compute.call(partial(version.update_from, self._version))
+                request, self._version = replace(request, update=update), version
+                self._update_sizes.append(size := sum(map(len, update.pieces)))
+            if request.round not in self._sent:
+                self._sent = dict([*self._sent.items()][-1:])
+                self._sent[request.round] = time.monotonic(), size
+            self._acked.clear()
+            self._exchange.connect(self.name).set_channel_full(request.channel_is_full)
+            self._exchange.send(self.name, request)
+            await self._acked.wait()

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: training one replica that is split into stages."""

@@ -1,0 +1,1 @@
+"""A job's model and data, checked and ready to train."""

@@ -1,0 +1,60 @@
+"""What the scheduler knows of a language model without loading it. For the compute thread."""
+
+from __future__ import annotations
+
+import gc
+from functools import lru_cache
+from pathlib import Path
+
+from hecopipe.core.errors import InputError
+from hecopipe.model.config import parse_config
+from hecopipe.model.layers import LayerFiles
+from hecopipe.model.parity import checked_structure
+from hecopipe.model.structure import ModelStructure, count_weights
+from hecopipe.schema.plan import Weights
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.weight_files import stored_form
+
+_FORMS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+
+
+class LanguageModel:
+    def __init__(self, name: str, config_json: str) -> None:
+        self.name, self.config_json, self.config = name, config_json, parse_config(config_json)
+        self.blocks: int = self.config.num_hidden_layers
+        self._form = _FORMS.get(str(self.config.dtype), "fp32")
+
+    def check_spec(self, spec: TrainSpec) -> None:
+        if spec.image_size:
+            raise InputError("--image-size is for image classifiers: leave it out")
+        if (spec.wanted_stages or 1) > self.blocks:
+            raise InputError(
+                f"{spec.wanted_stages} stages are too many for {self.name}, which has "
+                f"{self.blocks} blocks: use --stages {self.blocks} or fewer"
+            )
+        if spec.split and sum(spec.split) != self.blocks:
+            raise InputError(
+                f"--split adds up to {sum(spec.split)} blocks, but {self.name} has {self.blocks}"
+            )
+
+    def check_architecture(self) -> None:
+        self.structure, self.weights = _checked(self.config_json)
+
+    def study_files(self, folder: Path, scratch: Path) -> None:
+        """Until then, config.json's word is taken for how the weights are stored."""
+        self.folder, self._form = folder, stored_form(folder)
+        self.layers = LayerFiles(folder, self.config, self.structure, scratch / "layers")
+
+    def filled(self, spec: TrainSpec) -> TrainSpec:
+        if spec.frozen != "auto":
+            return spec
+        return spec.model_copy(update={"frozen": "fp32" if spec.full else self._form})
+
+
+@lru_cache(maxsize=8)
+def _checked(config_json: str) -> tuple[ModelStructure, Weights]:
+    config = parse_config(config_json)
+    structure = checked_structure(config)
+    gc.collect()
+    gc.freeze()  # later full collections would stall the links
+    return structure, count_weights(config, structure)

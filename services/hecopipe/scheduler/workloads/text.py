@@ -1,0 +1,158 @@
+"""A causal language model, and text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from hecopipe.checkpoint.manifest import Part
+from hecopipe.core.errors import InputError
+from hecopipe.data.builder import DatasetBuilder
+from hecopipe.data.corpus import Corpus
+from hecopipe.data.examples import TextExamples
+from hecopipe.data.image_files import is_packed_images
+from hecopipe.data.overlap import count_seen
+from hecopipe.data.recipe import choose_recipe
+from hecopipe.data.rows import TokenDataset, sample_evenly
+from hecopipe.model.config_files import add_end_tokens
+from hecopipe.model.cut import CutModel
+from hecopipe.model.executor import StageExecutor
+from hecopipe.model.lora import adapters_alone
+from hecopipe.model.token_rows import find_untrained
+from hecopipe.scheduler.state.job import Job
+from hecopipe.scheduler.workloads.language_model import LanguageModel
+from hecopipe.scheduler.workloads.model_source import revision_of
+from hecopipe.scheduler.workloads.workload import Workload
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.request import SAMPLES_FILE
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import FileRef, FileStore
+from hecopipe.storage.model_files import ModelRef
+from hecopipe.training.coded.learner import Learner
+from hecopipe.training.coded.text import TextLearner
+from hecopipe.training.updates.parameter_server import ParameterServer
+
+
+class TextWorkload(Workload):
+    def __init__(
+        self, job: Job, model_folder: Path, config_json: str, store: FileStore, token_cache: Path
+    ) -> None:
+        super().__init__(job, model_folder, config_json, store)
+        request, self._scratch = job.request, job.folder
+        self._base = ModelRef(self._name, revision_of(request.model, model_folder))
+        self.model = LanguageModel(self._name, config_json)
+        self.model.check_spec(request.spec)
+        self._builder = DatasetBuilder(
+            model_folder, self.model.config, self._name, request.spec, token_cache
+        )
+        corpus = self._read(request.data)
+        self._counts, self.mean_row = corpus.counts, corpus.mean_row
+        others = (
+            [self._read(request.eval_data, self._counts.uses_template)] if request.eval_data else []
+        )
+        remarks = (remark for each in (corpus, *others) for remark in self._builder.remarks(each))
+        self.remarks = list(dict.fromkeys(remarks))  # both may be one file
+        self._is_settled = job.totals.recipe is not None
+        self.recipe = job.totals.recipe or choose_recipe(
+            request.spec,
+            rows=len(corpus.rows),
+            taught_tokens=corpus.target_tokens,
+            has_dialogues=bool(self._counts.dialogues),
+            width=self.model.config.hidden_size,
+        )
+        self.train_rows, self.held_out_rows = self._split(corpus, *others)
+        self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
+        self.seen_rows = count_seen(self.held_out_rows, self.train_rows)
+        self.seq_len = max(each.longest_row for each in (corpus, *others))
+        lr = request.spec.peak_lr * (self.recipe.rate_factor if request.spec.lr is None else 1)
+        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len, "lr": lr})
+        if self.recipe.epochs > 1 and not (self.spec.steps or self.spec.epochs):
+            self.remarks.append(
+                f"so little data is learned by repeating it: {self.recipe.epochs:.0f} passes, in "
+                f"{self.steps:,} steps at --lr {lr:.2g}. --steps or --epochs sets another length"
+            )
+        self._check_rows(request.data.name)
+
+    def check_architecture(self) -> None:
+        self.model.check_architecture()
+
+    def study_weights(self) -> None:
+        self.model.study_files(self.model_folder, self._scratch)
+        model, tokens = self.model, self.spec.trained_tokens
+        if not (self._is_settled or self.spec.full or tokens):
+            taught = self._counts.added_tokens
+            tokens = find_untrained(self.model_folder, model.config, model.structure, taught)
+        if not self._is_settled:
+            self.recipe = replace(self.recipe, trained_tokens=tokens)
+        if tokens and not self._is_settled:
+            named = ", ".join(self._builder.tokenizer.decode([each]) for each in tokens[:5])
+            self.remarks.append(f"the embeddings of {named} are trained too, beside the adapter")
+        changes = {"trained_tokens": self.recipe.trained_tokens}
+        self.spec = model.filled(self.spec.model_copy(update=changes))
+
+    def load_learner(self, spec: TrainSpec) -> Learner:
+        config, structure, cpu = self.model.config, self.model.structure, torch.device("cpu")
+        if spec.full:
+            whole = self.model_folder, config, structure, Plan.whole(structure.blocks).segments
+            return TextLearner(StageExecutor.load(*whole, spec, cpu))
+        adapters = CutModel(adapters_alone(config, structure, spec), structure)
+        return TextLearner(StageExecutor(adapters, spec, cpu))
+
+    def parts_for(self, plan: Plan, node: str, parts: Iterable[Part]) -> list[FileRef]:
+        holds = partial(self.model.structure.holds, plan.segments_of(node))
+        return [part.file for part in parts if any(map(holds, part.parameters))]
+
+    def export_parameter_server(self, server: ParameterServer, out: Path) -> None:
+        plan, path = Plan.whole(self.model.blocks), self._scratch / "trained.safetensors"
+        save_file({name: each.detach().clone() for name, each in server.trained.items()}, path)
+        self.export(plan, {plan.nodes[0]: path}, out)
+
+    def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
+        from hecopipe.model.export import export_adapter, export_model
+
+        config, structure, spec = self.model.config, self.model.structure, self.spec
+        rows = export_model(
+            self.model_folder, config, structure, spec, plan, trained, out / "model"
+        )
+        self._builder.tokenizer.save(out / "model", with_template=self._counts.uses_template)
+        add_end_tokens(out / "model", self._counts.closing_tokens)
+        if prompts := self._counts.prompts:
+            (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
+        if not spec.full:
+            export_adapter(self._base, config, structure, spec, trained, rows, out / "adapter")
+
+    def _split(
+        self, corpus: Corpus, evaluated: Corpus | None = None
+    ) -> tuple[TokenDataset, TokenDataset]:
+        """Return the rows to train on, and the rows to measure the loss on."""
+        if evaluated:
+            return corpus.rows, evaluated.rows
+        if not self.recipe.holds_out:
+            self.remarks.append(
+                "every row is taught, and none is held out. For a loss on unseen rows, give "
+                "--eval-data"
+            )
+            return corpus.rows, sample_evenly(corpus.rows, corpus.mean_row)
+        train, held_out = corpus.hold_out()
+        self.remarks.append(
+            f"held out, and so not taught: {len(held_out):,} of the {len(corpus.rows):,} rows. "
+            "With --eval-data all are taught"
+        )
+        return train, held_out
+
+    def _read(self, file: FileRef, as_chats: bool = False) -> Corpus:
+        try:
+            return self._builder.read(self._path_of(file), file, as_chats=as_chats)
+        except InputError:
+            if not is_packed_images(file.name):
+                raise
+        raise InputError(
+            f"{self._name} is a language model, and {file.name} is not text: give a text file, "
+            "or an image classifier such as microsoft/resnet-18"
+        )

@@ -1,0 +1,1 @@
+"""Plain data that clients and services share: options, plans and statuses."""

@@ -1,0 +1,80 @@
+"""What a job is asked to do, and how much of that may change when it is resumed."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+
+from hecopipe.core.errors import InputError
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.files import FileRef
+from hecopipe.storage.model_files import ModelRef
+
+JOB_ID_PATTERN = r"[0-9a-f]{8}"
+SAMPLES_FILE = "samples.json"  # among a job's results: some prompts of its data
+
+
+def new_job_id() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    model: ModelRef
+    data: FileRef
+    eval_data: FileRef | None = None
+    spec: TrainSpec = TrainSpec()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def files(self) -> list[FileRef]:
+        return list(filter(None, (*self.model.files, self.data, self.eval_data)))
+
+    def check_resumes(self, earlier: JobRequest) -> None:
+        """Files count by their content, so they may have been moved or renamed."""
+        if change := self._change_from(earlier):
+            raise InputError(f"cannot resume: {change}. Put that back, or start a new run")
+
+    def check_asks_no_more(self, complete: JobRequest) -> None:
+        if (self.spec.steps, self.spec.epochs) != (complete.spec.steps, complete.spec.epochs):
+            raise InputError(
+                "that run is complete, and has no checkpoint left: to train on, give its model/ "
+                "as the --model of a new run"
+            )
+
+    def _change_from(self, earlier: JobRequest) -> str:
+        if change := _model_change(self.model, earlier.model):
+            return change
+        for flag, now, then in (
+            ("--data", self.data, earlier.data),
+            ("--eval-data", self.eval_data, earlier.eval_data),
+        ):
+            if (now and now.sha256) != (then and then.sha256):
+                was = f"what {then.name} was" if then else "empty, as it was"
+                return f"the data has changed: {flag} {now.name + ' ' if now else ''}is not {was}"
+        if bool(self.spec.workers) != bool(earlier.spec.workers):
+            return f"the run was on {'--workers' if earlier.spec.workers else '--stages'}"
+        old, new = _fixed_settings(earlier.spec), _fixed_settings(self.spec)
+        if not earlier.spec.names_columns and self.spec.text_column:
+            # A stored run may have data that is refused today until its text column is named.
+            new["--text-column"] = old["--text-column"]
+        return " and ".join(f"{flag} was {old[flag]}" for flag in old if old[flag] != new[flag])
+
+
+def _fixed_settings(spec: TrainSpec) -> dict[str, object]:
+    """They decide which rows a step has, or which tensors there are."""
+    return {
+        "--seed": spec.seed,
+        "--batch-size": spec.batch_size,
+        **{flag: value or "not given" for flag, value in spec.reading_flags().items()},
+        "--full": "given" if spec.full else "not given",
+        "--lora-rank": spec.rank,
+        "--image-size": spec.image_size or "not given",
+    }
+
+
+def _model_change(now: ModelRef, then: ModelRef) -> str:
+    if not (now.files and then.files):
+        is_same = (now.name, now.files) == (then.name, then.files)
+        return "" if is_same else f"the model has changed: it was {then.name}, not {now.name}"
+    changed = sorted({file.name for file in set(now.files) ^ set(then.files)})
+    return f"the model has changed: {changed[0]} in {now.name} differs" if changed else ""

@@ -1,0 +1,66 @@
+"""How to load a model, and how to generate. serving.proto explains each field."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from hecopipe.core.errors import InputError
+from hecopipe.schema.spec import CarrierName, CodecName, Count, CountOrZero, Frozen, explain
+
+T = TypeVar("T", bound=BaseModel)
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ServeSpec(_Options):
+    stages: Count | None = None
+    codec: CodecName = "fp32"
+    frozen: Frozen = "auto"
+    carrier: CarrierName = "auto"
+    cache_tokens: Count = 4096
+
+
+class ChatTurn(_Options):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class GenerateSpec(_Options):
+    prompt: str | None = None
+    messages: tuple[ChatTurn, ...] = ()
+    tokens: tuple[CountOrZero, ...] = ()
+    raw: bool = False
+    max_new_tokens: Count = 100
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], Field(max_length=64)
+    ] = ()
+
+    @model_validator(mode="after")
+    def _check_input(self) -> GenerateSpec:
+        if (self.prompt is not None) + bool(self.messages) + bool(self.tokens) != 1:
+            raise ValueError("give one of a prompt, messages and tokens")
+        if self.raw and self.messages:
+            raise ValueError("messages need the chat template: leave out --raw")
+        try:
+            "".join([self.prompt or "", *self.stop, *(m.content for m in self.messages)]).encode()
+        except UnicodeError:
+            raise ValueError("the prompt is not valid Unicode: is the terminal's UTF-8?") from None
+        return self
+
+
+def parse(kind: type[T], options: Mapping[str, Any]) -> T:
+    """None stands for the default."""
+    try:
+        return kind.model_validate({k: v for k, v in options.items() if v is not None})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None

@@ -1,0 +1,1 @@
+"""Files on disk: content-addressed stores, model folders and versioned JSON."""

@@ -1,0 +1,180 @@
+"""Files known by their content, and a store of them. This is how data crosses machines."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from hecopipe.core.errors import HecopipeError, InputError, PeerError
+from hecopipe.storage.scratch import hold
+
+PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class FileRef:
+    name: str
+    sha256: str
+    size: int
+
+    def __post_init__(self) -> None:
+        # Both become parts of paths, and may come from a peer.
+        if not re.fullmatch(r"[0-9a-f]{64}", self.sha256):
+            raise InputError(f"{self.sha256[:70]!r} is not a SHA-256")
+        if "\0" in self.name or any(part in ("", ".", "..") for part in self.name.split("/")):
+            raise InputError(f"{self.name[:200]!r} is not a relative file name")
+
+    @classmethod
+    def of(cls, path: Path, name: str | None = None) -> FileRef:
+        digest, size = hashlib.sha256(), 0
+        with path.open("rb") as file:
+            while piece := file.read(PIECE_BYTES):
+                digest.update(piece)
+                size += len(piece)
+        # A name that is not valid Unicode could not be sent.
+        label = (name or path.name).encode(errors="replace").decode()
+        return cls(label, digest.hexdigest(), size)
+
+    def matches(self, path: Path) -> bool:
+        try:
+            has_size = path.is_file() and path.stat().st_size == self.size
+            return has_size and FileRef.of(path).sha256 == self.sha256
+        except PermissionError:  # as a container's user may find a folder that it is lent
+            return False
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    file: FileRef
+    offset: int
+    data: bytes
+    of_checkpoint: bool = False
+
+
+class PartialFile:
+    """A file that arrives in pieces, in any order, and appears at `path` only when it is right."""
+
+    def __init__(self, file: FileRef, path: Path) -> None:
+        self.file, self.path = file, path
+        self.received = 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if file.size > (free := shutil.disk_usage(path.parent).free):
+            raise HecopipeError(
+                f"the disk is full at {path.parent}: {file.name} takes {file.size / 1e6:,.1f} MB, "
+                f"and {free / 1e6:,.1f} MB are free"
+            )
+        self._partial = _partial_path(path)
+        self._handle = self._partial.open("wb")
+        with suppress(OSError):  # a file system without locks
+            hold(self._handle.fileno())
+
+    def write(self, offset: int, data: bytes) -> None:
+        if offset + len(data) > self.file.size:
+            raise PeerError(f"{self.file.name} is longer than the {self.file.size} bytes announced")
+        self._handle.seek(offset)
+        self._handle.write(data)
+        self.received += len(data)
+
+    def finish(self) -> None:
+        self._handle.flush()
+        os.fsync(self._handle.fileno())
+        if not self.file.matches(self._partial):
+            raise PeerError(f"{self.file.name} does not match its checksum; did it change?")
+        self._partial.replace(self.path)
+        _sync(self.path.parent)
+
+    def close(self) -> None:
+        """Drops whatever `finish` has not put in place."""
+        self._partial.unlink(missing_ok=True)
+        with suppress(OSError):  # what is still buffered, on a full disk
+            self._handle.close()
+
+
+class FileStore:
+    """Files under their hash, and read-only folders that may hold more under their name."""
+
+    def __init__(self, folder: Path, lent_folders: tuple[Path, ...] = ()) -> None:
+        self._folder = folder.resolve()
+        self._lent_folders = tuple(each.resolve() for each in lent_folders)
+
+    def path(self, file: FileRef) -> Path:
+        return self._folder / file.sha256
+
+    def find(self, file: FileRef, *more_folders: Path) -> Path | None:
+        if self.path(file).is_file():
+            return self.path(file)
+        candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
+        return next((path for path in candidates if _is_copy(file, path)), None)
+
+    def different_copy(self, files: Sequence[FileRef]) -> str:
+        """A file that is not what it should be, in a lent folder with that model's config.json."""
+        configs = [file for file in files if file.name == "config.json"]
+        for folder in self._lent_folders:
+            if any(_is_copy(each, folder / each.name) for each in configs):
+                for file in (file for file in files if os.path.lexists(folder / file.name)):
+                    if not _is_copy(file, folder / file.name):
+                        return str(folder / file.name)
+        return ""
+
+    def begin(self, file: FileRef) -> PartialFile:
+        return PartialFile(file, self.path(file))
+
+
+def _is_copy(file: FileRef, path: Path) -> bool:
+    """Each new plan asks again, and hashing a model takes seconds."""
+    try:
+        found = path.stat()
+    except OSError:
+        return False
+    return _matches_as_of(file, path, (found.st_ino, found.st_size, found.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _matches_as_of(file: FileRef, path: Path, _: object) -> bool:
+    return file.matches(path)
+
+
+def link_folder(folder: Path, paths: dict[str, Path]) -> Path:
+    """Make `folder` show each path under its name, without copying."""
+    for name, path in paths.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(path.resolve())
+    return folder
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. Even after a power cut, `path` then has all of that or none."""
+    partial = _partial_path(path)
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
+
+
+def _partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,95 @@
+"""safetensors files as bytes: what is in them, and copying some tensors to a file of their own."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hecopipe.core.errors import InputError
+from hecopipe.storage.files import PIECE_BYTES
+
+INDEX = "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_MAX_HEADER_BYTES = 100_000_000
+_FORMS = {"BF16": "bf16", "F16": "fp16"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    path: Path
+    start: int
+    size: int
+
+
+def stored_tensors(folder: Path) -> list[StoredTensor]:
+    """Those that transformers would load, by name."""
+    paths = [folder / _WHOLE]
+    if not paths[0].exists() and (folder / INDEX).exists():
+        names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+        paths = [folder / name for name in set(names)]
+    return sorted((each for path in paths for each in _tensors_in(path)), key=lambda t: t.name)
+
+
+def stored_form(folder: Path) -> str:
+    """The narrowest that holds all its matrices exactly."""
+    kinds = Counter(each.dtype for each in stored_tensors(folder) if len(each.shape) == 2)
+    floats = {kind for kind in kinds if "F" in kind}
+    return _FORMS.get(floats.pop(), "fp32") if len(floats) == 1 else "fp32"
+
+
+def copy_tensors(tensors: Iterable[StoredTensor], path: Path) -> None:
+    """The same tensors give the same bytes."""
+    # The widest first, which keeps each aligned.
+    ordered = sorted(tensors, key=lambda t: (-t.size // max(1, math.prod(t.shape)), t.name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for each in ordered:
+        span = [at, at := at + each.size]
+        header[each.name] = {"dtype": each.dtype, "shape": each.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    with path.open("wb") as out:
+        out.write(len(text).to_bytes(8, "little") + text)
+        for each in ordered:
+            with each.path.open("rb") as source:
+                source.seek(each.start)
+                for done in range(0, each.size, PIECE_BYTES):
+                    out.write(source.read(min(PIECE_BYTES, each.size - done)))
+
+
+def write_index(folder: Path) -> None:
+    """For the shards that are there."""
+    tensors = [t for path in sorted(folder.glob("model-*.safetensors")) for t in _tensors_in(path)]
+    index = {
+        "metadata": {"total_size": sum(each.size for each in tensors)},
+        "weight_map": {each.name: each.path.name for each in tensors},
+    }
+    (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _tensors_in(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+        found, room = [], path.stat().st_size - 8 - length
+        for name, each in header.items():
+            start, end = map(int, each["data_offsets"])
+            if not 0 <= start <= end <= room:
+                raise ValueError(name)
+            shape = list(map(int, each["shape"]))
+            found.append(
+                StoredTensor(name, str(each["dtype"]), shape, path, 8 + length + start, end - start)
+            )
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        problem = f"{path.name} is missing, damaged or cut short"
+        raise InputError(f"the model's weights do not load: {problem}") from None
+    return found

@@ -1,0 +1,136 @@
+"""The trainable weights and the optimizer, which the scheduler holds, and what workers see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from itertools import count
+
+import torch
+from torch import nn
+
+from hecopipe import codec
+from hecopipe.codec import lattice, vectors
+from hecopipe.codec.payload import MAX_VALUES
+from hecopipe.core.errors import InputError
+from hecopipe.gradcode.messages import WeightUpdate, WorkResult
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.training.coded.learner import Learner
+from hecopipe.training.snapshot import Snapshot
+from hecopipe.training.updates.optimizer import Optimizer
+
+# A new lattice costs bits for the move to it, so the old one stays while it is this near.
+_NEAR_ENOUGH = 1.15
+_EVALUATION_BITS = 4
+_REMEMBERED_ROWS = 256
+_STATISTICS, _MEASURED = "(batch norm)", "(batch norm)/steps"
+
+
+class WeightVersion:
+    """The weights that workers compute with. It lives for as long as one of them has it."""
+
+    _numbers = count()
+
+    def __init__(self, weights: torch.Tensor, statistics: torch.Tensor, step: float) -> None:
+        """A `step` of 0 keeps the weights exact."""
+        self._weights = lattice.snap(weights, step) if step else weights.clone()
+        self._step, self._number = step, next(self._numbers)
+        self._statistics = codec.encode(statistics, "fp32")
+        self.checksum = lattice.checksum(self._weights)
+        self._updates: dict[int | None, WeightUpdate] = {}
+
+    def update_from(self, old: WeightVersion | None) -> WeightUpdate:
+        key = old._number if old and self._step else None
+        if key not in self._updates:
+            pieces = lattice.encode_move(old._weights if old else None, self._weights, self._step)
+            self._updates[key] = WeightUpdate(pieces, self.checksum, self._statistics)
+        return self._updates[key]
+
+
+class RunningStatistics:
+    """Batch norm's. They start anew, since the data is not what the model has seen."""
+
+    def __init__(self, values: torch.Tensor, batch_size: int) -> None:
+        self._values, self.steps = values, 0
+        # They lag behind the weights, so they remember no more rows than they need.
+        self._weight = min(max(batch_size / _REMEMBERED_ROWS, 0.1), 0.5)
+
+    def follow(self, measured: torch.Tensor) -> None:
+        # Exact decoding leaves rounding errors where no pass has measured.
+        if (rows := measured[-1]) > 1e-2:
+            self.steps += 1
+            self._values.lerp_(measured[:-1] / rows, max(self._weight, 1 / self.steps))
+
+
+class ParameterServer:
+    def __init__(self, learner: Learner, spec: TrainSpec) -> None:
+        """Keeps nothing else of the learner."""
+        self._weights, self.statistics = learner.weights, learner.statistics
+        self.values = len(self._weights)
+        if self.values > MAX_VALUES:  # in fp32, all that one message may hold
+            raise InputError(
+                f"{self.values:,} trained weights are over the {MAX_VALUES:,} that workers can "
+                "send in each step: use LoRA, or --stages"
+            )
+        self._gradient = torch.zeros_like(self._weights)
+        self._shares = learner.split(self._gradient)
+        self.trained: dict[str, nn.Parameter] = learner.trainable
+        self._optimizer = Optimizer(self.trained, spec)
+        self._is_lossless = spec.codec == "fp32"
+        self._lattice_step = 0.0
+        self._running = RunningStatistics(self.statistics, spec.batch_size)
+        self.version = WeightVersion(self._weights, self.statistics, 0.0)
+        # The lattice's precision, and its noise as a share of the last step's power.
+        self.bits, self.noise = 32.0, 0.0
+        self._snapshot: Snapshot | None = None
+
+    def snapshot(self, checkpoint: str) -> Snapshot:
+        tensors = self._optimizer.state_of(self.trained)
+        if len(self.statistics):
+            tensors |= {_STATISTICS: self.statistics, _MEASURED: torch.tensor(self._running.steps)}
+        self._snapshot = Snapshot(checkpoint, tensors, lambda _: "all")
+        return self._snapshot
+
+    def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        state = dict(tensors)
+        self._optimizer.restore(state.items())
+        if len(self.statistics):
+            self.statistics.copy_(state[_STATISTICS])
+            self._running.steps = int(state[_MEASURED])
+        self.version = WeightVersion(self._weights, self.statistics, 0.0)
+
+    def step(self, weighted: Iterable[tuple[float, WorkResult]], lr: float, bits: float) -> float:
+        """Returns the gradient's norm. If that is not finite, nothing changes."""
+        self._gradient.zero_()
+        statistics = torch.zeros(len(self.statistics) + 1)
+        for weight, reply in weighted:
+            vectors.add_gradient(self._gradient, reply.pieces, weight)
+            statistics.add_(
+                codec.decode(reply.statistics, max_values=len(statistics)), alpha=weight
+            )
+        for parameter, share in zip(self.trained.values(), self._shares, strict=True):
+            parameter.grad = share
+        norm = math.sqrt(self._optimizer.grad_square())
+        if self._snapshot:
+            self._snapshot.is_free.wait()
+        if math.isfinite(norm):
+            before = None if self._is_lossless else self._weights.clone()
+            self._optimizer.step(lr, norm)
+            self._running.follow(statistics)
+            if before is not None:
+                self._choose_lattice(before.sub_(self._weights), bits)
+            self.version = WeightVersion(self._weights, self.statistics, self._lattice_step)
+        return norm
+
+    def sharpen(self) -> None:
+        """For evaluation, which should describe the model and not the lattice."""
+        if self._lattice_step:
+            step = lattice.finer(self._lattice_step, self._weights, _EVALUATION_BITS)
+            self.version = WeightVersion(self._weights, self.statistics, step)
+
+    def _choose_lattice(self, change: torch.Tensor, bits: float) -> None:
+        step = lattice.step_for(change, self._weights, bits)
+        if not step / _NEAR_ENOUGH < self._lattice_step < step * _NEAR_ENOUGH:
+            self._lattice_step = step
+        power = float(change.norm()) ** 2 / len(change)
+        self.bits, self.noise = bits, self._lattice_step**2 / 12 / power if power else 0.0
