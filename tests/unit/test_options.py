@@ -3,6 +3,7 @@ import inspect
 
 import pytest
 
+from hecopipe import client
 from hecopipe.cli.options import merge_config
 from hecopipe.cli.terminal import printable
 from hecopipe.cli.train import train
@@ -123,3 +124,8 @@ def test_bad_coding_parameters_name_the_nearest_valid_choice(options, message):
 
 def test_the_default_batch_divides_among_the_workers():
     assert [parse_spec({"workers": n}).batch_size for n in (3, 4, 6, 12)] == [9, 8, 12, 12]
+
+
+@pytest.mark.parametrize("name", client.__all__)
+def test_every_public_name_imports(name):
+    assert getattr(client, name).__name__ == name

@@ -1,4 +1,4 @@
-"""HeCoPipe from a program: see docs/api.md. Only the names here are public."""
+"""The Python API of HeCoPipe. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -16,12 +16,12 @@ __all__ = [
     "connect", "local", "train",
 ]  # fmt: skip
 
-_HOMES = "errors", "status", "client.job", "client.model", "client.cluster", "client.runs"
+_MODULES = "core.errors schema.status client.job client.cluster client.model client.runs"
 
 
 def __getattr__(name: str) -> object:
-    """On first use, so that a command imports only what it needs."""
-    for home in _HOMES if name in __all__ else ():
-        if found := getattr(import_module(f"hecopipe.{home}"), name, None):
+    """Import a public name on first use, so that a command loads only what it needs."""
+    for module in _MODULES.split() if name in __all__ else ():
+        if found := getattr(import_module(f"hecopipe.{module}"), name, None):
             return found
     raise AttributeError(f"module 'hecopipe.client' has no attribute {name!r}")
