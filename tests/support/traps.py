@@ -36,12 +36,17 @@ def install(folder, name):
     from hecopipe.scheduler.placement import planning
 
     planning._UNMEASURED_MBIT = 10_000  # so that a tiny checkpoint is copied at once
-    for point, place in POINTS.items():
-        module, path = place.split()
-        *owners, function = path.split(".")
-        owner = import_module(f"hecopipe.{module}")
-        owner = getattr(owner, owners[0]) if owners else owner
+    for point in POINTS:
+        owner, function = locate(point)
         setattr(owner, function, _trapped(getattr(owner, function), Path(folder), name, point))
+
+
+def locate(point):
+    """Return the class or module that has a point's function, and the function's name."""
+    module, path = POINTS[point].split()
+    *owners, function = path.split(".")
+    owner = import_module(f"hecopipe.{module}")
+    return getattr(owner, owners[0]) if owners else owner, function
 
 
 def _trapped(function, folder, name, point):

@@ -1,0 +1,64 @@
+"""The training loop and the checkpoint path, under each sync strategy."""
+
+import pytest
+
+from hecopipe.pipeline.learning_rate import learning_rate
+from hecopipe.schema.status import JobState
+from support.virtual.jobs import LOSSLESS, OFTEN, PIPELINE, WORKERS
+
+layouts = pytest.mark.parametrize("layout", [PIPELINE, WORKERS], ids=["pipeline", "workers"])
+
+
+@layouts
+def test_steps_rates_and_evaluations_follow_the_options(virtual, finish_exactly, layout):
+    virtual.start_all("abc").submit(**LOSSLESS, **layout, steps=8, eval_every=3)
+    summary = finish_exactly()
+    assert [each["step"] for each in summary["evaluations"]] == [0, 3, 6, 8]
+    rates = [learning_rate(step, 8, 1e-3, None) for step in range(1, 9)]
+    assert [each.lr for each in virtual.metrics()] == pytest.approx(rates)
+    assert (summary["recoveries"], summary["steps_redone"]) == (0, 0)
+
+
+@layouts
+def test_a_stopped_job_saves_its_last_step_and_repeats_none(virtual, finish_exactly, layout):
+    options = LOSSLESS | layout | {"steps": 12}
+    virtual.start_all("abc").submit(**options)
+    virtual.next_steps(3)
+    virtual.stop()
+    status = virtual.job.status
+    assert status.state is JobState.STOPPED
+    assert 3 <= status.step == status.exposure.checkpoint_step < 12
+    virtual.start("scheduler")
+    virtual.resume(**options)
+    assert finish_exactly()["steps_redone"] == 0
+
+
+@layouts
+def test_a_restart_costs_no_more_than_the_checkpoint_interval(virtual, layout):
+    virtual.start_all("abc").submit(**LOSSLESS, **layout, steps=100, checkpoint_seconds=2)
+    virtual.next_steps(6)
+    for _ in range(14):
+        virtual.next_steps(1)
+        assert virtual.job.status.exposure.restart_s <= 2
+    assert 0 < virtual.job.status.exposure.checkpoint_step < virtual.job.status.step
+
+
+@layouts
+def test_a_job_that_diverges_keeps_only_sound_checkpoints(virtual, layout):
+    virtual.start_all("abc").submit(**LOSSLESS | {"lr": 1e30}, **layout, **OFTEN, steps=20)
+    status = virtual.wait_for_end()
+    assert (status.state, "diverged" in status.detail) == (JobState.FAILED, True)
+    assert virtual.job.catalog.furthest_step < max(1, status.step)
+
+
+@layouts
+def test_a_full_disk_fails_the_job_and_it_resumes_later(virtual, finish_exactly, layout):
+    options = LOSSLESS | layout | OFTEN | {"steps": 12}
+    virtual.start_all("abc").submit(**options)
+    virtual.wait_until(lambda: virtual.job.catalog.furthest_step)
+    virtual.trap("a scheduler", "writing", OSError(28, "No space left on device"))
+    status = virtual.wait_for_end()
+    assert (status.state, "the disk is full" in status.detail) == (JobState.FAILED, True)
+    virtual.resume(**options)
+    finish_exactly()
+    assert "going on from the checkpoint" in virtual.notes

@@ -1,0 +1,1 @@
+"""Real services in one process, on a virtual clock and over gRPC in memory."""
