@@ -1,1 +1,4 @@
-"""Benchmarks, each run as `python -m hecopipe.bench.NAME`. Not part of the public interface."""
+"""HeCoPipe's benchmarks, run by `hecopipe bench` or as `python -m hecopipe.bench.NAME`.
+
+Their Python names are not part of the public interface.
+"""

@@ -1,4 +1,4 @@
-"""The emulator's model on real packets, between network namespaces. Needs root and iproute2.
+"""Apply the emulator to real packets between network namespaces. This needs root and iproute2.
 
 Host i is a namespace with one TUN device at 10.77.0.(i+1). The calling process forwards their
 packets, so the programs under test run elsewhere: in children started with `launcher`.
@@ -40,7 +40,7 @@ def check_available() -> None:
 
 class Airlink:
     def __init__(self, scenario: Scenario, hosts: int, tcp: str = "cubic", seed: int = 0) -> None:
-        """`tcp` is the hosts' default congestion control."""
+        """Create the hosts, with `tcp` as their default TCP congestion control."""
         check_available()
         self.network: Network[tuple[int, bytes]] = Network(scenario, seed)
         self.namespaces = [f"hecopipe-{os.getpid()}-{id(self):x}-{host}" for host in range(hosts)]
@@ -53,7 +53,7 @@ class Airlink:
         self._cleanup.close()
 
     def launcher(self, host: int) -> list[str]:
-        """What to put before a command to run it on a host."""
+        """Return the words to put before a command to run it on a host."""
         return ["ip", "netns", "exec", self.namespaces[host]]
 
     def _deliver(self, now: float) -> None:
@@ -73,7 +73,7 @@ class Airlink:
 
 
 def forward(airs: Sequence[Airlink], until: Callable[[], bool], ask_every_s: float = 0.05) -> None:
-    """Carry packets. Time is `time.monotonic`, as in the hosts."""
+    """Forward packets until `until` returns true. The clock is `time.monotonic`, as on a host."""
     owners, ask_at = {device: air for air in airs for device in air._devices}, 0.0
     while True:
         now = time.monotonic()
@@ -91,10 +91,11 @@ def forward(airs: Sequence[Airlink], until: Callable[[], bool], ask_every_s: flo
 def _add_host(stack: ExitStack, name: str, host: int, tcp: str) -> int:
     subprocess.run(["ip", "netns", "add", name], check=True)
     stack.callback(subprocess.run, ["ip", "netns", "delete", name])
-    with ThreadPoolExecutor(1) as spare_thread:  # which is left inside the namespace
+    with ThreadPoolExecutor(1) as spare_thread:  # This thread stays inside the namespace.
         device = spare_thread.submit(_open_device, name).result()
     stack.callback(os.close, device)
-    # On the route, because a namespace's sysctl takes only the algorithms that the system allows.
+    # The congestion control is set on the route, because a namespace's sysctl accepts only the
+    # algorithms that the system allows.
     script = (
         "link set lo up\nlink set air0 txqueuelen 10000 up\n"
         f"addr add {host_address(host)}/24 dev air0 noprefixroute\n"
@@ -105,7 +106,7 @@ def _add_host(stack: ExitStack, name: str, host: int, tcp: str) -> int:
 
 
 def enter_namespace(namespace: str) -> None:
-    """For the calling thread, and those that it starts."""
+    """Move the calling thread, and the threads that it later starts, into a network namespace."""
     with Path("/run/netns", namespace).open() as handle:
         if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")

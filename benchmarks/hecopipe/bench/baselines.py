@@ -1,5 +1,8 @@
-"""Timing baselines, several at once. Each has a channel of its own, and waits for it nearly all
-the time, so they can share the processor while most of it stays idle."""
+"""Time several baselines at once, each on a channel of its own.
+
+A baseline waits for its channel nearly all the time, so several can share the processor and still
+leave most of it idle.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from hecopipe.client.plots import Timeline
 from hecopipe.emulator.scenario import Scenario
 
 _MAX_LOAD = 0.4
-# More than cubic has been seen to carry at 5% loss, over all six flows.
+# This is more than cubic has been seen to carry at 5% loss, over all six flows together.
 _LOSSY_CUBIC_MBIT = 7.0
 
 
@@ -54,7 +57,10 @@ class _Running:
         self._ranks.start()
 
     def is_done(self) -> bool:
-        """Whole loops of the trace, and as many steps as an asynchronous pipeline has in flight."""
+        """Return whether the run covers enough whole loops of the trace, and enough steps.
+
+        An asynchronous pipeline needs as many steps as it has in flight.
+        """
         ends, period_s = self._ranks.step_ends(), self.trial.scenario.rate.period_s
         steps = STAGES if self.trial.module == "ftpipehd" else MIN_STEPS
         if len(ends) <= steps:
@@ -75,10 +81,13 @@ class _Running:
 def run_trials(
     trials: Sequence[Trial], workload: Workload, free_tokens_per_s: float, /, **orders: Any
 ) -> None:
-    """`free_tokens_per_s` is what the processor does with no link in the way."""
+    """Run all trials, as many at once as the processor and the memory allow.
+
+    `free_tokens_per_s` is the processor's speed on an unconstrained link.
+    """
     most_mbit = _MAX_LOAD * free_tokens_per_s * workload.bits_per_token(32, 32) / 1e6
     most_at_once = psutil.virtual_memory().available // workload.baseline_bytes
-    waiting = sorted(trials, key=lambda trial: trial.most_mbit)  # the longest first
+    waiting = sorted(trials, key=lambda trial: trial.most_mbit)  # The slowest start first.
     running: list[_Running] = []
     starting: Future[_Running] | None = None
 
@@ -106,7 +115,7 @@ def run_trials(
 
 
 def _mean_queue(events: Sequence[dict[str, float]], edges: Any, weigh: Any) -> list[float]:
-    """Between each two edges, on the mean link."""
+    """Return the mean queue per link in each interval between two consecutive `edges`."""
     if not events:
         return []
     times = np.array([each["at"] for each in events])

@@ -1,4 +1,4 @@
-"""HeCoPipe's own services, each on a host of an emulated channel that carries real packets."""
+"""Run HeCoPipe's services, each on a host of an emulated channel that carries real packets."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
 
 
 def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
-    """The first steps that go on so long, and for three steps, after the first; or none."""
+    """Return the first steps that last `seconds` and `MIN_STEPS` steps beyond step 1, or []."""
     for index in range(MIN_STEPS, len(metrics)):
         if metrics[index]["seconds"] - metrics[0]["seconds"] >= seconds:
             return metrics[: index + 1]
@@ -54,9 +54,12 @@ class Cluster:
             service.read_address()
 
     def train(self, scenario: Scenario, seed: int, *options: str, for_s: float = 0) -> Path:
-        """Returns the run's folder, which the next run replaces. The scenario's clock starts with
-        the first step, and after the last the channel is free. With `for_s`, the run is stopped
-        after `steps_lasting` so long; the steps then under way end on the free channel."""
+        """Train under `scenario` and return the run's folder, which the next run replaces.
+
+        The scenario starts with the first step, and the channel is unconstrained after the last.
+        With `for_s`, the run is stopped once its steps have lasted that many seconds, and the
+        steps still under way finish on the unconstrained channel.
+        """
         air, out, log = self._air, self._folder / "run", self._folder / "client.log"
         shutil.rmtree(out, ignore_errors=True)
         air.network = Network(scenario, seed)

@@ -1,4 +1,4 @@
-"""The codec's speed on one core or a GPU, on a real model's activations and gradients."""
+"""Measure the codec's speed on one core or a GPU, on a real model's activations and gradients."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def main(
     tensors: int = 24,
     device: str = "cpu",
 ) -> None:
-    """Each case codes one flow of `tensors` tensors, so that finding rotations counts too."""
+    """Time the codec on a flow of --tensors tensors, including the time to find rotations."""
     where = torch.device(device)
     activations, gradients = zip(*_middle_tensors(model, data, rows, tensors, where), strict=True)
     torch.set_num_threads(1)
@@ -48,7 +48,8 @@ def main(
             seconds = middle - start, time.perf_counter() - middle
             sent = f"{8 * sum(map(len, payloads)) / values:.2f}"
             speeds = (f"{4e-6 * values / each:.0f}" for each in seconds)
-            print_row(name, bits, "yes" if rotator else "no", sent, *speeds)
+            case = ("", "", "yes") if rotator else (name, bits, "no")
+            print_row(*case, sent, *speeds)
 
 
 def _middle_tensors(

@@ -1,4 +1,4 @@
-"""Whether a FAQ is learned with no options: train on it, and ask plain transformers every row."""
+"""Measure how well a FAQ is learned with the default options."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     keep: Annotated[Path | None, typer.Option(help="Keep the runs in this folder")] = None,
 ) -> None:
+    """Train on each FAQ with no options, then ask the export every question in transformers."""
     print_header("FAQ", "Rows", "Steps", "Seconds of training", "Answered exactly, and stopped")
     with tempfile.TemporaryDirectory() as scratch:
         for faq in faqs:

@@ -1,4 +1,4 @@
-"""Each process's peak memory and a job's speed on four nodes, beside what `plan` foretold."""
+"""Compare a job's speed and peak memory on four nodes with what `hecopipe plan` predicts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _STEPS = {"mini": 40, "gpt2": 6, "1b": 2}
 
 
 def write_large_llama(folder: Path) -> None:
-    """TinyLlama's shape, 1.1 billion weights: random, in bf16, and in shards."""
+    """Write a model of TinyLlama's shape, with 1.1 billion random bf16 weights, in shards."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.utils.logging import disable_progress_bar
@@ -41,8 +41,11 @@ def write_large_llama(folder: Path) -> None:
 def main(
     name: str, text: Path, ways: list[str] | None = None, frozen: str = "auto", memory: str = ""
 ) -> None:
-    """NAME is mini, gpt2 or 1b. For mini and 1b no node has the model, and each is sent its layers.
-    A way is pipeline, workers or 'one device'."""
+    """Train the model NAME on TEXT, and print its speed and peak memory beside the predictions.
+
+    NAME is mini, gpt2 or 1b. For mini and 1b no node has the model, so each is sent its layers.
+    --ways is pipeline (the default), workers or 'one device', and can be repeated.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = "openai-community/gpt2" if name == "gpt2" else str(folder / "model")
@@ -95,19 +98,19 @@ def _measure(
         summary = read_summary(folder / "out")
         got = {each["node"]: each["layers"] for each in summary.get("stages", ())}
         speed = summary["tokens_per_s"]
-        print(f"\n{way}: {speed:,.0f} tokens/s, and {way.tokens_per_s:,.0f} foretold")
-        print_header("Process", "Layers", "Idle", "Peak", "Less idle", "Foretold peak")
+        print(f"\n{way}: {speed:,.0f} tokens/s, and {way.tokens_per_s:,.0f} predicted")
+        print_header("Process", "Layers", "Idle", "Peak", "Less idle", "Predicted peak")
         for name, service in services.items():
             peak, layers = _memory(service.process.pid, "VmHWM"), got.get(name, "")
             alike = (p for p in way.places if p.layers == layers or (p.node == name and not got))
-            foretold = next((size(p.idle_bytes + p.need_bytes) for p in alike), "")
+            predicted = next((size(p.idle_bytes + p.need_bytes) for p in alike), "")
             sizes = map(size, (idle[name], peak, peak - idle[name]))
-            print_row(name, layers, *sizes, foretold)
+            print_row(name, layers, *sizes, predicted)
         print_row("client", "", "", size(client_peak), "", "")
 
 
 def _memory(pid: int, field: str) -> int:
-    """Resident bytes, with the pages of mapped files."""
+    """Return a resident size from /proc/PID/status in bytes. It includes mapped files."""
     found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return 1024 * int(found[1]) if found else 0
 

@@ -1,4 +1,4 @@
-"""Processes forked from one that has the libraries, which would take each seconds to import."""
+"""Fork processes from a server that has already imported the libraries, which saves seconds."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _preloads: list[str] = []
 
 
 def fork_context(*modules: str) -> ForkServerContext:
-    """Call it on import: a process has one fork server, which reads the list when it starts."""
+    """Return a multiprocessing context whose fork server also preloads `modules`.
+
+    Call this at import time: a process has one fork server, which reads the list when it starts.
+    """
     _preloads.extend(modules)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_preloads)

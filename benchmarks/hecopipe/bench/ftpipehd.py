@@ -1,8 +1,8 @@
-"""One stage of the FTPipeHD-style baseline. The product's training never stashes weights.
+"""Run one stage of the FTPipeHD-style baseline, which is asynchronous 1F1B with weight stashing.
 
-Asynchronous 1F1B: whole batches follow each other through the pipeline, which never drains, and
-each stage steps after each backward pass. That pass uses the weights that its forward pass had.
-Tensors go in fp32 over plain TCP. docs/benchmarks.md says what of FTPipeHD is left out.
+Whole batches follow each other through the pipeline, which never drains, and each stage steps
+after each backward pass. That pass uses the weights that its forward pass had. Tensors go in fp32
+over plain TCP. docs/benchmarks/pipelines.md lists the parts of FTPipeHD that are left out.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _NO_END = 10**9
 
 
 class _Neighbour:
-    """Threads write and read, so that transfers overlap compute."""
+    """A connection to an adjacent stage. It has its own threads, so transfers overlap compute."""
 
     def __init__(self, connection: socket.socket, rank: Rank) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -162,4 +162,4 @@ def main(rank: Rank, wait_for_start: Callable[[], None]) -> None:
     for done in range(0, steps, every):
         stage.train(range(done + 1, min(done + every, steps) + 1))
         stage.evaluate(min(done + every, steps))
-    threading.Event().wait()  # its last tensors may still be on their way
+    threading.Event().wait()  # Stay alive, because the last tensors may still be in transit.

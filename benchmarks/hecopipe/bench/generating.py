@@ -1,4 +1,4 @@
-"""The speed of generating through four stages."""
+"""Measure the speed of generating text through four stages."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PROMPTS = "The old mill", "In a small town", "Scientists have", "My first progr
 def speed(
     model: str = "openai-community/gpt2", scenario: str | None = None, tokens: int = 48
 ) -> None:
-    """One request beside four at once, in turn for three rounds."""
+    """Compare the tokens/s of one request and of four at once, as medians of three rounds."""
     with client.local(4, model=model, scenario=scenario) as cluster, ThreadPoolExecutor(4) as pool:
         loaded = cluster.load(model, stages=4)
 

@@ -1,6 +1,7 @@
-"""The link on real packets, beside plain gRPC on cubic and on BBR. Needs root and iproute2.
+"""Compare the link with plain gRPC on cubic and on BBR, using real packets.
 
 Each system gets two hosts and a half-duplex channel of its own, and none is told the rate.
+This needs root and iproute2.
 """
 
 from __future__ import annotations
@@ -24,15 +25,15 @@ from hecopipe.bench.runs import print_header, print_row
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.emulator.scenario import BURSTS, SCENARIOS, Scenario
 
-# By label: what link_ends runs, and the hosts' default TCP.
+# For each label, the system that link_ends runs and the hosts' default TCP congestion control.
 _SYSTEMS = {
-    "link": ("auto", "cubic"),
-    "link, no repair symbols": ("resend", "cubic"),
-    "link on gRPC": ("grpc", "cubic"),
-    "plain BBR": ("plain", "bbr"),
-    "plain cubic": ("plain", "cubic"),
+    "Link": ("auto", "cubic"),
+    "Link, resending only": ("resend", "cubic"),
+    "Link on gRPC": ("grpc", "cubic"),
+    "Plain, BBR": ("plain", "bbr"),
+    "Plain, cubic": ("plain", "cubic"),
 }
-_USUAL = ("link", "link on gRPC", "plain BBR", "plain cubic")
+_USUAL = ("Link", "Link on gRPC", "Plain, BBR", "Plain, cubic")
 _STABLE = SCENARIOS["stable"]
 _WARM_UP_S = 1.0
 
@@ -51,24 +52,26 @@ class _Flow:
 
 @app.command()
 def goodput(seconds: float = 11) -> None:
-    """Mbit/s of messages, by loss; and the link's processor time."""
+    """Measure the Mbit/s of messages at each loss rate, and the link's processor time."""
     cases = {f"{loss:.0%}": replace(_STABLE, loss=loss) for loss in (0, 0.01, 0.05, 0.1, 0.2)}
-    cases["bursts"] = replace(_STABLE, bursts=BURSTS)
-    print_header("Loss", *_USUAL, "link / (rate x (1 - loss))", "Core, UDP", "Core, gRPC")
+    cases["Bursts"] = replace(_STABLE, bursts=BURSTS)
+    of_limit = "Of rate \N{MULTIPLICATION SIGN} (1 \N{MINUS SIGN} loss)"
+    print_header("Loss", _USUAL[0], of_limit, *_USUAL[1:], "Core, UDP", "Core, gRPC")
     for name, scenario in cases.items():
         flows = [_run(scenario, seconds, 0, [label])[0] for label in _USUAL]
         burst_loss = BURSTS.loss * BURSTS.length_ms / (BURSTS.length_ms + BURSTS.apart_ms)
         limit = scenario.rate.mean_mbit * (1 - (burst_loss if scenario.bursts else scenario.loss))
         speeds = [flow.mbit(seconds) for flow in flows]
-        cores = (", ".join(map("{:.1%}".format, flow.core_shares)) for flow in flows[:2])
-        print_row(name, *map("{:.2f}".format, speeds), f"{speeds[0] / limit:.0%}", *cores)
+        cores = (", ".join(map("{:.0%}".format, flow.core_shares)) for flow in flows[:2])
+        ours, *others = map("{:.1f}".format, speeds)
+        print_row(name, ours, f"{speeds[0] / limit:.0%}", *others, *cores)
 
 
 @app.command()
 def traces(files: list[Path], seconds: float = 100) -> None:
-    """Mbit/s of messages over the start of each trace."""
-    labels = ("link", "plain BBR", "plain cubic")
-    print_header("Trace", *labels, "link / BBR")
+    """Measure the Mbit/s of messages over the first --seconds of each trace."""
+    labels = ("Link", "Plain, BBR", "Plain, cubic")
+    print_header("Trace", *labels, "Link / BBR")
     for file in files:
         flows = _side_by_side(load_scenario(str(file)), seconds, 0, labels)
         speeds = [flow.mbit(seconds) for flow in flows]
@@ -77,20 +80,21 @@ def traces(files: list[Path], seconds: float = 100) -> None:
 
 @app.command()
 def latency(seconds: float = 60, loss: float = 0.05) -> None:
-    """Milliseconds to deliver one message: median / 99th percentile (messages)."""
-    print_header("Message", *_SYSTEMS)
+    """Measure the median and 99th percentile of the milliseconds to deliver one message."""
+    print_header("Message", *_SYSTEMS, "Messages timed")
     for size in (20_000, 200_000):
-        cells = []
+        cells, counts = [], []
         for flow in _side_by_side(replace(_STABLE, loss=loss), seconds, size, list(_SYSTEMS)):
             times = [(at - sent) * 1e3 for at, sent, _ in flow.arrivals if sent >= _WARM_UP_S]
             median, tail = np.percentile(times, [50, 99])
-            cells.append(f"{median:.0f} / {tail:.0f} ({len(times)})")
-        print_row(f"{size // 1000} kB", *cells)
+            cells.append(f"{median:,.0f} / {tail:,.0f}")
+            counts.append(str(len(times)))
+        print_row(f"{size // 1000} kB", *cells, ", ".join(counts))
 
 
 @app.command()
 def outage(wait_s: float = 25) -> None:
-    """Seconds from the end of an outage to the next whole message."""
+    """Measure the seconds from the end of an outage to the next whole message."""
     print_header("Outage", *_USUAL)
     for length_s in (2, 8, 30):
         start, end = 2.0, 2.0 + length_s
@@ -105,8 +109,8 @@ def outage(wait_s: float = 25) -> None:
 
 @app.command()
 def fairness(seconds: float = 60) -> None:
-    """The link and a cubic flow in one queue, without loss: Mbit/s, and share of the rate."""
-    labels = ("link", "plain cubic")
+    """Measure the Mbit/s of the link and of a cubic flow when they share a loss-free queue."""
+    labels = ("Link", "Plain, cubic")
     print_header(*labels)
     speeds = [flow.mbit(seconds) for flow in _run(_STABLE, seconds, 0, labels)]
     print_row(*(f"{each:.2f} ({each / _STABLE.rate.mean_mbit:.0%})" for each in speeds))
@@ -121,7 +125,7 @@ def _side_by_side(
 
 
 def _run(scenario: Scenario, seconds: float, size: int, labels: Sequence[str]) -> list[_Flow]:
-    """All of `labels` from one host to another, at once."""
+    """Run a flow for each system in `labels`, all at once and between the same two hosts."""
     with closing(Airlink(scenario, 2, tcp=_SYSTEMS[labels[0]][1])) as air:
 
         def start(host: int, *arguments: str) -> subprocess.Popen[str]:

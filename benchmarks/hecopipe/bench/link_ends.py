@@ -35,12 +35,13 @@ _PAUSE_S = 0.05
 _STAMP = struct.Struct("<d")
 
 app = typer.Typer()
-# Hands a message over; what it returns ends when the sender may go on.
+# Sends a message, and returns an awaitable that completes when the sender may send the next.
 Send = Callable[[bytes], Awaitable[Any]]
 
 
 @app.command()
 def receive(system: str, address: str) -> None:
+    """Listen at ADDRESS, and record each message's arrival time, sending time and size."""
     arrivals: list[tuple[float, float, int]] = []
 
     def note(message: bytes | bytearray) -> None:
@@ -76,7 +77,7 @@ def receive(system: str, address: str) -> None:
 
 @app.command()
 def send(system: str, address: str, size: int) -> None:
-    """Messages of that size, one at a time. With a size of 0, as much as the link takes."""
+    """Send messages of SIZE bytes one at a time or, if SIZE is 0, as fast as the link allows."""
 
     async def run() -> None:
         flood = not size

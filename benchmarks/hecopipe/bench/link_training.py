@@ -1,5 +1,4 @@
-"""Lossless training of mini on real packets: how full it keeps the channel, and whether any
-scenario or carrier changes its weights. Needs root and iproute2."""
+"""Train mini losslessly on real packets. This needs root and iproute2."""
 
 from __future__ import annotations
 
@@ -19,6 +18,10 @@ _MINI = WORKLOADS["mini"]
 
 
 def main(data: Path, steps: int = 4, only: str = "") -> None:
+    """Measure how full each carrier keeps the channel, and check that the weights never differ.
+
+    Every scenario is run, unless --only names one.
+    """
     with ExitStack() as stack:
         materials = Materials(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         materials.prepare(_MINI, data)

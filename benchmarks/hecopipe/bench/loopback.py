@@ -1,6 +1,6 @@
-"""What the services cost where the link costs nothing: mini on loopback, beside the peer.
+"""Compare HeCoPipe with torch.distributed.pipelining on loopback, where the link costs nothing.
 
-All stay loaded and take short turns, since a shared machine's speed drifts within a minute.
+All systems stay loaded and take short turns, since a shared machine's speed drifts within a minute.
 """
 
 from __future__ import annotations
@@ -24,30 +24,38 @@ _MINI = WORKLOADS["mini"]
 
 
 def main(data: Path, steps: int = 8, rounds: int = 7) -> None:
+    """Measure each system's tokens/s on loopback, training mini on the text in DATA."""
     with ExitStack() as stack:
         materials = Materials(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         materials.prepare(_MINI, data)
         names = [f"stage-{index}" for index in range(STAGES)]
         scheduler, _ = start_cluster(stack, materials.folder, materials.model, names)
         ours = partial(_ours, materials, steps, scheduler)
-        ours("--codec=fp32")  # which loads the libraries
+        ours("--codec=fp32")  # This untimed run loads the libraries.
         systems: dict[str, Callable[[], float]] = {
-            "peer, 4 microbatches": _peer(stack, materials, steps, 4),
-            "HeCoPipe, fp32": partial(ours, "--codec=fp32"),
-            "peer, 8 microbatches": _peer(stack, materials, steps, 8),
-            "HeCoPipe, adaptive": ours,
+            "torch pipelining, 4 microbatches": _peer(stack, materials, steps, 4),
+            "HeCoPipe, `fp32`": partial(ours, "--codec=fp32"),
+            "torch pipelining, 8 microbatches": _peer(stack, materials, steps, 8),
+            "HeCoPipe, `adaptive`": ours,
         }
         turns = [{name: run() for name, run in systems.items()} for _ in range(rounds)]
     medians = {name: statistics.median(each[name] for each in turns) for name in systems}
-    best_peer = max(speed for name, speed in medians.items() if name.startswith("peer"))
-    print_header("System", "Tokens/s, median", "Each turn", "Share of the best peer")
-    for name, median in medians.items():
-        speeds = ", ".join(f"{each[name]:.0f}" for each in turns)
-        print_row(name, f"{median:.0f}", speeds, f"{median / best_peer:.0%}")
+    peers = [name for name in systems if name.startswith("torch")]
+    best_peer = max(medians[name] for name in peers)
+    print_header("System", "Median", "Lowest to highest", "Each turn", "Share of torch's best")
+    for name in sorted(systems, key=lambda name: name not in peers):
+        speeds = [each[name] for each in turns]
+        print_row(
+            name,
+            f"{medians[name]:,.0f}",
+            f"{min(speeds):,.0f} to {max(speeds):,.0f}",
+            ", ".join(map("{:.0f}".format, speeds)),
+            f"{medians[name] / best_peer:.0%}",
+        )
 
 
 def _ours(materials: Materials, steps: int, *options: str) -> float:
-    """On gRPC, as a local run is."""
+    """Train with HeCoPipe over gRPC, as a local run does, and return its tokens/s."""
     summary = run_training(
         f"--model={materials.model}", f"--data={materials.text('train')}", f"--steps={steps}",
         f"--eval-data={materials.text('glimpse')}", "--carrier=grpc", "--split=1,1,1,1",

@@ -1,4 +1,4 @@
-"""Running systems x scenarios x seeds. What is in the store already is not run again."""
+"""Run each system under each scenario and seed, skipping the runs that are already stored."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from hecopipe.client.plots import Timeline
 from hecopipe.emulator.scenario import Scenario
 
 HEADLINE = "mobility-loss"
-# Names in the store, for the runs that no scenario touches.
+# These are the store's names for the runs that are not part of the matrix itself.
 FREE, LOSSLESS, ASYNCHRONOUS, CURVE = "unconstrained", "lossless", "asynchronous", "curve"
 FIXED_RATES = ((2.0, 1.2), (2.4, 1.6), (2.8, 1.8), (3.2, 2.0), (3.6, 2.2), (4.4, 3.0))
 _ENDLESS_STEPS = 100_000
 _CURVE_POINTS = 10
-_LOOP_S = 20.0  # for a channel whose rate is constant
+_LOOP_S = 20.0  # the length of a loop on a channel whose rate is constant
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Matrix:
         return range(self.headline_seeds if scenario == HEADLINE and system not in ABLATIONS else 1)
 
     def runs(self, among: Container[str]) -> list[tuple[str, int, str]]:
-        """Scenario, seed and system."""
+        """Return the scenario, seed and system of each run whose system is in `among`."""
         return [
             (scenario, seed, system)
             for scenario in self.scenarios
@@ -57,7 +57,10 @@ class Matrix:
         return self.with_quality and scenario not in self.workload.only_timed_under
 
     def free_key(self, scenario: str) -> tuple[str, str]:
-        """A machine's speed drifts, so each long run has an unconstrained one beside it."""
+        """Return the store's key for the unconstrained run that a scenario is compared with.
+
+        A machine's speed drifts, so each long run gets an unconstrained run of its own.
+        """
         return FREE, scenario if self.is_judged(scenario) else next(iter(self.scenarios))
 
     def least_s(self, scenario: str) -> float:
@@ -104,7 +107,7 @@ class Runner:
         return *self._workload.options, *run
 
     def _time(self, name: str, seed: int, *options: str) -> Run:
-        """For speed alone. The learning rate warms up as in the workload."""
+        """Train just long enough to measure the speed, with the workload's warm-up."""
         options += (*self._options(_ENDLESS_STEPS), f"--warmup-steps={self._workload.steps // 10}")
         scenario, for_s = self._matrix.scenarios[name], self._matrix.least_s(name)
         out = self._cluster.train(scenario, seed, *options, for_s=for_s)
@@ -123,7 +126,7 @@ class Runner:
         )
 
     def _free(self, name: str) -> Run:
-        """What the processor allows, with about the packets that a scenario's run has to handle."""
+        """Return a run on an unconstrained link, with about as many packets as a scenario's run."""
 
         def measure() -> Run:
             options = *self._options(self._workload.free_steps), *rate_options(*FIXED_RATES[1])
@@ -139,7 +142,7 @@ class Runner:
         return self._once((LOSSLESS, seed), lambda: self._train(*options, curve=curve))
 
     def _best_fixed_rate(self) -> tuple[float, float]:
-        """The lowest that holds the quality, which a user could find only in hindsight."""
+        """Return the lowest precision that keeps the quality, which only hindsight can find."""
         allowed = (self._lossless(0).held_out_loss or 0) + self._workload.allowed_nats
         for rate in FIXED_RATES:
             measure = partial(self._train, UNCONSTRAINED, 0, *rate_options(*rate))
@@ -163,7 +166,8 @@ class Runner:
         self._once((name, seed, system), measure)
 
     def _baseline_orders(self) -> dict[str, Any]:
-        split = self._free(next(iter(self._matrix.scenarios))).split  # by measured capacity
+        # Baselines use HeCoPipe's cut, which follows the measured capacity of the nodes.
+        split = self._free(next(iter(self._matrix.scenarios))).split
         folder = self._materials.folder
         return {"workload": self._matrix.workload_name, "materials": folder, "split": split}
 
@@ -184,7 +188,7 @@ class Runner:
         run_trials([trial(*key) for key in keys], self._workload, speed, **orders)
 
     def _run_curves(self) -> None:
-        """Runs of their own: evaluation would shift a timed run's place in the trace."""
+        """Measure loss curves in separate runs, since evaluating would delay a timed run."""
         systems = self._matrix.systems
         if OURS in systems:
             scenario = self._matrix.scenarios[HEADLINE]

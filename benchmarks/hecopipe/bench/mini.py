@@ -1,4 +1,4 @@
-"""mini, the benchmark model: GPT-2's architecture with 4 blocks of width 256, and random weights.
+"""Write mini, the benchmark model: a GPT-2 with 4 blocks of width 256 and random weights.
 
 It does so little arithmetic per activation that a laptop's processor feeds a link as hard as an
 edge GPU does with a real model, so it can be measured at real Wi-Fi rates.
@@ -30,6 +30,7 @@ def byte_tokenizer() -> Any:
 
 
 def write_mini(folder: Path, blocks: int = 4, width: int = 256) -> None:
+    """Write the mini model and its byte tokenizer to FOLDER."""
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils.logging import disable_progress_bar

@@ -1,7 +1,7 @@
-"""One rank of the peer: torch.distributed.pipelining (1F1B, gloo, fp32) on GPT-2's architecture.
+"""Run one rank of the "peer" baseline: torch.distributed.pipelining (1F1B, gloo, fp32) on GPT-2.
 
-It gets every advantage that costs it no honesty: bare blocks, fused GELU and AdamW, no clipping,
-and no exchange to keep tied embeddings equal.
+The baseline gets every fair advantage. It calls the blocks directly, uses fused GELU and AdamW,
+does not clip gradients, and exchanges nothing to keep tied embeddings equal.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Held-out loss after training at several rates, beside the lossless run."""
+"""Compare the held-out loss after training at several precisions with a lossless run's."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ def main(
     rates: Annotated[list[str], typer.Argument(help="A codec, or ACTIVATION,GRADIENT bits")],
     steps: int = 60,
     seed: int = 0,
-    options: Annotated[str, typer.Option(help="More for `hecopipe train`")] = "",
+    options: Annotated[str, typer.Option(help="Further options of `hecopipe train`")] = "",
 ) -> None:
+    """Train MODEL on DATA in fp32 and at each of RATES, and compare the held-out losses."""
     common = [
         f"--model={model}",
         f"--data={data}",

@@ -1,4 +1,4 @@
-"""What the baselines' processes share: their orders, their data and their reports.
+"""The settings, data and event log of a rank, which is one process of a baseline.
 
 A rank says on its pipe when it has loaded, starts on the answer, and exits when the pipe closes.
 It appends what happens to its events file, timed by the clock that all hosts share.
@@ -38,7 +38,7 @@ class Rank(BaseModel):
     split: list[int]
     seed: int = 0
     microbatches: int = 4
-    eval_every: int = 0  # with it the run has the workload's length; without, no end
+    eval_every: int = 0  # If this is 0 the run never ends; otherwise it has the workload's steps.
 
     @property
     def spec(self) -> TrainSpec:
@@ -61,7 +61,7 @@ class Rank(BaseModel):
         return self.scratch / f"log-{self.number}"
 
     def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Inputs and targets: the rows that HeCoPipe trains on, with a short batch filled up."""
+        """Return the inputs and targets of HeCoPipe's batch, repeating rows to fill a short one."""
         import torch
 
         size, length = self.spec.batch_size, self.spec.seq_len
@@ -85,11 +85,11 @@ def run_rank(module: str, rank: Rank, namespace: str | None, pipe: Connection) -
         pipe.recv_bytes()
         threading.Thread(target=exit_when_pipe_closes, daemon=True).start()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     with rank.log.open("w") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
-    tune_allocator(frugal=False)  # as a node does
+    tune_allocator(frugal=False)  # A HeCoPipe node does the same.
     if namespace:
         enter_namespace(namespace)
     os.environ["GLOO_SOCKET_IFNAME"] = "air0" if namespace else "lo"

@@ -1,4 +1,4 @@
-"""Starting a baseline's ranks, and reading what they did."""
+"""Start a baseline's processes, and read the events that they record."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from hecopipe.bench.workloads import STAGES
 from hecopipe.core.errors import HecopipeError, InputError
 
 _FORKS = fork_context("hecopipe.bench.peer", "hecopipe.bench.ftpipehd")
-# Before this release it waits for only one of each batch of gloo's transfers, and hangs.
+# Before torch 2.8, its pipelining waits for only one transfer of each batch on gloo, and hangs.
 PEER_CAN_RUN = tuple(map(int, version("torch").split(".")[:2])) >= (2, 8)
 
 
 class Ranks:
-    """One baseline's processes, loaded: on the hosts of `air`, or else on loopback."""
+    """One baseline's processes, loaded and ready to start, on `air`'s hosts or on loopback."""
 
     def __init__(self, stack: ExitStack, module: str, air: Airlink | None, **orders: Any) -> None:
         if module == "peer" and not PEER_CAN_RUN:
@@ -67,11 +67,14 @@ class Ranks:
         return sorted((e for e in map(json.loads, lines) if kind in e), key=lambda e: e["at"])
 
     def step_ends(self) -> list[float]:
-        """At the first stage, which ends a step last."""
+        """Return the time at which each step ended on the first stage, which finishes it last."""
         return [event["at"] for event in self.events("step", slice(1))]
 
     def wait_for(self, kind: str, value: int) -> list[dict[str, float]]:
-        """The events of a kind, once one has that value. For loopback: it forwards no packets."""
+        """Wait until an event of this kind reaches `value`, and return all events of the kind.
+
+        Use this only on loopback, because no packets are forwarded while it waits.
+        """
         while not any(each[kind] >= value for each in self.events(kind)):
             time.sleep(0.5)
         return self.events(kind)

@@ -1,4 +1,4 @@
-"""Whether reading more data takes more memory, or more time for each byte."""
+"""Measure how the time and the memory of reading a data file grow with its size."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import typer
 
+from hecopipe.bench.runs import print_header, print_row
 from hecopipe.data.text import read_text
 
 _RECORD_CHARACTERS = 1000
@@ -21,7 +22,7 @@ _RECORD_CHARACTERS = 1000
 def main(
     text: Path, megabytes: list[int], model: str = "openai-community/gpt2", pairs: bool = False
 ) -> None:
-    """Runs `hecopipe data` on JSON Lines of each size, made of TEXT over and over."""
+    """Time `hecopipe data` on a JSON Lines file of each size, made by repeating TEXT."""
     whole = "".join(read_text(text, str(text)))
     pieces = [
         whole[at : at + _RECORD_CHARACTERS] for at in range(0, len(whole), _RECORD_CHARACTERS)
@@ -31,7 +32,7 @@ def main(
         for each in pieces
     )
     lines = cycle([json.dumps(record).encode() + b"\n" for record in records])
-    print("| Size | Tokens | Seconds | Peak memory |\n|---|---|---|---|")
+    print_header("File", "Tokens", "Seconds", "Peak memory")
     for size in megabytes:
         with tempfile.NamedTemporaryFile(suffix=".jsonl") as file:
             while file.tell() < size * 1_000_000:
@@ -45,10 +46,8 @@ def main(
             assert run.stdout is not None
             tokens = json.load(run.stdout)["tokens"]
             peak_kib, took_s = os.wait4(run.pid, 0)[2].ru_maxrss, time.monotonic() - started
-        print(
-            f"| {size:,} MB | {tokens:,} | {took_s:,.0f} | {peak_kib * 1024 / 1e6:,.0f} MB |",
-            flush=True,
-        )
+        peak_mb = peak_kib * 1024 / 1e6
+        print_row(f"{size:,} MB", f"{tokens:,}", f"{took_s:,.0f}", f"{peak_mb:,.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What one benchmark run measured, the figures that follow from it, and keeping it on disk."""
+"""The measurements of one benchmark run, the figures derived from them, and their storage."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class Run:
     split: Sequence[int] = ()
 
     def window(self, rate: Rate) -> tuple[float, float]:
-        """Whole loops of the trace, from the end of the first step."""
+        """Return the start and end, in seconds, of the trace's whole loops after the first step."""
         start, end = self.timeline.seconds[0], self.timeline.seconds[-1]
         return start, start + ((end - start) // rate.period_s * rate.period_s or end - start)
 
     def beginning(self, seconds: float) -> Run:
-        """The steps that span so long, from the end of the first."""
+        """Return the run cut short at the step that ends `seconds` or more after the first."""
         line = self.timeline
         count = int(np.searchsorted(line.seconds, line.seconds[0] + seconds)) + 1
         return Run(Timeline(line.seconds[:count], line.tokens[:count]))
@@ -40,15 +40,18 @@ class Run:
         return self._per_second(rate, self.timeline.tokens)
 
     def mean(self, rate: Rate, levels: Sequence[float]) -> float:
-        """Over time, of something that has a level in each step."""
+        """Return the time-weighted mean of a quantity that has one level in each step."""
         spans = np.diff(self.timeline.seconds, prepend=0)
         return self._per_second(rate, np.multiply(levels, spans).tolist())
 
     def limit(
         self, rate: Rate, compute_limit: float, cost: Callable[[float, float], float]
     ) -> float:
-        """Tokens/s, moment by moment the lower of what the processor does and what the channel
-        carries at the bits sent. `cost` gives bits per token. Loss and headers count against us."""
+        """Return the highest tokens/s that the processor and the channel allow, on average.
+
+        At each moment it is the lower of `compute_limit` and what the channel's full rate carries,
+        with no allowance for loss or headers. `cost` turns bits per value into bits per token.
+        """
         line, limits = self.timeline, []
         for at in np.arange(*self.window(rate), _SAMPLE_S).tolist():
             step = min(int(np.searchsorted(line.seconds, at)), len(line.seconds) - 1)
@@ -73,7 +76,7 @@ class Run:
 
 
 class Store:
-    """One JSON file per run, written whole or not at all, so that a benchmark can be resumed."""
+    """Keep each run in a JSON file, written atomically, so that a benchmark can be resumed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -96,7 +99,7 @@ class Store:
 
 
 def claim_folder(out: Path, settings: str) -> None:
-    """Runs are resumed only under the settings that they were made with."""
+    """Record `settings` in `out`, refusing a folder that holds anything but runs made with them."""
     path = out / "settings.txt"
     is_ours = path.is_file() and path.read_text(errors="replace") == settings
     if not is_ours and out.exists() and (out.is_file() or any(out.iterdir())):

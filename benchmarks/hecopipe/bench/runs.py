@@ -1,4 +1,4 @@
-"""Running `hecopipe train` as a user would, for its summary."""
+"""Start services and `hecopipe train` as a user would, read the results, and print tables."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any
 from hecopipe.client.service import Service
 from hecopipe.model.library import users_hub_cache
 
-# As the baselines and lossless runs compute. A processor with bf16 would otherwise favour ours.
+# Baselines and lossless runs compute in fp32. Without this option, bf16 would favour HeCoPipe.
 IN_FP32 = "--compute=fp32"
 
 
 def start_service(stack: ExitStack, folder: Path, name: str, *arguments: str) -> Service:
-    """On loopback, with the user's Hugging Face cache."""
+    """Start a service on loopback, with the user's Hugging Face cache. `stack` stops it."""
     common = "--listen=127.0.0.1:0", f"--state={folder / name}"
     log, cache = folder / f"{name}.log", users_hub_cache()
     service = Service(name, [*arguments, *common], log, environment=cache)
@@ -30,7 +30,7 @@ def start_service(stack: ExitStack, folder: Path, name: str, *arguments: str) ->
 def start_cluster(
     stack: ExitStack, folder: Path, model: Path, names: Sequence[str], *options: str
 ) -> tuple[str, list[Service]]:
-    """Returns the option that names its scheduler, and its nodes."""
+    """Start a scheduler and a node for each name. Return the --scheduler option and the nodes."""
 
     def start(name: str, *arguments: str) -> Service:
         return start_service(stack, folder, name, *arguments, f"--model-dir={model}", *options)
@@ -50,7 +50,7 @@ def run_training(*options: str, out: Path | None = None) -> dict[str, Any]:
 
 
 def start_training(out: Path, *options: str) -> subprocess.Popen[bytes]:
-    """What it prints goes to a .log file beside `out`."""
+    """Start `hecopipe train` in the background, with its output in a .log file beside `out`."""
     command = [sys.executable, "-m", "hecopipe.cli", "train", f"--out={out}", *options]
     with out.with_suffix(".log").open("wb") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)

@@ -1,4 +1,4 @@
-"""The whole benchmark: from options to a folder of raw data, tables and plots."""
+"""Run the pipeline benchmark, and write its raw data, tables and plots to a folder."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def choose_matrix(
 
 
 def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], None]) -> str:
-    """Returns the tables. They are written for the runs that are done, however this ends."""
+    """Run the matrix and return its tables. If it fails, the finished runs still get tables."""
     check_available()
     claim_folder(
         out, f"{matrix.workload_name}, {matrix.loops} loops, data {FileRef.of(data).sha256}\n"
@@ -72,7 +72,7 @@ def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], No
 
 
 def pin_scenario(path: Path, scenario: Scenario) -> None:
-    """A file's runs are kept under its name, which another file may have too."""
+    """Record a scenario's hash, so that its runs are not resumed on another file of that name."""
     described = repr(vars(scenario) | {"rate": scenario.rate.steps})
     digest = hashlib.sha256(described.encode()).hexdigest()
     if path.exists() and path.read_text() != digest:

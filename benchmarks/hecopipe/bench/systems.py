@@ -5,14 +5,14 @@ from __future__ import annotations
 OURS, INT8, NO_HARQ, FIXED = "hecopipe", "int8-bbr", "no-harq", "fixed-rate"
 
 ABLATIONS = (NO_HARQ, FIXED)
-# The product, with these options.
+# These systems are HeCoPipe itself, with these options of `hecopipe train`.
 OF_PRODUCT = {
     OURS: (),
     INT8: ("--codec=int8", "--carrier=grpc"),
     NO_HARQ: ("--carrier=grpc",),
     FIXED: (),  # at the rate that the benchmark finds
 }
-# The module that a rank runs, and the hosts' TCP.
+# For each baseline, the module that its ranks run and its hosts' TCP congestion control.
 BASELINES = {
     "ftpipehd-bbr": ("ftpipehd", "bbr"),
     "ftpipehd-cubic": ("ftpipehd", "cubic"),
@@ -25,7 +25,7 @@ LABELS = {
     "peer-bbr": "torch pipelining, BBR",
     "ftpipehd-cubic": "FTPipeHD-style, cubic",
     "ftpipehd-bbr": "FTPipeHD-style, BBR",
-    INT8: "static int8, BBR",
-    NO_HARQ: "HeCoPipe without HARQ (BBR)",
-    FIXED: "HeCoPipe at the best fixed rate",
+    INT8: "Static int8, BBR",
+    NO_HARQ: "Without HARQ, on BBR",
+    FIXED: "Without adaptation, at the best fixed precision",
 }

@@ -1,4 +1,4 @@
-"""The benchmark's tables and plots, from whichever of its runs are in the store."""
+"""Make the pipeline benchmark's tables and plots from the runs that are in the store so far."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from hecopipe.bench.workloads import STAGES
 from hecopipe.client.plots import loss_svg, timeline_svg
 from hecopipe.emulator.rate import Rate
 
-# A figure of one run, given its scenario's name and its seed; None if it was not measured.
+# Computes a figure from a run, its scenario's name and its seed. None means "not measured".
 Figure = Callable[[Run, str, int], float | None]
 _PLOTTED = (OURS, INT8, "ftpipehd-bbr", "peer-bbr", "peer-cubic")
-_TARGET_POINT = 6  # of the lossless run's ten
+_ROW_ORDER = (OURS, INT8, "ftpipehd-bbr", "ftpipehd-cubic", "peer-bbr", "peer-cubic", *ABLATIONS)
+_TARGET_POINT = 6  # The target loss is this one of the lossless run's ten evaluations.
 
 
 class Tables:
@@ -33,7 +34,7 @@ class Tables:
         ablated = [OURS, *ABLATIONS] if len(compared) < len(self._systems) else []
         table = partial(self._table, compared)
         sections = {
-            "Tokens/s (lowest to highest seed)": table(self._speed, "{:,.0f}"),
+            "Tokens/s (lowest to highest seed)": table(self._speed, "{:,.0f}", "Tokens/s"),
             "HeCoPipe's tokens/s over each system's": self._ratios(compared),
             "Tokens/s on an unconstrained link": self._table([OURS], self._free_speed, "{:,.0f}"),
             "Share of the limit": table(self._share_of_limit, "{:.0%}"),
@@ -68,7 +69,7 @@ class Tables:
         values = (figure(run, name, seed) for run, seed in runs if run)
         return [value for value in values if value is not None]
 
-    def _table(self, systems: Sequence[str], figure: Figure, style: str) -> str:
+    def _table(self, systems: Sequence[str], figure: Figure, style: str, corner: str = "") -> str:
         def cell(system: str, name: str) -> str:
             values = self._values(system, name, figure)
             if not values:
@@ -76,7 +77,7 @@ class Tables:
             text, low, high = (style.format(of(values)) for of in (mean, min, max))
             return text if low == high else f"{text} ({low} to {high})"
 
-        return self._by_scenario(systems, cell)
+        return self._by_scenario(systems, cell, corner)
 
     def _ratios(self, systems: Sequence[str]) -> str:
         def cell(system: str, name: str) -> str:
@@ -85,10 +86,13 @@ class Tables:
 
         return self._by_scenario(systems, cell)
 
-    def _by_scenario(self, systems: Sequence[str], cell: Callable[[str, str], str]) -> str:
-        names = list(self._matrix.scenarios)
+    def _by_scenario(
+        self, systems: Sequence[str], cell: Callable[[str, str], str], corner: str = ""
+    ) -> str:
+        names, systems = list(self._matrix.scenarios), sorted(systems, key=_ROW_ORDER.index)
         rows = [[LABELS[system], *(cell(system, name) for name in names)] for system in systems]
-        return _markdown(["", *names], [row for row in rows if any(row[1:])])
+        header = [corner, *(f"`{name}`" for name in names)]
+        return _markdown(header, [row for row in rows if any(row[1:])])
 
     def _rate(self, name: str) -> Rate:
         return self._matrix.scenarios[name].rate
@@ -97,7 +101,10 @@ class Tables:
         return run.tokens_per_s(self._rate(name))
 
     def _early_speed(self, run: Run, name: str, seed: int) -> float | None:
-        """Tensors get cheaper to send as a model learns, so a longer run would look faster."""
+        """Return the first seed's tokens/s over the trace's first loops, which every system runs.
+
+        Tensors get cheaper to send as a model learns, so a longer run would look faster.
+        """
         return None if seed else self._speed(run.beginning(self._matrix.least_s(name)), name, seed)
 
     def _free_speed(self, run: Run, name: str, seed: int) -> float | None:
@@ -123,8 +130,10 @@ class Tables:
         return self._queue(run, name, run.queue_messages)
 
     def _queue(self, run: Run, name: str, levels: Sequence[float]) -> float | None:
-        """On all links together. A run has the mean link's, and the product may have two more
-        links than a baseline, for tied embeddings."""
+        """Return the mean queue of all links together, from a run's queue per link.
+
+        HeCoPipe may have two more links than a baseline, which carry the tied embeddings.
+        """
         swaps_tied = bool(run.timeline.wire_bytes) and self._matrix.workload.spec.full
         links = 2 * (STAGES - 1) + 2 * swaps_tied
         return links * run.mean(self._rate(name), levels) if levels else None
@@ -139,7 +148,7 @@ class Tables:
         return _markdown(["Precision: activations, gradients", "Bits sent", "Above fp32"], rows)
 
     def _curves(self) -> Iterable[tuple[str, Run, Callable[[float], float]]]:
-        """Each system, the run that has its loss by step, and the time at which a step ends."""
+        """Yield each system, the run with its loss curve, and a function from step to seconds."""
         if HEADLINE not in self._matrix.scenarios:
             return
         curve, timed = self._store.get(CURVE), self._store.get(HEADLINE, 0, OURS)

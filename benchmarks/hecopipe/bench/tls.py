@@ -1,4 +1,4 @@
-"""What TLS costs: mini over four stages, on loopback, with every tensor inside gRPC."""
+"""Measure what TLS costs mini over four stages on loopback, with every tensor sent over gRPC."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from hecopipe.rpc.certs import write_certs
 
 
 def main(data: Path, steps: int = 12, rounds: int = 4) -> None:
+    """Compare mini's tokens/s on the text in DATA, with and without TLS."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_mini(folder / "mini")

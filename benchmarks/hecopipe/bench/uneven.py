@@ -1,4 +1,4 @@
-"""Two nodes, one of them asleep two thirds of the time: the planner's cut beside the even one."""
+"""Compare the planner's cut with an even cut, on two nodes of unequal speed."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _AWAKE_S = 0.005
 
 @contextmanager
 def slowed(pid: int, factor: float) -> Iterator[None]:
-    """The process sleeps in short spells, as a throttled device does."""
+    """Make a process `factor` times slower by stopping it in short spells, as throttling does."""
     done = threading.Event()
 
     def throttle() -> None:
@@ -40,6 +40,7 @@ def slowed(pid: int, factor: float) -> Iterator[None]:
 
 
 def main(data: Path, blocks: int = 12, steps: int = 6) -> None:
+    """Measure the tokens/s of both cuts, with one node asleep two thirds of the time."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         mini.write_mini(folder / "model", blocks)
@@ -50,7 +51,7 @@ def main(data: Path, blocks: int = 12, steps: int = 6) -> None:
             scheduler, f"--model={folder / 'model'}", f"--data={data}", f"--steps={steps}",
             f"--eval-data={folder / 'glimpse.txt'}", "--stages=2", "--batch-size=16", "--full",
         ]  # fmt: skip
-        run_training(*options, "--steps=1")  # which loads the libraries at full speed
+        run_training(*options, "--steps=1")  # This run loads the libraries at full speed.
         with slowed(slow.process.pid, 3):
             even = run_training(*options, f"--split={blocks // 2},{blocks - blocks // 2}")
             planned = run_training(*options)

@@ -1,4 +1,4 @@
-"""What the benchmark trains, and the files that every system gets for it."""
+"""The jobs that the pipeline benchmark trains, and the files that every system trains on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 STAGES = 4
-MIN_STEPS = 3  # that a speed is taken over
+MIN_STEPS = 3  # A speed is measured over at least this many steps.
 _MIN_CHARACTERS = 200_000
 _HELD_OUT_CHARACTERS = 32_000
 
@@ -29,11 +29,11 @@ class Workload:
     width: int
     # Multiplies a scenario's rate, so that two cores load the link as edge GPUs would.
     rate_scale: float
-    allowed_nats: float
-    free_steps: int  # enough to time it on an unconstrained link
+    allowed_nats: float  # how far a fixed precision's held-out loss may be above fp32's
+    free_steps: int  # the steps that are timed on an unconstrained link
     baseline_bytes: int  # the memory that one baseline's ranks take
-    only_timed_under: tuple[str, ...]  # in other scenarios it trains to the end
-    has_curves: bool  # eleven evaluations of a real model take longer than its training
+    only_timed_under: tuple[str, ...]  # scenarios in which a run is stopped once it is timed
+    has_curves: bool  # whether to evaluate 11 times, which for GPT-2 takes longer than training
 
     @property
     def tokens_per_step(self) -> int:
@@ -90,7 +90,10 @@ class Materials:
         return self.folder / "model"
 
     def text(self, part: str) -> Path:
-        """`part` is "train", "held-out", or "glimpse": too little to delay a timed run."""
+        """Return the path of the "train", "held-out" or "glimpse" text.
+
+        The glimpse is held-out text so short that evaluating on it does not delay a timed run.
+        """
         return self.folder / f"{part}.txt"
 
     def rows(self, part: str) -> PackedRows:
@@ -119,14 +122,14 @@ class Materials:
             pack_text(self.text(part), part, encode, mini.SEQ_LEN, self.folder / f"{part}.tokens")
 
     def held_out_batches(self) -> list[torch.Tensor]:
-        """Whole rows, each with one more token for its last target."""
+        """Return batches of full held-out rows, each with one extra token as its last target."""
         import torch
 
         tokens = torch.tensor(self.rows("held-out").tokens.tolist())
         return list(tokens.unfold(0, mini.SEQ_LEN + 1, mini.SEQ_LEN).split(8))
 
     def held_out_loss(self, model: Path) -> float:
-        """By transformers alone."""
+        """Return a saved model's held-out loss in nats, computed with transformers alone."""
         import torch
         from transformers import AutoModelForCausalLM
 

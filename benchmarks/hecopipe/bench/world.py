@@ -1,4 +1,4 @@
-"""The link's engine in virtual time, over the emulator's model."""
+"""Run the link's sender and receiver in virtual time, over the emulator's network model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hecopipe.harq.packets import Buffer
 from hecopipe.harq.receiver import Receiver
 from hecopipe.harq.sender import Sender
 
-HEADER_BYTES = 56  # IP, UDP and the seal
+HEADER_BYTES = 56  # the IP and UDP headers, and what sealing adds to a packet
 
 Deliver = Callable[[bytes], None]
 
@@ -28,7 +28,7 @@ class SimulatedLink:
         self.session = world.chance.getrandbits(64)
         self.sender, self.receiver = Sender(self.session, path, coded=coded), Receiver(self.session)
         self.received: list[Buffer] = []
-        self.confirmed: dict[int, float] = {}  # when, by the message's number
+        self.confirmed: dict[int, float] = {}  # the time of each confirmation, by message number
         self.sent_bytes = 0
         self.releases = True
 

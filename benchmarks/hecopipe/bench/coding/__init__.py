@@ -1,1 +1,1 @@
-"""The gradient-coding benchmark: every scheme, under three kinds of straggling."""
+"""The gradient-coding benchmark, which runs every scheme under three kinds of straggling."""

@@ -1,6 +1,6 @@
-"""`hecopipe node`, but each gradient takes as long as a device of its own would.
+"""Run `hecopipe node`, with each gradient taking as long as it would on a device of its own.
 
-It computes the real gradient, and sleeps for the rest of the time that `Stragglers` gives it.
+The node computes the real gradient, and sleeps for the rest of the time that `Stragglers` gives it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _POLL_S = 0.004
 
 
 def pace(settings: Path, number: int) -> None:
-    """The settings are read anew for each job."""
+    """Slow this process's worker down. Each gradient rereads `settings`, so jobs can differ."""
     from hecopipe.data.records import Records
     from hecopipe.gradcode.messages import WorkRequest
     from hecopipe.training.coded.learner import Gradient, PassCancelled

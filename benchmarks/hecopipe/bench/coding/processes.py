@@ -1,4 +1,7 @@
-"""Real worker processes on loopback: a check of the virtual times, and what only they can show."""
+"""Run real workers on loopback, to check the virtual times and to measure freezes and overhead.
+
+A paced worker computes the real gradient and then sleeps, as if it had a device of its own.
+"""
 
 from __future__ import annotations
 
@@ -77,12 +80,13 @@ def paced_cluster(count: int) -> Iterator[PacedCluster]:
 
 @app.command()
 def check(steps: int = 20, unit_s: float = 0.25) -> None:
-    """Twelve paced workers, three of them stragglers, beside the same delays in virtual time."""
+    """Compare twelve paced workers, three of them stragglers, with the same run in virtual time."""
     from hecopipe.bench.coding.replay import replay
     from hecopipe.bench.coding.tasks import load_task
 
     pairs = ("Time per step", "Staleness", "Held-out loss")
     print_header("Stragglers", "Scheme", *(f"{each}: virtual, real" for each in pairs))
+    cells: dict[tuple[str, str], tuple[str, ...]] = {}
     with paced_cluster(WORKERS) as cluster:
         task = load_task(TRIALS["coding"], None, cluster.folder / "virtual")
         for kind, scheme in product(("none", "exponential"), SCHEMES):
@@ -93,19 +97,27 @@ def check(steps: int = 20, unit_s: float = 0.25) -> None:
                 replay(task, timeline, rows, _SETTING, lambda n: learning_rate(n, steps, 1, None))
             )
             virtual_step = (virtual[-1].ends_at - virtual[0].ends_at) / (steps - 1)
-            print_row(
-                kind,
-                f"`{scheme}`",
+            cells[kind, scheme] = (
                 f"{virtual_step:.2f}, {fmean(_step_times(read_metrics(out))) / unit_s:.2f}",
                 f"{fmean(each.staleness for each in virtual):.1f}, {real['staleness_mean']:.1f}",
                 f"{task.held_out_loss():.2f}, {real['eval_loss']:.2f}",
             )
+            print_row(kind, f"`{scheme}`", *cells[kind, scheme])
+    print("\nBy scheme, with the staleness and the loss under exponential delays:\n")
+    print_header("Scheme", "No stragglers: time per step", "Exponential: time per step", *pairs[1:])
+    for scheme in SCHEMES:
+        print_row(f"`{scheme}`", cells["none", scheme][0], *cells["exponential", scheme])
 
 
 @app.command()
 def frozen(steps: int = 30, unit_s: float = 0.2) -> None:
-    """Six paced workers. Two neighbours are stopped for the second third of each run."""
-    print_header("Scheme", "ms per step: before, frozen, after", "Loss", "Steps that they answered")
+    """Freeze two neighbours among six paced workers, for the middle third of each run.
+
+    Each cell has the figures before, during and after the freeze.
+    """
+    print_header(
+        "Scheme", "ms per step", "Training loss at the end", "Steps that one of the two answered"
+    )
     with paced_cluster(6) as cluster, ThreadPoolExecutor(1) as pool:
         for scheme in _PGC:
             out, victims = cluster.folder / scheme, cluster.nodes[:2]
@@ -132,7 +144,7 @@ def frozen(steps: int = 30, unit_s: float = 0.2) -> None:
 
 @app.command()
 def speed(data: Path, steps: int = 15, rounds: int = 3) -> None:
-    """Four workers that are not paced train mini in full, under each scheme in turn."""
+    """Time each scheme's steps on four workers that are not paced, training all of mini."""
     from hecopipe.bench.mini import write_mini
 
     times: dict[str, list[float]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Training with real gradients, by the steps of a timeline."""
+"""Train with real gradients, following the steps of a simulated timeline."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def replay(
     setting: Setting,
     lr_share: Callable[[int], float] = lambda step: 1.0,
 ) -> Iterator[Step]:
-    """Yields each step with the model at the weights after it. Ends if training diverges."""
+    """Apply each step to the task's model and then yield it. Stop early if training diverges."""
     task.reset()
     learner, weights = task.learner, task.learner.weights
     running = RunningStatistics(learner.statistics, task.rows_per_partition * WORKERS)

@@ -1,4 +1,4 @@
-"""How long workers take, in units of the time for one partition's gradient."""
+"""Model how long workers take, in units of the time for one partition's gradient."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ KINDS = {
     "fixed": "Fixed slow workers, skewed data",
 }
 _MEAN_DELAY, _SLOWNESS = 2.0, 10.0
-# Without it the same workers would win every tie.
+# Without jitter, the same workers would win every tie.
 _JITTER = 0.02
 
 
@@ -24,8 +24,10 @@ class Stragglers:
     seed: int
 
     def duration(self, worker: int, step: int, nth: int) -> float:
-        """Of that worker's nth gradient, from 0, in that step. A delay comes once in a step, and
-        ends when the gradient is given up."""
+        """Return the duration of a worker's nth gradient in a step, counting from 0.
+
+        An exponential delay comes once in a step, and ends if the gradient is abandoned.
+        """
         draw = random.Random(derive_seed(self.seed, worker, step, nth))
         duration = 1 + draw.uniform(-_JITTER, _JITTER)
         if self.kind == "exponential" and nth == 0:

@@ -1,4 +1,4 @@
-"""The whole coding benchmark, a cell on each core, into a folder that it can resume from."""
+"""Run the coding benchmark on all cores, saving each result so that it can be resumed."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def run_coding(trial: Trial, data: Path | None, out: Path, say: Callable[[str], 
 
 
 def _ignore_ctrl_c() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and ends the pool.
 
 
 def _tune(trial: Trial, data: Path | None, cell: Cell) -> tuple[Cell, Tuned]:

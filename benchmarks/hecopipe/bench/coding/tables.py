@@ -1,4 +1,4 @@
-"""The coding benchmark's results, in Markdown."""
+"""Format the coding benchmark's results as Markdown tables."""
 
 from __future__ import annotations
 
@@ -38,11 +38,32 @@ def markdown(trial: Trial, results: Mapping[Cell, Tuned]) -> str:
         "range",
     ]
     for kind in trial.kinds:
-        lines += ["", f"### {KINDS[kind]}", "", *map(markdown_row, (header, ["---"] * len(header)))]
-        for s, scheme in product(sorted(trial.straggler_counts), trial.schemes):
-            if tuned := results.get(Cell(kind, s, scheme).trained_as):
-                lines.append(markdown_row(_row(trial, Cell(kind, s, scheme), tuned)))
+        cases = product(sorted(trial.straggler_counts), trial.schemes)
+        rows = [
+            _row(trial, Cell(kind, s, scheme), tuned)
+            for s, scheme in cases
+            if (tuned := results.get(Cell(kind, s, scheme).trained_as))
+        ]
+        lines += _section(f"{KINDS[kind]}, by scheme", *_by_scheme(trial, rows))
+        lines += _section(KINDS[kind], header, *rows)
     return "\n".join(lines)
+
+
+def _section(title: str, header: Sequence[str], *rows: Sequence[str]) -> list[str]:
+    return ["", f"### {title}", "", *map(markdown_row, (header, ["---"] * len(header), *rows))]
+
+
+def _by_scheme(trial: Trial, rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Condense the rows into the docs' table, header first. Each cell has a figure for each s."""
+    counts = ", ".join(map(str, sorted(trial.straggler_counts)))
+    common = ["Common rate: steps", "Common rate: time"] if trial.common_lr else []
+    figures: dict[str, list[list[str]]] = {}
+    for _s, scheme, *untuned, _best, steps, time, _range in rows:
+        figures.setdefault(scheme, []).append([*untuned, steps, time])
+    return [
+        [f"s = {counts}", "Time per step", *common, "Tuned: steps", "Tuned: time"],
+        *([scheme, *map(", ".join, zip(*each, strict=True))] for scheme, each in figures.items()),
+    ]
 
 
 def _row(trial: Trial, cell: Cell, tuned: Tuned) -> list[str]:

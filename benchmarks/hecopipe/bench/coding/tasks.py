@@ -1,4 +1,4 @@
-"""What the coding benchmark trains: a model, its data, and the held-out loss to reach."""
+"""The models that the coding benchmark trains, with their training and held-out data."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ from hecopipe.training.coded.learner import Gradient, Learner, Score
 from hecopipe.training.coded.text import TextLearner
 
 DIGITS = list("0123456789")
-# What is left of the digits makes whole batches.
+# With this many digits held out, the rest divide into whole batches.
 _HELD_OUT_DIGITS, _HELD_OUT_ROWS, _ROW_TOKENS = 357, 24, 16
 _CPU = torch.device("cpu")
 
 
-Rows = Callable[[int, int], Sequence[bytes]]  # of a partition, in a step
+Rows = Callable[[int, int], Sequence[bytes]]  # gives the rows of a partition in a step
 Wanted = Sequence[tuple[torch.Tensor, Sequence[bytes]]]  # weights and rows, for each gradient
 
 
@@ -48,7 +48,7 @@ class Task:
         rows_per_partition: int,
         targets_per_row: int = 1,
     ) -> None:
-        """Skewed partitions are consecutive runs of `train`."""
+        """Take `train` in order: each skewed partition is a consecutive run of its rows."""
         self.learner, self.rows_per_partition = learner, rows_per_partition
         self._train, self._held_out = train, held_out
         self._targets = rows_per_partition * targets_per_row
@@ -81,9 +81,9 @@ class Task:
 
 
 class _RememberingLearner(ImageLearner):
-    """Each image is processed once, for thousands of runs."""
+    """An image learner that preprocesses each image only once, since thousands of runs use it."""
 
-    @cache  # noqa: B019 (there is one, for the life of the process)
+    @cache  # noqa: B019 (the one instance lives as long as the process)
     def _pixels_of(self, file: bytes) -> torch.Tensor:
         return super()._pixels([file])
 
@@ -95,7 +95,7 @@ class _RememberingLearner(ImageLearner):
 
 
 class _SmallTask(Task):
-    """Its time goes on calling torch, so one call computes all of a step's gradients."""
+    """A task so small that torch's overhead dominates, so one call computes a step's gradients."""
 
     learner: _RememberingLearner
 
@@ -124,7 +124,7 @@ def load_task(trial: Trial, data: Path | None, scratch: Path) -> Task:
     size = trial.rows_per_partition
     if not trial.model:
         task = _digits_task(_SmallTask, write_vit(scratch), None, size)
-        task.learner.model.set_attn_implementation("eager")  # the other has no batched form
+        task.learner.model.set_attn_implementation("eager")  # vmap cannot batch the default one.
         return task
     folder = hub.download(trial.model, trial.revision, weights=True)
     if trial.reads_text:
@@ -153,7 +153,10 @@ def _digits_task(kind: type[Task], folder: Path, side: int | None, size: int) ->
 
 
 def digits() -> tuple[list[tuple[int, bytes]], list[tuple[int, bytes]]]:
-    """scikit-learn's copy of Alpaydin and Kaynak's handwritten digits: 8 by 8 pixels, as PNG."""
+    """Return the training and the held-out digits, as pairs of a label and an 8 by 8 PNG.
+
+    They are scikit-learn's copy of Alpaydin and Kaynak's handwritten digits.
+    """
     from sklearn.datasets import load_digits
 
     found: Any = load_digits()
@@ -164,7 +167,10 @@ def digits() -> tuple[list[tuple[int, bytes]], list[tuple[int, bytes]]]:
 
 
 def write_vit(folder: Path) -> Path:
-    """Not a ResNet: batch norm would give a skewed partition's class away."""
+    """Write a vision transformer of one block, and return its folder.
+
+    A ResNet would not do, because batch norm would give a skewed partition's class away.
+    """
     from transformers import ViTConfig, ViTForImageClassification
 
     config = ViTConfig(

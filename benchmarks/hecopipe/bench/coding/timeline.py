@@ -1,7 +1,7 @@
-"""A coded job in virtual time: the product's desks and decoder, on links that take no time.
+"""Simulate a coded job in virtual time, with HeCoPipe's own work queues and decoder.
 
-No scheme's timing depends on the gradients' values, so this needs none. It says when each step
-ends, and which gradients it is a sum of.
+Links take no time. No scheme's timing depends on the gradients' values, so none is computed. The
+timeline says when each step ends, and which gradients it sums.
 """
 
 from __future__ import annotations
@@ -17,22 +17,22 @@ from hecopipe.gradcode.messages import PartitionResult, RequestEnd, Task, WorkRe
 from hecopipe.gradcode.schemes import Scheme
 from hecopipe.gradcode.work_queue import WorkQueue
 
-# For a worker, a step, and how many gradients it has begun in that step.
+# Gives a gradient's duration from the worker, the step, and the gradients already begun in it.
 Duration = Callable[[int, int, int], float]
 
 
 @dataclass(frozen=True)
 class Step:
     ends_at: float
-    weights: dict[tuple[int, int], float]  # by partition, and the step that it was computed in
+    weights: dict[tuple[int, int], float]  # keyed by a gradient's partition and step
     staleness: int
 
 
 class VirtualWorker:
     def __init__(self, rank: int, duration: Duration, send: Callable[[WorkResult], None]) -> None:
-        self.seat, self._duration, self._send = rank, duration, send
+        self.rank, self._duration, self._send = rank, duration, send
         self.work_queue, self.done_at = WorkQueue(), math.inf
-        self.begun: Counter[int] = Counter()  # gradients, by step
+        self.begun: Counter[int] = Counter()  # the number of gradients begun in each step
         self.unsent: WorkRequest | None = None
         self._has_order_waiting = False
         self._partition: int | None = None
@@ -67,7 +67,7 @@ class VirtualWorker:
             elif (partition := work_queue.next_partition()) is not None:
                 self._partition = partition
                 self.done_at = now + self._duration(
-                    self.seat, request.step, self.begun[request.step]
+                    self.rank, request.step, self.begun[request.step]
                 )
                 self.begun[request.step] += 1
             else:

@@ -1,4 +1,4 @@
-"""The size of each experiment."""
+"""The models, targets, seeds and search grids of the coding benchmark's workloads."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)
 @dataclass(frozen=True)
 class Setting:
     lr: float
-    momentum: float | None  # AdamW's, as in the product; None for plain SGD
+    momentum: float | None  # AdamW's momentum, as in HeCoPipe, or None for plain SGD
 
 
 @dataclass(frozen=True)
 class Trial:
     model: str  # a name on the hub, or "" for a small new one
     rows_per_partition: int
-    target_loss: float  # negative: that far below the loss before training
+    target_loss: float  # A negative target is that far below the loss before training.
     most_steps: int
-    first_lr: float  # where the search starts
-    common_lr: float | None  # for plain SGD
+    first_lr: float  # the learning rate at which the search starts
+    common_lr: float | None  # the learning rate of plain SGD, or None to skip those runs
     tuning_seeds: tuple[int, ...]
     seeds: tuple[int, ...]
     kinds: tuple[str, ...] = ("exponential",)
@@ -34,7 +34,7 @@ class Trial:
     revision: str = ""
     reads_text: bool = False
     steps_per_evaluation: int = 1
-    lr_factor: float = 2.0  # between neighbours in the search
+    lr_factor: float = 2.0  # the ratio of neighbouring learning rates in the search
     momenta: tuple[float, ...] = (0.0, 0.3, 0.6, 0.9)
 
 

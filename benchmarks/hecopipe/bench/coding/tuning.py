@@ -1,4 +1,4 @@
-"""One scheme under one kind of straggling: its best setting, and its steps to the target loss."""
+"""Find a scheme's best setting under one kind of straggling, and its steps to the target loss."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ _FIRST_MOMENTUM = 0.6
 
 
 class Cell(NamedTuple):
+    """One experiment: a kind of straggling, the number of stragglers, and a scheme."""
+
     kind: str
     s: int
     scheme: SchemeName
 
     @property
     def trained_as(self) -> Cell:
-        """Exact schemes take dgd's steps whatever the delays, so those are computed once."""
+        """The cell whose training this one shares. Exact schemes always take dgd's steps."""
         if self.scheme not in ("dgd", "gc-fr", "gc-cr"):
             return self
         return Cell("fixed" if self.kind == "fixed" else "none", 0, "dgd")
@@ -40,7 +42,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    steps: float | None  # to the target, between two evaluations; None if it was not reached
+    steps: float | None  # the interpolated steps to the target loss, or None if it was not reached
     least_loss: float
 
 
@@ -62,8 +64,8 @@ def tune(trial: Trial, task: Task, cell: Cell) -> Tuned:
         return run
 
     def cost(setting: Setting, to_beat: float) -> float:
-        """Mean steps. Runs that never arrive are ranked by how near they come."""
-        # A run is cut short once it is out of the race; with several seeds, well out of it.
+        """Return the mean steps to the target. Runs that miss it rank by their lowest loss."""
+        # A run stops once it is slower than the best setting, or 30% slower with several seeds.
         limit = min(to_beat * (1.3 if len(trial.tuning_seeds) > 1 else 1), trial.most_steps)
         most = math.ceil(limit / trial.steps_per_evaluation) * trial.steps_per_evaluation
         costs: list[float] = []
@@ -83,7 +85,10 @@ def tune(trial: Trial, task: Task, cell: Cell) -> Tuned:
 
 
 def climb(trial: Trial, cost: Callable[[Setting, float], float]) -> tuple[Setting, int]:
-    """From the same start for every scheme, until no neighbour on the grid is better."""
+    """Hill-climb the grid of settings, and return the best one and the number that were tried.
+
+    Every scheme starts from the same setting. The search ends when no neighbour is better.
+    """
 
     def setting(place: tuple[int, int]) -> Setting:
         return Setting(trial.first_lr * trial.lr_factor ** place[0], trial.momenta[place[1]])

@@ -1,1 +1,1 @@
-"""Real services that are killed, frozen and cut off."""
+"""Benchmarks that kill, freeze and cut off real services."""

@@ -1,4 +1,4 @@
-"""Lossless jobs under seeded random faults. Each must end, with an undisturbed run's weights."""
+"""Run lossless jobs under seeded random faults. Each must end with an undisturbed run's weights."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ _GRACE_S = 4
 _HANG_S = 150.0
 _SAME_WITHIN = 1e-5
 
+# A fault is a generator that does its damage, yields a description, and then ends the fault.
 Fault = Callable[[Rig, random.Random], Iterator[str]]
 
 
@@ -71,7 +72,7 @@ def one_way_outage(rig: Rig, chance: random.Random) -> Iterator[str]:
 
 
 def truncated_checkpoint(rig: Rig, chance: random.Random) -> Iterator[str]:
-    """And the death of its holder, so that it is needed."""
+    """Truncate one of a service's newest checkpoint files, and kill it so the file is needed."""
     for victim in chance.sample(SERVICES, len(SERVICES)):
         if any((rig.folder / victim).glob("checkpoints/*/[!.]*")):
             rig.services[victim].kill()
@@ -126,7 +127,7 @@ def _await_steps(rig: Rig, run: subprocess.Popen[bytes]) -> None:
 
 
 def _disturb(rig: Rig, run: subprocess.Popen[bytes], chance: random.Random) -> Counter[str]:
-    """One to three faults at a time, and often the next while the job still recovers."""
+    """Inject one to three faults at a time until the run ends, often during a recovery."""
     counts: Counter[str] = Counter()
     _await_steps(rig, run)
     while run.poll() is None:
@@ -154,7 +155,10 @@ def _largest_difference(a: Path, b: Path) -> float:
 def main(
     data: Path, faults: int = 100, seed: int = 0, steps: int = 150, keep: Path | None = None
 ) -> None:
-    """`keep` is a new folder for the logs and runs."""
+    """Train on the text in DATA under at least --faults random faults, and check the weights.
+
+    --keep names a new folder in which to keep the logs and the runs.
+    """
     chance, totals, worst = random.Random(seed), Counter[str](), 0.0
     with ExitStack() as stack:
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,4 +1,4 @@
-"""What surviving costs, on mini: the time to recover, the throughput, and the memory."""
+"""Measure what fault tolerance costs on mini, in time to recover, throughput and memory."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Trial:
             time.sleep(poll_s)
 
     def wait_for_steps(self, nodes: int, count: int) -> None:
-        """On a plan of that many nodes."""
+        """Wait until the job trains on `nodes` nodes, and then for `count` more steps."""
 
         def is_training() -> bool:
             job = self.job
@@ -60,7 +60,7 @@ class Trial:
 
 @contextmanager
 def _trial(data: Path, scenario: str | None, *options: str) -> Iterator[Trial]:
-    """From its first step."""
+    """Start a cluster and a job on mini, and yield once the job has done its first step."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_mini(model := folder / "mini")
@@ -79,11 +79,12 @@ def _trial(data: Path, scenario: str | None, *options: str) -> Iterator[Trial]:
 
 @app.command()
 def recovery(data: Path) -> None:
-    """From SIGKILL to the end of the next step, for each node in turn. Its disk goes with it."""
+    """Kill each node in turn, losing its disk, and measure the seconds until a step ends."""
     print_header("Link", *(f"Stage {number}" for number in range(len(_NODES))))
-    for scenario in (None, "stable"):
+    stable = f"`stable`, {SCENARIOS['stable'].rate.mean_mbit:.0f} Mbit/s"
+    for label, scenario in (("Loopback", None), (stable, "stable")):
         with _trial(data, scenario, *WORKLOADS["mini"].options, *_ENDLESS) as trial:
-            # Stopping leaves a copy on the scheduler, as a run of some minutes would have.
+            # Stopping leaves a backup on the scheduler, as a run of some minutes would have.
             trial.run.send_signal(signal.SIGINT)
             trial.run.wait()
             assert trial.job.exposure.replica_step
@@ -98,12 +99,15 @@ def recovery(data: Path) -> None:
                 trial.wait_for_steps(len(_NODES) - 1, 1)
                 seconds.append(f"{time.monotonic() - started:.1f} s")
                 trial.rig.start(plan.nodes[number], keeps_disk=False)
-        print_row(scenario or "loopback", *seconds)
+        print_row(label, *seconds)
 
 
 @app.command()
 def throughput(data: Path, scenario: str = "mobility-loss") -> None:
-    """Over one whole period of the defaults, which ends as its copy arrives; and without any."""
+    """Compare the tokens/s with the default checkpoints and with none.
+
+    The steps cover one whole backup period, which ends when the backup reaches the scheduler.
+    """
     options = *WORKLOADS["mini"].options, *_ENDLESS
     with _trial(data, scenario, *options) as trial:
         trial.wait_for(lambda: trial.job.exposure.replica_step, poll_s=2)
@@ -114,7 +118,7 @@ def throughput(data: Path, scenario: str = "mobility-loss") -> None:
     print_header("Steps", "Tokens/s with", "Without", "Cost")
     end = len(lines)
     for label, first, last in (
-        ("One period", end - period, end),
+        ("The period", end - period, end),
         ("Before the copy", end - period, period),
         ("During it", period, end),
     ):
@@ -125,10 +129,15 @@ def throughput(data: Path, scenario: str = "mobility-loss") -> None:
 
 @app.command()
 def memory(data: Path, steps: int = 2000) -> None:
-    """Resident megabytes, as medians over each quarter of the run. Checkpoints come often."""
+    """Measure the median resident MB in each quarter of a run with frequent checkpoints."""
     common = "--batch-size=4", "--seq-len=32", "--checkpoint-seconds=5", *_ENDLESS
     print_header("Job", "Process", "1st quarter", "2nd", "3rd", "4th")
-    for kind in (("--stages=4", "--full", "--replica-seconds=15"), ("--workers=4",)):
+    jobs = {
+        "Pipeline, `--full`": ("--stages=4", "--full", "--replica-seconds=15"),
+        "Workers, LoRA": ("--workers=4",),
+    }
+    clients = []
+    for label, kind in jobs.items():
         with _trial(data, None, *common, *kind) as trial:
             pids = {name: each.pid for name, each in trial.rig.services.items()}
             sizes: dict[str, list[list[int]]] = {}
@@ -137,8 +146,17 @@ def memory(data: Path, steps: int = 2000) -> None:
                     quarters = sizes.setdefault(name, [[], [], [], []])
                     quarters[4 * step // steps].append(psutil.Process(pid).memory_info().rss)
                 time.sleep(0.5)
-        for name, quarters in sizes.items():
-            print_row(kind[0], name, *(f"{median(each) / 1e6:.0f}" for each in quarters))
+        print_row(label, "Scheduler", *_megabytes([sizes["scheduler"]]))
+        print_row("", "Nodes", *_megabytes([sizes[name] for name in _NODES]))
+        clients.append(sizes["client"])
+    print_row("Both", "Client", *_megabytes(clients))
+
+
+def _megabytes(processes: Sequence[list[list[int]]]) -> Iterator[str]:
+    """Yield, for each quarter, the range of the processes' median sizes in MB."""
+    for quarter in zip(*processes, strict=True):
+        low, high = (round(of(map(median, quarter)) / 1e6) for of in (min, max))
+        yield str(low) if low == high else f"{low}-{high}"
 
 
 def _tokens_per_s(lines: Sequence[dict[str, Any]]) -> float:

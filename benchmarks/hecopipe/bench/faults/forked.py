@@ -1,4 +1,4 @@
-"""A service's process, forked from one that has imported torch, so that it starts in no time."""
+"""Start a service quickly, by forking it from a process that has already imported torch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _context = fork_context("hecopipe.bench.faults.warm")
 
 
 class Forked:
-    """`patch` is Python that it runs first. It exits when this process does."""
+    """A forked service, which first runs the Python code in `patch` and exits with this process."""
 
     def __init__(self, arguments: Sequence[str], log: Path, patch: str = "") -> None:
         (its_input, self._input), (self._output, its_output) = (_context.Pipe(False) for _ in "io")
@@ -47,7 +47,7 @@ class Forked:
 
     @property
     def status(self) -> int | None:
-        """None while it runs."""
+        """The exit status, or None while the service runs."""
         return self._process.exitcode
 
     def send_signal(self, number: int) -> None:
@@ -78,11 +78,12 @@ def _serve(
     arguments: Sequence[str], stdin: Connection, stdout: Connection, log: Path, patch: str
 ) -> None:
     os.setsid()
-    gc.freeze()  # a full collection would copy every page
+    gc.freeze()  # A full collection would copy every page that is shared with the parent.
     with log.open("ab") as errors:
         for number, descriptor in enumerate((stdin.fileno(), stdout.fileno(), errors.fileno())):
             os.dup2(descriptor, number)
-    multiprocessing.set_start_method("fork", force=True)  # or a killed one leaks named locks
+    # With any other start method, a service that is killed leaks named locks.
+    multiprocessing.set_start_method("fork", force=True)
     sys.stdin, sys.stdout = os.fdopen(0), os.fdopen(1, "w")
     sys.argv = ["hecopipe", *arguments, "--exit-with-parent"]
     exec(patch, {})

@@ -16,7 +16,7 @@ from hecopipe.schema.status import SCHEDULER, ClusterStatus
 
 
 class Rig:
-    """With a `scenario`, the scheduler and `nodes` reach each other through the emulator."""
+    """A cluster on loopback. With a `scenario`, its services talk through the emulator."""
 
     def __init__(
         self, folder: Path, scenario: Scenario | None = None, nodes: Sequence[str] = ()
@@ -41,7 +41,7 @@ class Rig:
         return self.start(name)
 
     def start(self, name: str, *, keeps_disk: bool = True) -> Forked:
-        """Again, on the same port. It is killed first if it still runs."""
+        """Start a service, or restart it on the same port, killing it first if it still runs."""
         (options, patch), host = self._settings[name], host_of(name)
         if old := self.services.get(name):
             old.kill()
@@ -72,5 +72,5 @@ class Rig:
 
 
 def host_of(service: str) -> str:
-    """As the emulator knows it."""
+    """Return the name of a service's host in the emulator."""
     return SCHEDULER if service == "scheduler" else service

@@ -1,4 +1,4 @@
-"""What a service would spend its first seconds importing. See `forked`."""
+"""Import the modules that take a service seconds to load, for the fork server of `forked`."""
 
 import os
 from importlib import import_module

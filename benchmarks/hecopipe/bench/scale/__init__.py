@@ -1,1 +1,1 @@
-"""What more devices cost."""
+"""Benchmarks of how the cost of a job grows with the number of devices."""

@@ -1,4 +1,4 @@
-"""Many real nodes and a tiny model, so that what is left is the cost of their number."""
+"""Measure the overhead of many real nodes, on a model so small that computing costs little."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ _LAYOUTS = [("stages", 2), ("stages", 4), ("stages", 8), *(("workers", n) for n 
 
 
 def main(text: Path) -> None:
-    """LoRA on 24 rows of 16 tokens, over UDP on loopback."""
+    """Time LoRA steps of 24 rows of 16 tokens on more and more nodes, over UDP on loopback."""
     with tempfile.TemporaryDirectory() as scratch, closing(Rig(Path(scratch))) as rig:
         mini.write_mini(model := rig.folder / "model", blocks=8, width=32)
         (glimpse := rig.folder / "held-out.txt").write_text(text.read_text()[-500:])
         scheduler = psutil.Process(rig.start_scheduler().pid)
-        print_header("Nodes", "To the first step, s", "A step, ms", "The scheduler's part, ms")
+        scheduler_ms = "The scheduler's processor time in it, ms"
+        print_header("Nodes", "To the first step, s", "A step, ms", scheduler_ms)
         with client.connect(rig.scheduler) as cluster:
             for layout, nodes in _LAYOUTS:
                 while len(rig.services) <= nodes:

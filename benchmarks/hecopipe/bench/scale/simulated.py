@@ -1,4 +1,4 @@
-"""A pipeline of many devices in virtual time: the real planner, policy and links, with no model."""
+"""Simulate a long pipeline in virtual time, with the real planner, policy and links."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from hecopipe.schema.spec import DEFAULT_ACTIVATION_BITS, DEFAULT_GRADIENT_BITS,
 
 _DEEP_GPT2 = Weights(128, 768, 39_400_000, 7_100_000, 38_600_000, vocabulary=50_257)
 _ROWS, _SEQ_LEN = 64, 16
-_BLOCK_S = 1e-4  # for one token, on the fastest device
+_BLOCK_S = 1e-4  # the seconds that one block takes for one token, on the fastest device
 
 
 def pose(devices: int, scenario: Scenario) -> Problem:
-    """Devices that differ threefold in speed."""
+    """Return a planning problem whose devices differ up to threefold in speed."""
     chance = random.Random(0)
     block_s = {f"d{index}": _BLOCK_S * chance.uniform(1, 3) for index in range(devices)}
     nodes = {name: Capacity(0.0, s, 5.4 * s, machine=name) for name, s in block_s.items()}
@@ -42,7 +42,10 @@ def pose(devices: int, scenario: Scenario) -> Problem:
 
 
 class SimulatedPipeline:
-    """Each floor stays at the problem's bits, and advice arrives at once."""
+    """A pipeline with no model, whose passes take the time that the planner expects.
+
+    Each flow's precision floor stays at the problem's bits, and rate advice arrives instantly.
+    """
 
     def __init__(self, problem: Problem, plan: Plan, scenario: Scenario) -> None:
         self._problem, self._plan, self.world = problem, plan, World(scenario)
@@ -118,16 +121,16 @@ class SimulatedPipeline:
 
 
 def main(devices: list[int], scenario: str = "loss") -> None:
-    """One step of a GPT-2 with 128 blocks, on 64 rows of 16 tokens."""
+    """Simulate one step of a 128-block GPT-2 on 64 rows of 16 tokens, for each count of DEVICES."""
     network = SCENARIOS[scenario]
     print_header(
-        "Devices",
+        "Devices, all used",
         "Planning, s",
         "A decision, ms",
         "Tokens/s",
-        "Foretold",
+        "Predicted tokens/s",
         "Bits",
-        "Mbit/s",
+        "Mbit/s carried",
         "Stages by default",
     )
     for each in devices:
