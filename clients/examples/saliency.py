@@ -1,4 +1,4 @@
-"""How much each token of an input sways the likeliest next one, by calling each stage in turn.
+"""Print each input token's influence on the likeliest next token, calling each stage in turn.
 
 python saliency.py MODEL SCHEDULER TOKEN...
 """
@@ -22,8 +22,8 @@ def main(model: str, scheduler: str, *tokens: str) -> None:
         gradient[0, -1, logits[0, -1].argmax()] = 1
         for stage in reversed(stages):
             gradient = stage.backward(inputs.pop(), gradient)
-    for token, sway in zip(tokens, np.linalg.norm(gradient[0], axis=-1), strict=True):
-        print(token, sway)
+    for token, saliency in zip(tokens, np.linalg.norm(gradient[0], axis=-1), strict=True):
+        print(token, saliency)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Teach a model a file of questions and answers, and ask it one.
+"""Fine-tune a model on a file of questions and answers, and ask it a question.
 
 python train_and_ask.py MODEL DATA OUT QUESTION [SCHEDULER]
 """

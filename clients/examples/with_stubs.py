@@ -1,9 +1,9 @@
-"""Generate with nothing but the protocol's stubs, as a program in any language would.
+"""Generate text with only the gRPC stubs, as a program in any language would.
 
 python with_stubs.py MODEL SCHEDULER PROMPT
 
-MODEL is a name on huggingface.co or a folder, whose files are then uploaded. It is for a scheduler
-without --certs.
+MODEL is a name on huggingface.co or a folder, whose files are then uploaded. The scheduler must
+run without --certs.
 """
 
 import hashlib
@@ -41,8 +41,8 @@ def main(model: str, address: str, prompt: str) -> None:
     files = [describe(path) for path in sorted(Path(model).glob("*")) if path.is_file()]
     with grpc.insecure_channel(address) as channel:
         scheduler = scheduler_pb2_grpc.SchedulerStub(channel)
-        lacking = scheduler.FindMissingFiles(scheduler_pb2.FindMissingFilesRequest(files=files))
-        for file in lacking.files:
+        missing = scheduler.FindMissingFiles(scheduler_pb2.FindMissingFilesRequest(files=files))
+        for file in missing.files:
             scheduler.UploadFile(uploading(file, Path(model, file.name)))
 
         serving = serving_pb2_grpc.ServingStub(channel)

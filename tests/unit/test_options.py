@@ -1,9 +1,13 @@
 import dataclasses
 import inspect
+from contextlib import nullcontext
+from unittest.mock import ANY, MagicMock
 
 import pytest
+from typer.testing import CliRunner
 
 from hecopipe import client
+from hecopipe.cli.main import app
 from hecopipe.cli.options import merge_config
 from hecopipe.cli.terminal import printable
 from hecopipe.cli.train import train
@@ -26,7 +30,8 @@ def from_config(tmp_path, raw, **flags):
 
 
 def test_flags_spec_and_protocol_name_the_same_settings():
-    assert NO_FLAGS.keys() == TrainSpec.model_fields.keys() | RunOptions.model_fields.keys()
+    settings = TrainSpec.model_fields.keys() | RunOptions.model_fields.keys()
+    assert NO_FLAGS.keys() == settings - {"trained_tokens"}  # the scheduler chooses those
     assert TrainSpec.model_fields.keys() == set(common_pb2.TrainSpec.DESCRIPTOR.fields_by_name)
     link_fields = {field.name for field in dataclasses.fields(LinkStats)}
     assert link_fields == set(common_pb2.LinkStats.DESCRIPTOR.fields_by_name)
@@ -129,3 +134,44 @@ def test_the_default_batch_divides_among_the_workers():
 @pytest.mark.parametrize("name", client.__all__)
 def test_every_public_name_imports(name):
     assert getattr(client, name).__name__ == name
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Stand in for the cluster that a command starts or connects to."""
+    cluster = MagicMock()
+    cluster.plan.return_value.ways, cluster.plan.return_value.way.return_value = (), None
+    for name in ("local", "connect"):
+        getattr(cluster, name).return_value = nullcontext(cluster)
+        monkeypatch.setattr(client, name, getattr(cluster, name))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    return cluster
+
+
+def invoke(command):
+    CliRunner().invoke(app, command.split(), catch_exceptions=False)
+
+
+def test_generate_sorts_its_flags(cluster):
+    invoke(
+        "generate --model m --prompt hi --system be --seed 0 --stop a --stop b --stages 2 "
+        "--cache-tokens 9 --threads 1"
+    )
+    cluster.local.assert_called_once_with(2, model="m", threads=1)
+    loading = {"stages": 2, "codec": "fp32", "frozen": "auto", "cache_tokens": 9}
+    cluster.load.assert_called_once_with("m", on_progress=ANY, **loading)
+    (chat,), sampling = cluster.load.return_value.stream.call_args
+    assert [turn["content"] for turn in chat] == ["be", "hi"]
+    assert list(sampling.pop("stop")) == ["a", "b"]
+    assert sampling == {"raw": False, "max_new_tokens": 100, "seed": 0}
+
+
+def test_plan_sorts_its_flags(cluster):
+    invoke("plan --model m --split 1,2 --full --scheduler 127.0.0.1:1")
+    cluster.connect.assert_called_once_with("127.0.0.1:1", certs=None, insecure=False)
+    cluster.plan.assert_called_once_with("m", split="1,2", full=True)
+
+
+def test_local_flags_do_not_go_with_a_scheduler(cluster):
+    with pytest.raises(InputError, match="--device is for a local run"):
+        invoke("generate --model m --prompt hi --device cpu --scheduler 127.0.0.1:1")

@@ -1,1 +1,1 @@
-"""The `hecopipe` command. Modules here import little at the top, so that --help is quick."""
+"""The `hecopipe` command line. Heavy imports are inside functions, so that --help is quick."""

@@ -1,6 +1,6 @@
 import sys
 
-# As under the `hecopipe` script: a user's own secrets.py must not stand in for Python's.
+# Drop the working folder from the path, so that a user's secrets.py cannot shadow Python's.
 if not getattr(sys.flags, "safe_path", False):
     del sys.path[0]
 

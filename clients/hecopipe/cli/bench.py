@@ -1,8 +1,7 @@
-"""`hecopipe bench`."""
+"""The `hecopipe bench` command."""
 
 from __future__ import annotations
 
-import signal
 import sys
 import time
 from functools import partial
@@ -10,52 +9,49 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from hecopipe.cli.options import flag, option
+from hecopipe.cli.outcome import interruptible
 from hecopipe.core.errors import InputError
 
 
 def bench(
     data: Annotated[
-        Path | None,
-        typer.Option(help="A text file to train on.", metavar="PATH", exists=True, dir_okay=False),
+        Path | None, option("Train on this text file.", "PATH", exists=True, dir_okay=False)
     ] = None,
     out: Annotated[
-        Path, typer.Option(help="For results. The same folder resumes.", metavar="DIR")
+        Path, option("Write the results to this folder, resuming any that are there.", "DIR")
     ] = Path("runs/bench"),
     quick: Annotated[
-        bool, typer.Option("--quick", help="One scenario, four systems, speed only.")
+        bool, flag("quick", "Measure only speed, for one scenario and four systems.")
     ] = False,
     workload: Annotated[
         str,
-        typer.Option(
-            help="On a pipeline: mini or gpt2. On coded workers: coding, coding-resnet or "
-            "coding-distilgpt2.",
-            metavar="NAME",
+        option(
+            "Run this workload: mini or gpt2 on a pipeline; coding, coding-resnet or "
+            "coding-distilgpt2 on gradient-coded workers.",
+            "NAME",
         ),
     ] = "mini",
     scenario: Annotated[
         list[str] | None,
-        typer.Option(
-            help="As for train. Repeatable.", metavar="NAME|FILE", show_default="the five"
-        ),
+        option("Emulate this network, as `train` does. Repeatable.", "NAME|FILE", "all five"),
     ] = None,
     system: Annotated[
         list[str] | None,
-        typer.Option(
-            help="hecopipe, peer-cubic, peer-bbr, ftpipehd-cubic, ftpipehd-bbr, int8-bbr, no-harq "
-            "or fixed-rate. Repeatable.",
-            metavar="NAME",
-            show_default="all",
+        option(
+            "Measure this system: hecopipe, peer-cubic, peer-bbr, ftpipehd-cubic, ftpipehd-bbr, "
+            "int8-bbr, no-harq or fixed-rate. Repeatable.",
+            "NAME",
+            "all",
         ),
     ] = None,
     seeds: Annotated[
-        int | None, typer.Option(help="For mobility-loss.", min=1, metavar="N", show_default="3")
+        int | None, option("Run the mobility-loss scenario with N seeds.", "N", "3", min=1)
     ] = None,
 ) -> None:
     """Compare HeCoPipe with its baselines on emulated Wi-Fi.
 
-    That needs root and iproute2. It also compares the gradient-coding schemes with each other."""
+    That needs root and iproute2. The coding workloads compare gradient-coding schemes instead."""
     if find_spec("hecopipe.bench") is None:
         raise InputError(
             "the benchmarks are a package of their own: run `pip install ./benchmarks` in "
@@ -79,10 +75,5 @@ def bench(
         if data is None:
             raise InputError("missing --data; see `hecopipe bench --help`")
         run = partial(run_benchmark, matrix, data)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    try:
+    with interruptible("the same command goes on from here"):
         print(run(out, say))
-    except KeyboardInterrupt:
-        print("interrupted: the same command goes on from here", file=sys.stderr)
-        raise typer.Exit(130) from None

@@ -1,22 +1,21 @@
-"""`hecopipe certs`."""
+"""The `hecopipe certs` command."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from hecopipe.cli.options import argument, flag
 from hecopipe.cli.terminal import printable
 
 
 def certs(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where they go.")],
+    folder: Annotated[Path, argument("Write the certificates to this folder.", "DIR")],
     if_missing: Annotated[
-        bool, typer.Option("--if-missing", help="Only check those that are there already.")
+        bool, flag("if-missing", "If the folder already has certificates, only check them.")
     ] = False,
 ) -> None:
-    """Make a cluster's certificates. Copy the folder to each device, and give it as --certs."""
+    """Create a cluster's certificates. Copy the folder to each device, and pass it as --certs."""
     from hecopipe.rpc.certs import has_certs, read_certs, write_certs
 
     if if_missing and has_certs(folder):

@@ -1,4 +1,4 @@
-"""What `doctor` looks at."""
+"""The checks that `hecopipe doctor` runs."""
 
 from __future__ import annotations
 
@@ -59,18 +59,20 @@ def _own_device() -> Iterator[Finding]:
 def _certificates(folder: Path) -> Iterator[Finding]:
     certs, now = read_certs(folder), datetime.now(timezone.utc)
     chain, authorities = map(x509.load_pem_x509_certificates, (certs.certificate, certs.authority))
-    own = chain[0]
+    start, end = chain[0].not_valid_before_utc, chain[0].not_valid_after_utc
     if not any(_has_signed(each, chain[-1]) for each in authorities):
         yield Finding(
             "problem", f"{folder}: ca.crt did not sign tls.crt. Copy all three files again"
         )
-    elif not own.not_valid_before_utc <= now <= own.not_valid_after_utc:
-        span = f"{own.not_valid_before_utc:%Y-%m-%d} to {own.not_valid_after_utc:%Y-%m-%d}"
-        yield Finding("problem", f"{folder}: tls.crt holds from {span}. Renew it, or set the clock")
-    elif own.not_valid_after_utc - now < _RENEW_WITHIN:
-        yield Finding("warning", f"{folder}: tls.crt ends on {own.not_valid_after_utc:%Y-%m-%d}")
+    elif not start <= now <= end:
+        span = f"from {start:%Y-%m-%d} to {end:%Y-%m-%d}"
+        yield Finding(
+            "problem", f"{folder}: tls.crt is valid only {span}. Renew it or fix the clock"
+        )
+    elif end - now < _RENEW_WITHIN:
+        yield Finding("warning", f"{folder}: tls.crt expires on {end:%Y-%m-%d}: renew it")
     else:
-        yield Finding("ok", f"certificates in {folder}, by {own.issuer.rfc4514_string()}")
+        yield Finding("ok", f"certificates in {folder}, by {chain[0].issuer.rfc4514_string()}")
     if all(each.stat().st_mode & stat.S_IROTH for each in (folder, folder / "tls.key")):
         yield Finding("warning", f"every user here can read {folder / 'tls.key'}: chmod 600 it")
 
@@ -88,7 +90,7 @@ def _cluster(cluster: client.Cluster, address: str) -> Iterator[Finding]:
     checks, versions = cluster.check_paths()
     yield Finding("ok", f"the scheduler at {address}: {_listed(versions)}")
     if versions.get("hecopipe") != machine.versions().get("hecopipe"):
-        yield Finding("warning", "it has another HeCoPipe than this machine: install one version")
+        yield Finding("warning", "the scheduler's HeCoPipe version differs: install the same here")
     if not nodes:
         yield Finding(
             "problem",

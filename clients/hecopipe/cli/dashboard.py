@@ -1,4 +1,4 @@
-"""`hecopipe dashboard`."""
+"""The `hecopipe dashboard` command."""
 
 from __future__ import annotations
 
@@ -6,26 +6,24 @@ import signal
 from contextlib import closing, suppress
 from typing import Annotated
 
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, service_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import env_option
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
 
 
 def dashboard(
-    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
     listen: Annotated[
-        str,
-        service_option("listen", "Where to serve the page, in plain HTTP.", metavar="HOST:PORT"),
+        str, env_option("listen", "Serve the page at this address, in plain HTTP.", "HOST:PORT")
     ] = "127.0.0.1:7480",
     allow_host: Annotated[
         list[str] | None,
-        service_option(
-            "allow-host", "A public DNS name that the page goes by. Repeatable.", metavar="NAME"
-        ),
+        env_option("allow-host", "Also answer to this public DNS name. Repeatable.", "NAME"),
     ] = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
-    """Serve a live, read-only page about a cluster. For a local run: `train --dashboard`."""
+    """Serve a live, read-only page about a cluster. For a local run, use `train --dashboard`."""
     from hecopipe.dashboard.server import Dashboard
 
     trust = Trust.of(certs, insecure=insecure)

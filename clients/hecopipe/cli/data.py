@@ -1,4 +1,4 @@
-"""`hecopipe data`."""
+"""The `hecopipe data` command."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hecopipe.cli import data_options as options
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import argument, option, select
 from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import printable
 
@@ -18,32 +19,29 @@ if TYPE_CHECKING:
     from hecopipe.data.builder import DatasetBuilder
     from hecopipe.data.corpus import Corpus
 
-_LISTED = 20
+_MAX_LISTED = 20
 
 
 def data(
     context: typer.Context,
-    path: Annotated[str, typer.Argument(help="As `train --data` takes it.", metavar="PATH")],
-    model: Annotated[str, typer.Option(help="Whose tokenizer reads it.", metavar="NAME|DIR")],
-    seq_len: options.SeqLen = None,
-    text_column: options.TextColumn = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
-    messages_column: options.MessagesColumn = None,
-    data_format: options.DataFormat = None,
-    encoding: options.Encoding = None,
-    raw: options.Raw = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    path: Annotated[str, argument("Read this data, as `train --data` would.", "PATH")],
+    model: Annotated[str, option("Use this model's tokenizer and chat template.", "NAME|DIR")],
+    seq_len: shared.SeqLen = None,
+    text_column: shared.TextColumn = None,
+    prompt_column: shared.PromptColumn = None,
+    completion_column: shared.CompletionColumn = None,
+    messages_column: shared.MessagesColumn = None,
+    data_format: shared.DataFormat = None,
+    encoding: shared.Encoding = None,
+    raw: shared.Raw = None,
+    as_json: shared.Json = False,
 ) -> None:
-    """Show how data would be read, and what would be trained on."""
+    """Show how the data would be read, and which tokens would be trained on."""
     from hecopipe.client.inputs import find_data, model_folder
     from hecopipe.model.library import configure_libraries
     from hecopipe.schema.spec import DataSpec, parse_spec
 
-    given = {
-        k: v for k, v in context.params.items() if k in DataSpec.model_fields and v is not None
-    }
-    spec = parse_spec(given)
+    spec = parse_spec(select(context.params, DataSpec.model_fields))
     with interruptible("nothing is changed"), tempfile.TemporaryDirectory() as scratch:
         file, stored = find_data(Path(path), spec, Path(scratch, "data"), checks=False)
         folder = model_folder(model)
@@ -82,7 +80,7 @@ def _as_json(builder: DatasetBuilder, corpus: Corpus) -> dict[str, Any]:
         "read_as": counts.kinds,
         "notes": counts.notes,
         "first_row": [
-            {"text": text, "trained": is_on} for text, is_on in _first_row(builder, corpus)
+            {"text": text, "trained": trained} for text, trained in _first_row(builder, corpus)
         ],
     }
 
@@ -105,16 +103,20 @@ def _as_text(builder: DatasetBuilder, corpus: Corpus) -> str:
         )
         lines.append(f"lengths    {lengths}")
     for file, count, title in ((CUT, counts.cut, "cut"), (SKIPPED, counts.skipped, "skipped")):
-        lines.append(f"{title:<11}{count:,}" + "; --json lists all" * (count > _LISTED))
+        lines.append(f"{title:<11}{count:,}" + "; --json lists all" * (count > _MAX_LISTED))
         lines += (
-            f"  {each['place']}: {each['reason']}" for each in islice(corpus.remarks(file), _LISTED)
+            f"  {each['place']}: {each['reason']}"
+            for each in islice(corpus.remarks(file), _MAX_LISTED)
         )
-    example = "".join(f"⟦{text}⟧" if is_on else text for text, is_on in _first_row(builder, corpus))
+    example = "".join(
+        f"⟦{text}⟧" if trained else text for text, trained in _first_row(builder, corpus)
+    )
     lines += ["", "The first row, with what is trained on in ⟦ ⟧:", *example.split("\n")]
     return "\n".join(map(printable, lines))
 
 
 def _first_row(builder: DatasetBuilder, corpus: Corpus) -> list[tuple[str, bool]]:
+    """Split the first sequence's text into spans, each with whether it is trained on."""
     tokens, flags = (corpus.marked if len(corpus.marked) else corpus.packed).marked_tokens(0)
     runs, done, shown = [], 0, ""
     for is_trained, run in groupby(flags):

@@ -1,4 +1,4 @@
-"""`hecopipe doctor`."""
+"""The `hecopipe doctor` command."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import json
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
-from hecopipe.cli.options import CertsFolder, Insecure, service_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import env_option
 from hecopipe.cli.terminal import printable
 from hecopipe.core.errors import HecopipeError
 
@@ -16,16 +15,11 @@ from hecopipe.core.errors import HecopipeError
 def doctor(
     scheduler: Annotated[
         str | None,
-        service_option(
-            "scheduler",
-            "The cluster to check.",
-            metavar="HOST:PORT",
-            show_default="only this machine",
-        ),
+        env_option("scheduler", "Check this scheduler's cluster.", "HOST:PORT", "this machine"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    as_json: shared.Json = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
     """Check a cluster and each of its links, and say what to fix."""
     from hecopipe.cli.checkups import Finding, examine

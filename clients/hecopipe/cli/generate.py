@@ -1,84 +1,68 @@
-"""`hecopipe generate`."""
+"""The `hecopipe generate` command."""
 
 from __future__ import annotations
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from hecopipe.cli import where
-from hecopipe.cli.options import CertsFolder, Insecure, unset_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import flag, open_cluster, option, select
 from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import StatusPrinter, printable
 
 
 def generate(
+    context: typer.Context,
     model: Annotated[
-        str, typer.Option(help="A Hugging Face name, a folder, or a run's.", metavar="NAME|DIR")
+        str, option("Load this Hugging Face model, model folder or finished run.", "NAME|DIR")
     ],
-    prompt: Annotated[str, typer.Option(help="With -, from standard input.", metavar="TEXT")],
-    max_new_tokens: Annotated[int, typer.Option(help="At most so many.", metavar="N")] = 100,
-    system: Annotated[str | None, unset_option("A system prompt.", "TEXT")] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the prompt, without the model's chat template.")
-    ] = False,
-    temperature: Annotated[float | None, unset_option("Sample.", "X", "greedy")] = None,
-    top_k: Annotated[int | None, unset_option("Sample from the likeliest.", "N")] = None,
-    top_p: Annotated[float | None, unset_option("Sample from this much probability.", "P")] = None,
-    repetition_penalty: Annotated[
-        float | None, unset_option("Over 1 repeats less.", "X", "the model's")
+    prompt: Annotated[str, option("Answer this text; - reads it from standard input.", "TEXT")],
+    max_new_tokens: Annotated[int, option("Generate at most N tokens.", "N")] = 100,
+    system: Annotated[str | None, option("Begin the chat with this system prompt.", "TEXT")] = None,
+    raw: Annotated[bool, flag("raw", "Continue the prompt without a chat template.")] = False,
+    temperature: Annotated[float | None, option("Sample at temperature X.", "X", "greedy")] = None,
+    top_k: Annotated[int | None, option("Sample from the N likeliest tokens.", "N")] = None,
+    top_p: Annotated[
+        float | None, option("Sample from the likeliest tokens with total probability P.", "P")
     ] = None,
-    seed: Annotated[int | None, unset_option("For sampling.", "N", "a random one")] = None,
-    stop: Annotated[list[str] | None, unset_option("End before this. Repeatable.", "TEXT")] = None,
-    stages: where.Stages = None,
+    repetition_penalty: Annotated[
+        float | None, option("Penalize repeated tokens by X; 1 is no penalty.", "X", "the model's")
+    ] = None,
+    seed: Annotated[int | None, option("Seed the sampling with N.", "N", "random")] = None,
+    stop: Annotated[list[str] | None, option("Stop before this text. Repeatable.", "TEXT")] = None,
+    stages: shared.Stages = None,
     codec: Annotated[
-        str, typer.Option(help="Only fp32 is exact.", metavar="fp32|bf16|int8|adaptive")
+        str, option("Send tensors in this codec; only fp32 is exact.", "fp32|bf16|int8|adaptive")
     ] = "fp32",
     frozen: Annotated[
-        str, typer.Option(help="What weights are kept in.", metavar="auto|fp32|bf16|fp16|int8")
+        str, option("Keep the weights in this format.", "auto|fp32|bf16|fp16|int8")
     ] = "auto",
-    carrier: Annotated[str | None, unset_option("What carries the links.", "auto|grpc|udp")] = None,
+    carrier: shared.Carrier = None,
     cache_tokens: Annotated[
-        int | None, unset_option("Room for all requests' tokens.", "N", "4,096")
+        int | None, option("Size the KV cache for N tokens, over all requests.", "N", "4,096")
     ] = None,
-    scheduler: where.Scheduler = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
-    device: where.Device = None,
-    threads: where.Threads = None,
-    scenario: where.Scenario = None,
+    scheduler: shared.OptionalScheduler = None,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+    scenario: shared.Scenario = None,
 ) -> None:
-    """Stream a model's answer through the stages. It prints only the continuation."""
+    """Generate text with a model that is split over nodes. Only the continuation is printed."""
     from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec, parse
 
     text = sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt
-    turns = (
-        [{"role": "system", "content": system}, {"role": "user", "content": text}]
-        if system
-        else None
-    )
-    sampling = {
-        "max_new_tokens": max_new_tokens, "raw": raw, "temperature": temperature, "top_k": top_k,
-        "top_p": top_p, "repetition_penalty": repetition_penalty, "seed": seed, "stop": stop or (),
-    }  # fmt: skip
-    loading = {
-        "stages": stages,
-        "codec": codec,
-        "frozen": frozen,
-        "carrier": carrier,
-        "cache_tokens": cache_tokens,
-    }
-    # Before any process is started.
-    parse(GenerateSpec, sampling | ({"messages": turns} if turns else {"prompt": text}))
+    chat: Any = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    sampling = select(context.params, [n for n in GenerateSpec.model_fields if n != "prompt"])
+    loading, say = select(context.params, ServeSpec.model_fields), StatusPrinter()
+    # Refuse bad options before any process is started.
+    parse(GenerateSpec, sampling | ({"messages": chat} if system else {"prompt": text}))
     parse(ServeSpec, loading)
-    say, here = StatusPrinter(), {"device": device, "threads": threads, "scenario": scenario}
-    with (
-        interruptible("nothing is changed"),
-        where.cluster(scheduler, certs, insecure, stages, model, here, say) as cluster,
-    ):
-        loaded = cluster.load(model, on_progress=say, **loading)  # type: ignore[arg-type]
-        for token in loaded.stream(turns or text, **sampling):  # type: ignore[arg-type]
-            is_seen = sys.stdout.isatty()
-            print(printable(token.text, keep="\n\t") if is_seen else token.text, end="", flush=True)
+    with interruptible("nothing is changed"), open_cluster(context.params, stages, say) as cluster:
+        loaded = cluster.load(model, on_progress=say, **loading)
+        for token in loaded.stream(chat if system else text, **sampling):
+            is_tty = sys.stdout.isatty()
+            print(printable(token.text, keep="\n\t") if is_tty else token.text, end="", flush=True)
         print()

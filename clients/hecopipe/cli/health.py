@@ -1,4 +1,4 @@
-"""`hecopipe health`."""
+"""The `hecopipe health` command."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hecopipe.cli.options import CertsFolder, Insecure
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import argument, flag, option
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 
@@ -17,21 +18,21 @@ from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 def health(
     address: Annotated[
         str | None,
-        typer.Argument(
-            help="A scheduler or a node.",
-            metavar="[HOST:PORT]",
-            show_default="the service that this environment's HECOPIPE_*LISTEN starts",
+        argument(
+            "Check the scheduler or node at this address.",
+            "HOST:PORT",
+            "HECOPIPE_HEALTH_LISTEN, or else HECOPIPE_LISTEN",
         ),
     ] = None,
     liveness: Annotated[
-        bool, typer.Option("--liveness", help="Ask only if it works, whatever the network does.")
+        bool, flag("liveness", "Check only that the process works, whatever the network does.")
     ] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Print each change.")] = False,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait.", metavar="S", min=0.1)] = 3.0,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    watch: Annotated[bool, flag("watch", "Keep running, and print each change.")] = False,
+    timeout: Annotated[float, option("Wait S seconds for the answer.", "S", min=0.1)] = 3.0,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
-    """Ask whether a service is ready. The exit status is 0 if so, and else 1."""
+    """Check whether a service is ready. The exit status is 0 if it is, and 1 if not."""
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -47,13 +48,13 @@ def health(
             for answer in answers:
                 print(answer.ServingStatus.Name(answer.status), flush=True)
         except grpc.RpcError as error:
-            hint = ": has it the same --certs?" if hints_at_certs(error) and not watch else ""
+            hint = ": does it use the same --certs?" if hints_at_certs(error) and not watch else ""
             raise HecopipeError(f"{target} does not answer{hint}") from None
     raise typer.Exit(0 if answer.status == answer.SERVING else 1)
 
 
 def _target(given: str | None, certs: Path | None, insecure: bool) -> Address:
-    """Beside a service, as in its container, that is the one meant."""
+    """Return the given address, or else that of the service that this environment configures."""
     if given:
         return Trust.of(certs, insecure=insecure).parse(given)
     if probed := os.environ.get("HECOPIPE_HEALTH_LISTEN"):
@@ -62,5 +63,5 @@ def _target(given: str | None, certs: Path | None, insecure: bool) -> Address:
         listen = os.environ.get("HECOPIPE_LISTEN", DEFAULT_SCHEDULER)
         own = Trust.of(certs, insecure=True).parse(listen)
     if not own.port:
-        raise InputError("the service takes a free port: give its address")
+        raise InputError("the service listens on a port that it chose: give its HOST:PORT")
     return replace(own, host="localhost") if own.is_wildcard else own

@@ -1,4 +1,4 @@
-"""`hecopipe jobs`, `attach` and `stop`."""
+"""The `hecopipe jobs`, `attach` and `stop` commands."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from hecopipe import client
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress, service_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import argument, env_option, flag, option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.cli.terminal import table
 from hecopipe.core.errors import InputError
@@ -21,16 +20,15 @@ from hecopipe.schema.status import JobState, JobStatus
 
 
 def jobs(
-    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    as_json: shared.Json = False,
     delete: Annotated[
-        list[str] | None,
-        typer.Option(help="First delete this ended job, with its checkpoints.", metavar="JOB"),
+        list[str] | None, option("First delete this ended job and its checkpoints.", "JOB")
     ] = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
-    """List a scheduler's jobs. One stays until its results are fetched, or it is deleted."""
+    """List a scheduler's jobs. A job stays until its results are fetched or it is deleted."""
     with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
         for job_id in delete or ():
             cluster.job(job_id).delete()
@@ -41,50 +39,44 @@ def jobs(
 
 def stop(
     job: Annotated[
-        str | None, typer.Argument(help="Its id.", show_default="the only one that has not ended")
+        str | None, argument("Stop the job with this id.", "JOB", "the only unfinished job")
     ] = None,
-    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
-    """Save a checkpoint and stop a job. `hecopipe train --resume` goes on with it."""
+    """Save a checkpoint and stop a job. `hecopipe train --resume` continues it."""
     with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
         running = [each.id for each in cluster.status().jobs if not each.state.is_final]
         if job is None and len(running) != 1:
-            raise InputError(f"name the job: {', '.join(running)}" if running else "no job runs")
-        if cluster.job(job := job or running[0]).status().state in (
-            JobState.TRAINING,
-            JobState.EVALUATING,
-        ):
+            several = f"several jobs have not ended, so name the job: {', '.join(running)}"
+            raise InputError(several if running else "no job runs: see `hecopipe jobs`")
+        chosen = cluster.job(job or running[0])
+        if chosen.status().state in (JobState.TRAINING, JobState.EVALUATING):
             print("stopping, after a checkpoint", file=sys.stderr, flush=True)
-        cluster.job(job).stop()
-        print(jobs_table([each for each in cluster.status().jobs if each.id == job]))
+        chosen.stop()
+        print(jobs_table([each for each in cluster.status().jobs if each.id == chosen.id]))
 
 
 def attach(
-    out: Annotated[Path, typer.Option(help="Where the results go.", metavar="DIR")],
+    out: Annotated[Path, option("Write the results to this folder.", "DIR")],
     job: Annotated[
-        str | None, typer.Argument(help="Its id.", show_default="that of the run in --out")
+        str | None, argument("Follow the job with this id.", "JOB", "that of the run in --out")
     ] = None,
     scheduler: Annotated[
         str | None,
-        service_option(
-            "scheduler",
-            "Its address.",
-            metavar="HOST:PORT",
-            show_default="that of the run in --out",
-        ),
+        env_option("scheduler", "Use this scheduler.", "HOST:PORT", "that of the run in --out"),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run.")] = False,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    overwrite: Annotated[bool, flag("overwrite", "Replace another run in --out.")] = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
     """Follow a job on a cluster, and fetch its results. Ctrl-C leaves it running."""
     from hecopipe.cli.progress import ProgressDisplay
-    from hecopipe.client import training
-    from hecopipe.client.options import worth_keeping
+    from hecopipe.client.options import options_to_save
     from hecopipe.client.run_folder import RunRecord
     from hecopipe.client.samples import DEFAULT_SAMPLES
+    from hecopipe.client.training import attach as attach_run
     from hecopipe.data.image_files import is_packed_images
 
     record = RunRecord.read(out)
@@ -93,21 +85,15 @@ def attach(
     if record is None:
         raise InputError(f"{out} holds no run: name a job, from `hecopipe jobs`")
     given = {"scheduler": scheduler, "certs": certs, "insecure": insecure}
-    options = record.options | worth_keeping({name: v for name, v in given.items() if v})
+    options = record.options | options_to_save({name: v for name, v in given.items() if v})
     if "scheduler" not in record.options:
         raise InputError(f"{out} holds a local run: go on with `hecopipe train --resume`")
     folder = Path(options["certs"]) if options.get("certs") else None
     address = Trust.of(folder, insecure=bool(options.get("insecure"))).parse(options["scheduler"])
     unit = "images" if record.request and is_packed_images(record.request.data.name) else "tokens"
+    record, samples = RunRecord(record.job, options), options.get("samples", DEFAULT_SAMPLES)
     with interruptible("the job goes on"), closing(ProgressDisplay(unit)) as display:
-        summary = training.attach(
-            address,
-            RunRecord(record.job, options),
-            out,
-            display,
-            overwrite=overwrite,
-            samples=options.get("samples", DEFAULT_SAMPLES),
-        )
+        summary = attach_run(address, record, out, display, overwrite=overwrite, samples=samples)
     print_summary(summary, out)
 
 

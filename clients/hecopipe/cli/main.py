@@ -1,4 +1,4 @@
-"""The command's entry point: its subcommands, and how errors end it."""
+"""The entry point: it registers the commands, and turns expected errors into exit statuses."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from hecopipe.cli import (
     status,
     train,
 )
+from hecopipe.cli.options import flag
 from hecopipe.cli.terminal import report_error
 from hecopipe.core.errors import HecopipeError
 
@@ -63,7 +64,7 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, flag("version", "Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
     pass

@@ -1,62 +1,143 @@
-"""Options that several commands share, and reading options from a file."""
+"""The options that several commands share, and the helpers that declare and read them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from enum import Enum
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from hecopipe import client
 from hecopipe.core.errors import InputError
 
 
-class Device(str, Enum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
+def option(text: str, metavar: str, default: str | None = None, **settings: Any) -> Any:
+    """Declare an option with a value. `default` tells, for the help, what None stands for."""
+    return typer.Option(help=text, metavar=metavar, show_default=default or True, **settings)
 
 
-class Role(str, Enum):
-    stage = "stage"
-    worker = "worker"
+def argument(text: str, metavar: str, default: str | None = None) -> Any:
+    return typer.Argument(help=text, metavar=metavar, show_default=default or True)
 
 
-def service_option(name: str, explanation: str, **settings: Any) -> Any:
-    """An option that is also an environment variable."""
+def flag(name: str, text: str, **settings: Any) -> Any:
+    return typer.Option(f"--{name}", help=text, **settings)
+
+
+def env_option(name: str, text: str, metavar: str, default: str | None = None, **more: Any) -> Any:
+    """Declare an option that can also be set by the environment variable HECOPIPE_NAME."""
     variable = "HECOPIPE_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=explanation, **settings)
+    return flag(name, text, envvar=variable, metavar=metavar, show_default=default or True, **more)
 
 
-def unset_option(explanation: str, metavar: str, default: str | None = None) -> Any:
-    """It is None unless it is given, so that --config can fill it in."""
-    return typer.Option(help=explanation, metavar=metavar, show_default=default or False)
+Json = Annotated[bool, flag("json", "Print the result as JSON.")]
 
-
-def flag(name: str, explanation: str) -> Any:
-    return typer.Option(f"--{name}", help=explanation)
-
-
-Insecure = Annotated[
-    bool, service_option("insecure", "Allow plaintext connections beyond this machine.")
-]
-CertsFolder = Annotated[
-    Path | None,
-    service_option("certs", "Use mutual TLS, with a folder from `hecopipe certs`.", metavar="DIR"),
-]
+# How to reach a cluster.
 SchedulerAddress = Annotated[
-    str, service_option("scheduler", "The scheduler's address.", metavar="HOST:PORT")
+    str, env_option("scheduler", "Connect to the scheduler at this address.", "HOST:PORT")
 ]
+OptionalScheduler = Annotated[
+    str | None,
+    env_option("scheduler", "Use the cluster of this scheduler.", "HOST:PORT", "a local cluster"),
+]
+Certs = Annotated[
+    Path | None, env_option("certs", "Use mutual TLS, with a folder from `hecopipe certs`.", "DIR")
+]
+INSECURE = flag("insecure", "Allow plaintext beyond this machine.", envvar="HECOPIPE_INSECURE")
+Insecure = Annotated[bool, INSECURE]
+
+# How to start a local cluster. From here on, options are None unless they are given, so that
+# --config and --resume can fill them in.
+Device = Annotated[str | None, option("Run local nodes on this device.", "auto|cpu|cuda", "auto")]
+Threads = Annotated[
+    int | None, option("Give each local node N compute threads.", "N", "an equal share")
+]
+Scenario = Annotated[
+    str | None,
+    option(
+        "Emulate Wi-Fi between local nodes: stable, mobility, loss, mobility-loss, obstruction, "
+        "a scenario file or a bandwidth trace.",
+        "NAME|FILE",
+    ),
+]
+
+# How to read data.
+SeqLen = Annotated[
+    int | None,
+    option("Limit each sequence to N tokens.", "N", "128; for prompts and chats, up to 1,024"),
+]
+TextColumn = Annotated[str | None, option("Read plain text from this field.", "NAME")]
+PromptColumn = Annotated[str | None, option("Read each prompt from this field.", "NAME")]
+CompletionColumn = Annotated[str | None, option("Read each answer from this field.", "NAME")]
+MessagesColumn = Annotated[str | None, option("Read each chat's turns from this field.", "NAME")]
+DataFormat = Annotated[
+    str | None, option("Read the data in this format.", "text|json|csv", "detected")
+]
+Encoding = Annotated[
+    str | None, option("Read the data in this encoding, such as cp1251.", "NAME", "detected")
+]
+Raw = Annotated[bool | None, flag("raw", "Do not apply a chat template to prompts.")]
+
+# How to lay out and run the model.
+Stages = Annotated[
+    int | None, option("Split the model over N nodes.", "N", "4; on a cluster, all of them")
+]
+Split = Annotated[
+    str | None, option("Give each stage this many transformer blocks.", "N,N,...", "planned")
+]
+Microbatches = Annotated[
+    int | None, option("Split each batch into N microbatches.", "N", "planned")
+]
+LoraRank = Annotated[int | None, option("Train a LoRA adapter of rank R.", "R", "8")]
+Full = Annotated[bool | None, flag("full", "Train all weights instead of a LoRA adapter.")]
+Frozen = Annotated[
+    str | None,
+    option("Keep frozen weights in this format.", "auto|fp32|bf16|fp16|int8", "as they are stored"),
+]
+Recompute = Annotated[
+    bool | None,
+    flag("recompute", "Always use activation checkpointing: less memory, slower steps."),
+]
+Compute = Annotated[
+    str | None,
+    option("Compute in this precision; auto uses bf16 where supported.", "auto|fp32", "auto"),
+]
+Codec = Annotated[
+    str | None,
+    option("Send tensors in this codec; fp32 is lossless.", "adaptive|fp32|bf16|int8", "adaptive"),
+]
+Carrier = Annotated[
+    str | None, option("Send tensors over this transport.", "auto|grpc|udp", "auto")
+]
+
+
+def select(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return the flags among `names` that were given."""
+    return {name: flags[name] for name in names if flags.get(name) is not None}
+
+
+def open_cluster(
+    flags: Mapping[str, Any], nodes: int | None, say: Callable[[str], None]
+) -> client.Cluster:
+    """Connect to the cluster at --scheduler, or else start a local one with that many nodes."""
+    from hecopipe.client.training import LOCAL_STAGES
+
+    local = select(flags, ("device", "threads", "scenario"))
+    if not flags["scheduler"]:
+        say(f"starting {nodes or LOCAL_STAGES} nodes here")
+        return client.local(nodes or LOCAL_STAGES, model=flags["model"], **local)
+    for name in local:
+        raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
+    return client.connect(flags["scheduler"], certs=flags["certs"], insecure=flags["insecure"])
 
 
 def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
-    """The file's options, under the flags that were given."""
+    """Return the options in a TOML file, overridden by the flags that were given."""
     from hecopipe.client.options import overlay
     from hecopipe.client.toml import read_toml
 
-    given = {name: value for name, value in flags.items() if value is not None}
     options = read_toml(path) if path else {}
     for name in options.keys() - flags.keys():
         raise InputError(f"{path}: there is no option {name!r}; see `hecopipe train --help`")
-    return overlay(options, given)
+    return overlay(options, select(flags, flags))

@@ -1,4 +1,4 @@
-"""How a command that follows a job ends: with its summary, or by a signal."""
+"""The end of a command that follows a job: its summary, or an interruption."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ import typer
 
 from hecopipe.cli.terminal import printable
 
-# A signal to a process and to its group arrives twice, and is still one.
-_ECHO_S = 0.5
+# A signal that is sent to both a process and its group arrives twice, but must count once.
+_DEBOUNCE_S = 0.5
 _SHOWN_CHARACTERS = 300
 
 
 @contextmanager
-def interruptible(otherwise: str) -> Iterator[None]:
-    """SIGTERM and SIGHUP are as Ctrl-C. `otherwise` is said if the interruption says nothing."""
+def interruptible(fallback: str) -> Iterator[None]:
+    """Treat SIGTERM and SIGHUP as Ctrl-C: print its message, or `fallback`, and exit with 130."""
     interrupted_at = -math.inf
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted_at
-        if time.monotonic() - interrupted_at > _ECHO_S:
+        if time.monotonic() - interrupted_at > _DEBOUNCE_S:
             interrupted_at = time.monotonic()
             raise KeyboardInterrupt
 
@@ -40,7 +40,7 @@ def interruptible(otherwise: str) -> Iterator[None]:
         yield
     except KeyboardInterrupt as interruption:
         with suppress(OSError):
-            print(f"interrupted: {printable(str(interruption) or otherwise)}", file=sys.stderr)
+            print(f"interrupted: {printable(str(interruption) or fallback)}", file=sys.stderr)
         raise typer.Exit(130) from None
 
 
@@ -73,7 +73,7 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
 
 
 def _print_samples(out: Path) -> None:
-    """Print the prompts that the result was asked, and the command that asks it more."""
+    """Print the model's answers to the sample prompts, and the command to ask it more."""
     from hecopipe.client.run_folder import RunRecord
     from hecopipe.client.samples import read_samples
 
@@ -96,7 +96,6 @@ def _print_samples(out: Path) -> None:
 
 
 def _excerpt(text: str) -> str:
-    shown = printable(text[:_SHOWN_CHARACTERS], keep="\n") + " ..." * (
-        len(text) > _SHOWN_CHARACTERS
-    )
+    ellipsis = " ..." if len(text) > _SHOWN_CHARACTERS else ""
+    shown = printable(text[:_SHOWN_CHARACTERS], keep="\n") + ellipsis
     return shown.replace("\n", "\n" + " " * 16)

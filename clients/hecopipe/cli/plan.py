@@ -1,4 +1,4 @@
-"""`hecopipe plan`."""
+"""The `hecopipe plan` command."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hecopipe.cli import where
-from hecopipe.cli.options import CertsFolder, Insecure, flag, unset_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import open_cluster, option, select
 from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import StatusPrinter, printable, table
 from hecopipe.core.errors import HecopipeError
@@ -18,61 +18,50 @@ from hecopipe.schema.status import size
 if TYPE_CHECKING:
     from hecopipe.schema.forecast import Forecast
 
-_NOT_OF_THE_JOB = "model", "as_json", "scheduler", "certs", "insecure"
-
 
 def plan(
     context: typer.Context,
-    model: Annotated[
-        str, typer.Option(help="A Hugging Face name, or a folder.", metavar="NAME|DIR")
-    ],
-    batch_size: Annotated[int | None, unset_option("Rows per optimizer step.", "N", "8")] = None,
-    seq_len: Annotated[int | None, unset_option("Tokens per row.", "N", "128")] = None,
-    microbatches: Annotated[int | None, unset_option("As in `train`.", "N", "planned")] = None,
-    lora_rank: Annotated[int | None, unset_option("The adapter's rank.", "R", "8")] = None,
-    full: Annotated[bool | None, flag("full", "Train all weights.")] = None,
-    frozen: Annotated[
-        str | None, unset_option("As in `train`.", "auto|fp32|bf16|fp16|int8")
-    ] = None,
-    recompute: Annotated[bool | None, flag("recompute", "As in `train`.")] = None,
-    stages: where.Stages = None,
-    split: Annotated[str | None, unset_option("Blocks per stage.", "N,N,...", "planned")] = None,
-    workers: Annotated[
-        int | None, unset_option("Nodes to split the data over.", "N", "all")
-    ] = None,
-    codec: Annotated[str | None, unset_option("As in `train`.", "adaptive|fp32|bf16|int8")] = None,
-    compute: Annotated[str | None, unset_option("As in `train`.", "auto|fp32")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
-    scheduler: where.Scheduler = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
-    device: where.Device = None,
-    threads: where.Threads = None,
-    scenario: where.Scenario = None,
+    model: Annotated[str, option("Plan for this Hugging Face model or model folder.", "NAME|DIR")],
+    batch_size: Annotated[int | None, option("Assume N sequences per step.", "N", "8")] = None,
+    seq_len: Annotated[int | None, option("Assume N tokens per sequence.", "N", "128")] = None,
+    microbatches: shared.Microbatches = None,
+    lora_rank: shared.LoraRank = None,
+    full: shared.Full = None,
+    frozen: shared.Frozen = None,
+    recompute: shared.Recompute = None,
+    stages: shared.Stages = None,
+    split: shared.Split = None,
+    workers: Annotated[int | None, option("Split the data over N nodes.", "N", "all")] = None,
+    codec: shared.Codec = None,
+    compute: shared.Compute = None,
+    as_json: shared.Json = False,
+    scheduler: shared.OptionalScheduler = None,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
+    scenario: shared.Scenario = None,
 ) -> None:
-    """Say what would go where, in how much memory and how fast. It reads no weights or data."""
+    """Estimate the placement, memory and speed of each layout, without reading weights or data."""
     from hecopipe.client.options import as_spec
     from hecopipe.rpc.convert import to_fields
+    from hecopipe.schema.spec import TrainSpec
 
-    here = {"device": device, "threads": threads, "scenario": scenario}
-    options = {k: v for k, v in context.params.items() if k not in (*here, *_NOT_OF_THE_JOB)}
+    options = select(context.params, TrainSpec.model_fields)
     spec, say = as_spec(options), StatusPrinter()
     nodes = spec.wanted_stages or spec.workers
-    with (
-        interruptible("nothing is changed"),
-        where.cluster(scheduler, certs, insecure, nodes, model, here, say) as cluster,
-    ):
+    with interruptible("nothing is changed"), open_cluster(context.params, nodes, say) as cluster:
         say("measuring the nodes and links")
         forecast = cluster.plan(model, **options)
-    words = _words(forecast, is_default=bool(scheduler) and not nodes)
-    print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(words))
+    text = _paragraphs(forecast, is_default=bool(scheduler) and not nodes)
+    print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(text))
     if not forecast.best:
         raise HecopipeError(
             "the model does not fit. Add a device, lower --seq-len, or use --frozen int8"
         )
 
 
-def _words(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
+def _paragraphs(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
     for way in forecast.ways:
         if way.obstacle:
             yield printable(f"{way.kind.capitalize()}: it does not fit: {way.obstacle}.")

@@ -1,4 +1,4 @@
-"""What a run shows on standard error: a bar on a terminal, plain lines anywhere else."""
+"""A run's progress on standard error: a bar on a terminal, and plain lines anywhere else."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from hecopipe.cli.terminal import printable
+from hecopipe.client.following import Observer
 from hecopipe.schema.status import JobUpdate, StepMetrics, size
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
-_STALL_TIMES = 10
+_MAX_TIMES_MEDIAN = 10
 _TRANSFER = re.compile(r"\d [kMG]?B of \d")  # the detail changes with each layer and each node
 
 
-class ProgressDisplay:
+class ProgressDisplay(Observer):
     def __init__(self, unit: str) -> None:
         self._unit = unit
         self._recent: deque[StepMetrics] = deque(maxlen=_RECENT_STEPS)
@@ -72,9 +73,9 @@ class ProgressDisplay:
     def _describe_steps(self, steps: int) -> str:
         recent, last = self._recent, self._recent[-1]
         took_s = [b.seconds - a.seconds for a, b in pairwise(recent)] or [last.seconds / last.step]
-        # One recovery says nothing about the steps to come.
-        most_s = _STALL_TIMES * median_low(took_s)
-        step_s = max(1e-6, fmean(min(each, most_s) for each in took_s))
+        # Clip outliers, since one recovery says nothing about the steps to come.
+        limit_s = _MAX_TIMES_MEDIAN * median_low(took_s)
+        step_s = max(1e-6, fmean(min(each, limit_s) for each in took_s))
         left = timedelta(seconds=round(max(0, steps - last.step) * step_s))
         speed = fmean(step.tokens for step in recent) / step_s
         return (
@@ -92,7 +93,7 @@ class ProgressDisplay:
             self.say(text)
 
     def say(self, text: str) -> None:
-        with suppress(OSError):  # a terminal or pipe that is gone must not cost the checkpoint
+        with suppress(OSError):  # a closed terminal or pipe must not prevent the checkpoint
             if self._bar:
                 self._bar.console.out(printable(text), highlight=False)
             else:

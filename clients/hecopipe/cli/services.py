@@ -1,55 +1,45 @@
-"""`hecopipe scheduler` and `hecopipe node`."""
+"""The `hecopipe scheduler` and `hecopipe node` commands."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from hecopipe.cli.logs import LogFormat
-from hecopipe.cli.options import (
-    CertsFolder,
-    Device,
-    Insecure,
-    Role,
-    SchedulerAddress,
-    service_option,
-)
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import env_option
 from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 from hecopipe.schema.status import DEFAULT_GRACE_S
 
 Listen = Annotated[
-    str, service_option("listen", "Where to listen; port 0 takes a free one.", metavar="HOST:PORT")
+    str, env_option("listen", "Listen at this address; port 0 picks a free one.", "HOST:PORT")
 ]
 State = Annotated[
     Path | None,
-    service_option(
-        "state", "Where to keep files.", metavar="DIR", show_default="~/.local/state/hecopipe"
-    ),
+    env_option("state", "Keep the service's files here.", "DIR", "in ~/.local/state/hecopipe"),
 ]
 ModelDirs = Annotated[
     list[Path] | None,
-    service_option(
+    env_option(
         "model-dir",
-        "A model folder on this machine, used instead of a transfer where it matches. Repeatable.",
-        metavar="DIR",
+        "Use this local model folder in place of a transfer, where its files match. Repeatable.",
+        "DIR",
         exists=True,
         file_okay=False,
     ),
 ]
 HealthListen = Annotated[
     str | None,
-    service_option(
-        "health-listen",
-        "A further port for health checks alone, in plaintext.",
-        metavar="HOST:PORT",
-    ),
+    env_option("health-listen", "Also serve health checks here, in plaintext.", "HOST:PORT"),
 ]
-Logs = Annotated[LogFormat, service_option("log-format", "Of what goes to standard error.")]
+LogFormat = Annotated[
+    Literal["text", "json"],
+    env_option("log-format", "Log to standard error in this format.", "text|json"),
+]
 ExitWithParent = Annotated[bool, typer.Option("--exit-with-parent", hidden=True)]
 # NAME=HOST:PORT, to reach a peer through the emulator of a local run.
 Routes = Annotated[list[str] | None, typer.Option("--route", hidden=True)]
@@ -60,27 +50,23 @@ def scheduler(
     state: State = None,
     grace_seconds: Annotated[
         float,
-        service_option(
-            "grace-seconds",
-            "How long a silent or stuck node is waited for.",
-            metavar="S",
-            min=3,
-            max=86_400,
+        env_option(
+            "grace-seconds", "Wait S seconds for a silent or stuck node.", "S", min=3, max=86_400
         ),
     ] = DEFAULT_GRACE_S,
     metrics_listen: Annotated[
         str | None,
-        service_option("metrics-listen", "Serve Prometheus metrics, by HTTP.", metavar="HOST:PORT"),
+        env_option("metrics-listen", "Serve Prometheus metrics here, over HTTP.", "HOST:PORT"),
     ] = None,
     model_dir: ModelDirs = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
     health_listen: HealthListen = None,
-    log_format: Logs = LogFormat.text,
+    log_format: LogFormat = "text",
     route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
-    """Run the scheduler, which plans and drives jobs. One per cluster."""
+    """Run the scheduler, which plans and drives jobs. A cluster has exactly one."""
     from hecopipe.cli.serve import serve
     from hecopipe.scheduler.server.service import Scheduler, SchedulerSettings
 
@@ -101,50 +87,51 @@ def scheduler(
 
 
 def node(
-    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
     listen: Listen = "127.0.0.1:0",
     advertise: Annotated[
         str | None,
-        service_option(
+        env_option(
             "advertise",
-            "Where the others reach this node.",
-            metavar="HOST:PORT",
-            show_default="--listen, with this machine's address for 0.0.0.0",
+            "Tell the other services to reach this node at this address.",
+            "HOST:PORT",
+            "--listen, with this machine's address for 0.0.0.0",
         ),
     ] = None,
     name: Annotated[
         str | None,
-        service_option(
-            "name", "--split goes by the order of the names.", show_default="HOSTNAME-PORT"
-        ),
+        env_option("name", "Name the node; --split orders nodes by name.", "NAME", "HOSTNAME-PORT"),
     ] = None,
     role: Annotated[
-        Role | None, service_option("role", "Serve only as this.", show_default="both")
+        Literal["stage", "worker"] | None,
+        env_option("role", "Serve only as a pipeline stage or a worker.", "stage|worker", "both"),
     ] = None,
-    device: Annotated[Device, service_option("device", "What to compute on.")] = Device.auto,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        env_option("device", "Compute on this device.", "auto|cpu|cuda"),
+    ] = "auto",
     threads: Annotated[
-        int | None,
-        service_option("threads", "Threads to compute with.", min=1, show_default="all cores"),
+        int | None, env_option("threads", "Compute with N threads.", "N", "all cores", min=1)
     ] = None,
     memory: Annotated[
         str | None,
-        service_option(
+        env_option(
             "memory",
-            "What a job may take here, beyond the idle process: such as 4GB.",
-            metavar="SIZE",
-            show_default="what is free",
+            "Let a job use this much memory beyond the idle process, such as 4GB.",
+            "SIZE",
+            "what is free",
         ),
     ] = None,
     state: State = None,
     model_dir: ModelDirs = None,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
     health_listen: HealthListen = None,
-    log_format: Logs = LogFormat.text,
+    log_format: LogFormat = "text",
     route: Routes = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
-    """Run a node, which is a stage or a worker as each job needs. One per device."""
+    """Run a node, which is a pipeline stage or a worker as each job needs. Start one per device."""
     from hecopipe.cli.serve import serve
     from hecopipe.node.host import NodeSettings
     from hecopipe.node.node import Node
@@ -156,10 +143,10 @@ def node(
         advertise=trust.parse(advertise) if advertise else None,
         state=_state_folder(state, "node"),
         name=name,
-        role=role.value if role else "",
-        device=device.value,
+        role=role or "",
+        device=device,
         threads=threads,
-        budget_bytes=_bytes(memory) if memory else 0,
+        budget_bytes=_parse_size(memory) if memory else 0,
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
@@ -168,7 +155,7 @@ def node(
     serve(lambda: Node(settings), settings.state, log_format, exit_with_parent=exit_with_parent)
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
     unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
     if not (match and 1000 <= (count := int(float(match[1]) * unit)) < 2**62):
@@ -189,5 +176,5 @@ def _state_folder(given: Path | None, service: str) -> Path:
     except OSError as error:
         raise InputError(f"cannot use --state {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write to --state {folder}")
+        raise InputError(f"cannot write to --state {folder}: choose another folder")
     return folder

@@ -1,4 +1,4 @@
-"""`hecopipe status`."""
+"""The `hecopipe status` command."""
 
 from __future__ import annotations
 
@@ -8,28 +8,27 @@ import time
 from contextlib import suppress
 from typing import Annotated, Any, NoReturn
 
-import typer
-
 from hecopipe import client
+from hecopipe.cli import options as shared
 from hecopipe.cli.jobs import job_as_json, jobs_table
-from hecopipe.cli.options import CertsFolder, Insecure, SchedulerAddress
+from hecopipe.cli.options import flag
 from hecopipe.cli.terminal import printable, table
 from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import DEFAULT_SCHEDULER
 from hecopipe.schema.status import ClusterStatus, JobStatus, Pace, duration
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-_AWAY = "the scheduler does not answer"
+_NO_ANSWER = "the scheduler does not answer"
 
 
 def status(
-    scheduler: SchedulerAddress = DEFAULT_SCHEDULER,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    as_json: shared.Json = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Again each second, until Ctrl-C; JSON in lines.")
+        bool, flag("watch", "Refresh every second until Ctrl-C; with --json, print JSON Lines.")
     ] = False,
-    certs: CertsFolder = None,
-    insecure: Insecure = False,
+    certs: shared.Certs = None,
+    insecure: shared.Insecure = False,
 ) -> None:
     """Show a cluster's nodes, links and jobs."""
     with client.connect(scheduler, certs=certs, insecure=insecure) as connected:
@@ -47,7 +46,7 @@ def _watch(connected: client.Cluster, as_json: bool) -> NoReturn:
             cluster = connected.status()
             text = json.dumps(_as_json(cluster)) if as_json else _as_tables(cluster)
         except InputError:
-            text = json.dumps({"error": _AWAY}) if as_json else _AWAY
+            text = json.dumps({"error": _NO_ANSWER}) if as_json else _NO_ANSWER
         if not as_json:
             text = (_CLEAR_SCREEN if sys.stdout.isatty() else "\n") + text
         print(text, flush=True)
@@ -70,10 +69,9 @@ def _as_json(cluster: ClusterStatus) -> dict[str, Any]:
 
 
 def _as_tables(cluster: ClusterStatus) -> str:
-    infos = [node.info for node in cluster.nodes]
     nodes = [
-        (info.name, info.address, info.device, node.state, cluster.layers_of(info.name))
-        for node, info in zip(cluster.nodes, infos, strict=True)
+        (n.info.name, n.info.address, n.info.device, n.state, cluster.layers_of(n.info.name))
+        for n in cluster.nodes
     ]
     pace = cluster.pace or Pace("")
     links = [
@@ -95,12 +93,12 @@ def _as_tables(cluster: ClusterStatus) -> str:
         table(("LINK", "CARRIER", "MBIT/S", "ROUND TRIP", "LOSS", "QUEUE", "BITS"), links),
         jobs_table(cluster.jobs),
         printable(f"What holds job {pace.job_id} back: {pace.cause}") if pace.nodes else "",
-        *(_exposure(job) for job in cluster.jobs if job.step and not job.state.is_final),
+        *(_work_at_risk(job) for job in cluster.jobs if job.step and not job.state.is_final),
     ]
     return "\n\n".join(filter(None, tables))
 
 
-def _exposure(job: JobStatus) -> str:
+def _work_at_risk(job: JobStatus) -> str:
     def cost(step: int, seconds: float) -> str:
         steps = max(0, job.step - step)
         return f"{steps:,} step{'s' * (steps != 1)} ({duration(seconds)})"

@@ -1,4 +1,4 @@
-"""Writing text that came from users or peers."""
+"""Helpers that safely print text from users or peers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from hecopipe.core.errors import HecopipeError, describe
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters spelled out, so that a name cannot steer the terminal."""
+    """Escape control characters other than `keep`, so that text cannot control the terminal."""
     return "".join(
         each if each.isprintable() or each in keep else repr(each)[1:-1] for each in text
     )
 
 
 class StatusPrinter:
-    """Says on standard error what is new."""
+    """Print status lines to standard error, skipping consecutive repeats."""
 
     def __init__(self) -> None:
         self._last = ""
@@ -28,7 +28,7 @@ class StatusPrinter:
 
 
 def report_error(error: BaseException) -> int:
-    """Print it, and return the exit status."""
+    """Print an error in one line, and return the exit status for it."""
     print(f"error: {printable(describe(error))}", file=sys.stderr, flush=True)
     return error.exit_status if isinstance(error, HecopipeError) else 1
 

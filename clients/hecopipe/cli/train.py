@@ -1,4 +1,4 @@
-"""`hecopipe train`."""
+"""The `hecopipe train` command."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hecopipe.cli import data_options, where
-from hecopipe.cli.options import CertsFolder, flag, merge_config, service_option, unset_option
+from hecopipe.cli import options as shared
+from hecopipe.cli.options import flag, merge_config, option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.rpc.address import Address
 
@@ -22,166 +22,160 @@ if TYPE_CHECKING:
 def train(
     context: typer.Context,
     model: Annotated[
-        str | None, unset_option("A Hugging Face name, or a folder.", "NAME|DIR")
+        str | None, option("Fine-tune this Hugging Face model or model folder.", "NAME|DIR")
     ] = None,
     data: Annotated[
         Path | None,
-        unset_option(
-            "Text, JSON, CSV, a workbook or Parquet; a folder; hf:NAME; or images.", "PATH"
+        option(
+            "Train on text, JSON, CSV, Parquet, a workbook, images, a folder or hf:NAME.", "PATH"
         ),
     ] = None,
-    out: Annotated[Path | None, unset_option("Where the results go.", "DIR")] = None,
+    out: Annotated[Path | None, option("Write the results to this folder.", "DIR")] = None,
     eval_data: Annotated[
         Path | None,
-        unset_option("The same, for the held-out loss.", "PATH", "a share of a large --data"),
+        option("Measure the held-out loss on this data.", "PATH", "a share of a large --data"),
     ] = None,
     eval_every: Annotated[
-        int | None, unset_option("Steps between held-out losses.", "N", "only before and after")
+        int | None, option("Measure the held-out loss every N steps.", "N", "only before and after")
     ] = None,
-    steps: Annotated[int | None, unset_option("Optimizer steps.", "N")] = None,
+    steps: Annotated[int | None, option("Train for N optimizer steps.", "N")] = None,
     epochs: Annotated[
-        float | None, unset_option("Passes over the data.", "E", "1; many for a small file")
+        float | None, option("Train for E passes over the data.", "E", "1; many for a small file")
     ] = None,
     batch_size: Annotated[
         int | None,
-        unset_option("Rows per optimizer step.", "N", "8, up to a multiple of --workers"),
+        option("Train on N sequences per step.", "N", "8, rounded up to a multiple of --workers"),
     ] = None,
-    microbatches: Annotated[
-        int | None, unset_option("Parts that a batch travels in.", "N", "planned")
-    ] = None,
-    seq_len: data_options.SeqLen = None,
-    text_column: data_options.TextColumn = None,
-    prompt_column: data_options.PromptColumn = None,
-    completion_column: data_options.CompletionColumn = None,
-    messages_column: data_options.MessagesColumn = None,
-    data_format: data_options.DataFormat = None,
-    encoding: data_options.Encoding = None,
-    raw: data_options.Raw = None,
+    microbatches: shared.Microbatches = None,
+    seq_len: shared.SeqLen = None,
+    text_column: shared.TextColumn = None,
+    prompt_column: shared.PromptColumn = None,
+    completion_column: shared.CompletionColumn = None,
+    messages_column: shared.MessagesColumn = None,
+    data_format: shared.DataFormat = None,
+    encoding: shared.Encoding = None,
+    raw: shared.Raw = None,
     lr: Annotated[
         float | None,
-        unset_option(
-            "Peak learning rate.",
+        option(
+            "Set the peak learning rate.",
             "X",
             "5e-4; 5e-5 with --full; 3e-4 for images; more for a small file",
         ),
     ] = None,
     warmup_steps: Annotated[
-        int | None, unset_option("Steps up to the peak.", "N", "a tenth, at most 100")
+        int | None, option("Warm up the learning rate for N steps.", "N", "a tenth, at most 100")
     ] = None,
     momentum: Annotated[
-        float | None, unset_option("AdamW's first beta.", "X", "0.9; 0.6 with a pgc scheme")
+        float | None, option("Set AdamW's beta1.", "X", "0.9; 0.6 with a pgc scheme")
     ] = None,
     weight_decay: Annotated[
-        float | None, unset_option("AdamW's, on matrices.", "X", "0.01")
+        float | None, option("Set AdamW's weight decay; biases and norms are exempt.", "X", "0.01")
     ] = None,
     clip_norm: Annotated[
-        float | None, unset_option("Largest gradient norm; 0: any.", "X", "1")
+        float | None, option("Clip the global gradient norm to X; 0 disables clipping.", "X", "1")
     ] = None,
-    seed: Annotated[int | None, unset_option("For data order and LoRA's start.", "N", "0")] = None,
-    lora_rank: Annotated[int | None, unset_option("The adapter's rank.", "R", "8")] = None,
-    lora_dropout: Annotated[float | None, unset_option("The adapter's dropout.", "P", "0")] = None,
-    full: Annotated[bool | None, flag("full", "Train all weights, with no adapter.")] = None,
-    frozen: Annotated[
-        str | None,
-        unset_option(
-            "What frozen weights are kept in.", "auto|fp32|bf16|fp16|int8", "as they are stored"
-        ),
+    seed: Annotated[
+        int | None, option("Seed the data order and LoRA's initial weights.", "N", "0")
     ] = None,
-    recompute: Annotated[
-        bool | None, flag("recompute", "Trade time for memory, even where it is not short.")
-    ] = None,
+    lora_rank: shared.LoraRank = None,
+    lora_dropout: Annotated[float | None, option("Set LoRA's dropout rate.", "P", "0")] = None,
+    full: shared.Full = None,
+    frozen: shared.Frozen = None,
+    recompute: shared.Recompute = None,
     pipeline: Annotated[
         bool | None, flag("pipeline", "Split the model over all of a cluster's nodes.")
     ] = None,
     stages: Annotated[
-        int | None,
-        unset_option("Nodes to split the model over.", "N", "4; on a cluster, the fastest way"),
+        int | None, option("Split the model over N nodes.", "N", "4; on a cluster, the fastest way")
     ] = None,
-    split: Annotated[str | None, unset_option("Blocks per stage.", "N,N,...", "planned")] = None,
+    split: shared.Split = None,
     workers: Annotated[
-        int | None, unset_option("Nodes to split the data over, in place of --stages.", "N")
+        int | None, option("Split the data over N nodes that each hold the whole model.", "N")
     ] = None,
     stragglers: Annotated[
-        int | None, unset_option("Workers that a step need not wait for.", "S", "1")
+        int | None, option("Finish each step without waiting for the S slowest workers.", "S", "1")
     ] = None,
     scheme: Annotated[
         str | None,
-        unset_option(
-            "How workers share the data: pgc-fresh, pgc-fr, pgc-cr, gc-fr, gc-cr, is-gc, is-sgd "
-            "or dgd.",
+        option(
+            "Combine the workers' gradients by this coding scheme: pgc-fresh, pgc-fr, pgc-cr, "
+            "gc-fr, gc-cr, is-gc, is-sgd or dgd.",
             "NAME",
             "pgc-fresh",
         ),
     ] = None,
     copies: Annotated[
-        int | None, unset_option("Partitions per worker for is-gc.", "C", "2")
+        int | None, option("Give each worker C data partitions, with --scheme is-gc.", "C", "2")
     ] = None,
     image_size: Annotated[
-        int | None, unset_option("Pixels a side that a classifier sees.", "N", "the model's")
+        int | None, option("Resize a classifier's images to N by N pixels.", "N", "the model's")
     ] = None,
-    codec: Annotated[
-        str | None, unset_option("How tensors travel.", "adaptive|fp32|bf16|int8", "adaptive")
-    ] = None,
+    codec: shared.Codec = None,
     tolerance: Annotated[
         float | None,
-        unset_option("Held-out loss that compression may cost; more is faster.", "NATS", "0.02"),
+        option("Let compression add this much held-out loss; more is faster.", "NATS", "0.02"),
     ] = None,
     activation_bits: Annotated[
-        float | None,
-        unset_option("Hold activations at a precision of this many bits.", "X", "adaptive"),
+        float | None, option("Send activations at a fixed precision of X bits.", "X", "adaptive")
     ] = None,
     gradient_bits: Annotated[
-        float | None, unset_option("The same, for gradients.", "X", "adaptive")
+        float | None, option("Send gradients at a fixed precision of X bits.", "X", "adaptive")
     ] = None,
-    compute: Annotated[
-        str | None, unset_option("auto uses bf16 where the hardware has it.", "auto|fp32", "auto")
-    ] = None,
-    carrier: Annotated[
-        str | None, unset_option("What carries the links.", "auto|grpc|udp", "auto")
-    ] = None,
+    compute: shared.Compute = None,
+    carrier: shared.Carrier = None,
     checkpoint_seconds: Annotated[
-        float | None, unset_option("The most work that a restart may cost; 0: any.", "S", "60")
+        float | None,
+        option(
+            "Checkpoint so that a restart loses at most S seconds of training; 0 disables "
+            "periodic checkpoints.",
+            "S",
+            "60",
+        ),
     ] = None,
     replica_seconds: Annotated[
-        float | None, unset_option("The most work that a lost device may cost; 0: any.", "S", "600")
+        float | None,
+        option(
+            "Back up checkpoints so that losing a device loses at most S seconds of training; "
+            "0 disables periodic backups.",
+            "S",
+            "600",
+        ),
     ] = None,
-    scenario: where.Scenario = None,
-    scheduler: where.Scheduler = None,
-    certs: CertsFolder = None,
-    insecure: Annotated[
-        bool | None, service_option("insecure", "Allow plaintext beyond this machine.")
-    ] = None,
-    device: where.Device = None,
-    threads: where.Threads = None,
+    scenario: shared.Scenario = None,
+    scheduler: shared.OptionalScheduler = None,
+    certs: shared.Certs = None,
+    insecure: Annotated[bool | None, shared.INSECURE] = None,
+    device: shared.Device = None,
+    threads: shared.Threads = None,
     containers: Annotated[
-        str | None, unset_option("Put each service of a local run in a Docker container.", "IMAGE")
+        str | None, option("Run each local service in a container of this Docker image.", "IMAGE")
     ] = None,
     samples: Annotated[
-        int | None,
-        unset_option("Prompts of the data that the result answers at the end.", "N", "3"),
+        int | None, option("Print the trained model's answers to N of its prompts.", "N", "3")
     ] = None,
     dashboard: Annotated[
         bool | None, flag("dashboard", "Serve a live page about the run, and print its address.")
     ] = None,
-    overwrite: Annotated[bool | None, flag("overwrite", "Replace a run in --out.")] = None,
+    overwrite: Annotated[bool | None, flag("overwrite", "Replace the run in --out.")] = None,
     resume: Annotated[
-        bool | None, flag("resume", "Go on with the run in --out, and with its options.")
+        bool | None, flag("resume", "Continue the run in --out, with its saved options.")
     ] = None,
     detach: Annotated[
-        bool | None, flag("detach", "Print the job's id and leave; see `hecopipe attach`.")
+        bool | None, flag("detach", "Print the job's id and exit; `hecopipe attach` follows it.")
     ] = None,
     config: Annotated[
-        Path | None, unset_option("These options in a file; flags win.", "FILE.toml")
+        Path | None, option("Read these options from a TOML file; flags override it.", "FILE.toml")
     ] = None,
 ) -> None:
-    """Fine-tune a model on text or images. Needs --model, --data and --out."""
+    """Fine-tune a model on text or images. A new run needs --model, --data and --out."""
     from hecopipe.cli.progress import ProgressDisplay
     from hecopipe.client.runs import run
 
     flags = {name: value for name, value in context.params.items() if name != "config"}
     options = merge_config(flags, config)
-    sequel = "`hecopipe jobs` lists it" if options.get("scheduler") else "--resume goes on with it"
-    with interruptible(f"if the job had begun, {sequel}"):
+    hint = "`hecopipe jobs` lists it" if options.get("scheduler") else "--resume goes on with it"
+    with interruptible(f"if the job had begun, {hint}"):
         outcome = run(options, lambda unit: closing(ProgressDisplay(unit)), _dashboard)
     if isinstance(outcome, str):
         print(outcome)
@@ -193,7 +187,7 @@ def train(
 def _dashboard(observer: Observer, scheduler: Address) -> Iterator[None]:
     from hecopipe.dashboard.server import Dashboard
 
-    # Under a secret path, since loopback is open to the machine's other users.
+    # The path is secret, since loopback is open to the machine's other users.
     page = Dashboard(scheduler, Address("127.0.0.1", 0), secret=secrets.token_urlsafe(12))
     with closing(page):
         observer.say(f"dashboard at {page.url}")

@@ -1,4 +1,4 @@
-"""A running cluster, or one that is started on this machine."""
+"""Connecting to a running cluster, or starting one on this machine."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,9 @@ from hecopipe.client.job import Job
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 from hecopipe.schema.forecast import Forecast, PathCheck
+from hecopipe.schema.request import JobRequest, new_job_id
+from hecopipe.schema.serve_spec import ServeSpec, parse
+from hecopipe.schema.spec import parse_spec
 from hecopipe.schema.status import ClusterStatus
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ AnyPath = str | os.PathLike[str]
 def connect(
     scheduler: str = DEFAULT_SCHEDULER, *, certs: AnyPath | None = None, insecure: bool = False
 ) -> Cluster:
-    """`scheduler` is HOST:PORT. Nothing is sent yet."""
+    """Return the cluster whose scheduler is at HOST:PORT. No request is sent until it is used."""
     folder = Path(certs).expanduser() if certs else None
     return Cluster(Trust.of(folder, insecure=insecure).parse(scheduler))
 
@@ -38,20 +41,20 @@ def local(
     scenario: str | None = None,
     model: AnyPath | None = None,
 ) -> Cluster:
-    """Start a scheduler and `nodes` as child processes. They end, with their jobs, when it is
-    closed. If `model` is a folder, they read it where it is, and need no copy."""
+    """Start a scheduler and `nodes` nodes as child processes. Closing the cluster ends them and
+    their jobs. If `model` is a folder, they read it in place instead of copying it."""
     from hecopipe.client.inputs import model_folder
     from hecopipe.client.local_cluster import LocalCluster
-    from hecopipe.client.options import as_options, parse_local
+    from hecopipe.client.options import LocalOptions, as_options, validate
     from hecopipe.client.run_folder import RunFolder
-    from hecopipe.schema.spec import parse_spec
 
-    where = parse_local(as_options({"device": device, "threads": threads, "scenario": scenario}))
-    spec, lent = parse_spec({"stages": nodes}), model_folder(os.fspath(model)) if model else None
+    options = as_options({"device": device, "threads": threads, "scenario": scenario})
+    where, spec = validate(LocalOptions, options).local(), parse_spec({"stages": nodes})
+    model_dir = model_folder(os.fspath(model)) if model else None
     with ExitStack() as stack:
-        folder = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        stack.callback(folder.close)
-        services = LocalCluster(where, spec, folder, lent, lambda _: None)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = stack.enter_context(RunFolder(scratch))
+        services = LocalCluster(where, spec, folder, model_dir, lambda _: None)
         stack.callback(services.close)
         cluster = Cluster(services.start_scheduler(), services.check, where.carrier)
         stack.callback(cluster._client.close)
@@ -63,8 +66,8 @@ def local(
         return cluster
 
 
-class Cluster:
-    """From `connect` or `local`. Close it, or use it in a `with`. Threads may share it."""
+class Cluster(AbstractContextManager["Cluster"]):
+    """Run jobs and models on a cluster. Threads may share it. Close it, or use it in `with`."""
 
     def __init__(
         self, address: Address, check: Callable[[], None] = lambda: None, carrier: str = "auto"
@@ -73,9 +76,6 @@ class Cluster:
         self._client = SchedulerClient(address, check)
         self._on_close: Callable[[], None] = self._client.close
 
-    def __enter__(self) -> Cluster:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -83,7 +83,7 @@ class Cluster:
         self._on_close()
 
     def status(self) -> ClusterStatus:
-        """The nodes and the jobs, with the fields of GetStatusResponse."""
+        """Return the nodes, links and jobs, with the fields of GetStatusResponse."""
         return self._client.status()
 
     def job(self, job_id: str) -> Job:
@@ -92,10 +92,9 @@ class Cluster:
     def submit(
         self, model: AnyPath, data: AnyPath, *, eval_data: AnyPath | None = None, **options: Any
     ) -> Job:
-        """Upload, and queue a job. The options are those of `train` that say how to train."""
+        """Upload the inputs and queue a job. `options` are the training options of `train`."""
         from hecopipe.client.inputs import Inputs
         from hecopipe.client.options import as_spec
-        from hecopipe.schema.request import JobRequest, new_job_id
 
         spec, job_id = as_spec({"carrier": self._carrier} | options), new_job_id()
         self.status()
@@ -107,7 +106,7 @@ class Cluster:
         return Job(job_id, self._client, self._address)
 
     def plan(self, model: AnyPath, **options: Any) -> Forecast:
-        """Compare the ways to run a job with these options, with the fields of PlanJobResponse."""
+        """Estimate each layout's memory and speed for a job, with the fields of PlanJobResponse."""
         from hecopipe.client.inputs import model_folder
         from hecopipe.client.options import as_spec
         from hecopipe.storage.model_files import read_config
@@ -118,7 +117,7 @@ class Cluster:
         return self._client.plan(name, config_json, spec)
 
     def check_paths(self) -> tuple[list[PathCheck], dict[str, str]]:
-        """Try each direction between the services. Also returns the scheduler's versions."""
+        """Test every path between the services. Return the checks and the scheduler's versions."""
         self.status()
         return self._client.check_paths()
 
@@ -133,9 +132,8 @@ class Cluster:
         cache_tokens: int | None = None,
         on_progress: Callable[[str], None] = lambda _: None,
     ) -> Model:
-        """Put a model on the stages: a name on huggingface.co, a folder, or a finished run's."""
+        """Load a Hugging Face model, a model folder or a finished run onto the cluster's stages."""
         from hecopipe.client.model import Model
-        from hecopipe.schema.serve_spec import ServeSpec, parse
 
         options = {"stages": stages, "codec": codec, "frozen": frozen, "cache_tokens": cache_tokens}
         spec = parse(ServeSpec, options | {"carrier": carrier or self._carrier})

@@ -1,4 +1,4 @@
-"""A local run's services, each in a container of its own. It needs the `docker` extra."""
+"""Running each service of a local run in a Docker container. It needs the `docker` extra."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ from hecopipe.rpc.address import Address
 LABEL = "hecopipe.run"
 _PORT = 7470
 _KILLED = 137
-_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
+_INHERITED = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 class Containers:
-    """On a network of their own. Folders keep their paths inside, and files are the user's."""
+    """Start a run's containers on a private network. Mounts keep their host paths and owner."""
 
-    def __init__(self, image: str, device: str, run: Path, lent: Sequence[Path]) -> None:
-        self._image, self._lent = image, lent
+    def __init__(self, image: str, device: str, run: Path, read_only: Sequence[Path]) -> None:
+        self._image, self._read_only = image, read_only
         self._name = f"hecopipe-{hashlib.sha256(os.fsencode(run.resolve())).hexdigest()[:8]}"
         self._labels = {LABEL: self._name}
-        with _explained("--containers needs a Docker engine that you may use"):
+        with _docker_errors("--containers needs a Docker engine that you may use"):
             self._engine = docker.from_env()
             self._info = self._engine.info()
             try:
@@ -44,7 +44,7 @@ class Containers:
                     f"Docker has no image {image}: build it with `docker build --tag {image} .`"
                 ) from None
             self._has_gpu = device != "cpu" and "nvidia" in self._info["Runtimes"]
-            self._remove_all()  # of a run that was killed
+            self._remove_all()  # left behind by a run that was killed
             self._engine.networks.create(self._name, labels=self._labels)
 
     def start(self, launch: Launch) -> Container:
@@ -60,7 +60,7 @@ class Containers:
         for folder in writable:
             folder.mkdir(parents=True, exist_ok=True)
         is_rootless = "name=rootless" in (self._info.get("SecurityOptions") or ())
-        with _explained(f"Docker could not start {launch.name}"):
+        with _docker_errors(f"Docker could not start {launch.name}"):
             container = self._engine.containers.create(
                 self._image,
                 arguments,
@@ -69,10 +69,10 @@ class Containers:
                 network=self._name,
                 ports={f"{_PORT}/tcp": published} if is_scheduler else {},
                 mounts=[_mount(each, read_only=False) for each in writable]
-                + [_mount(each, read_only=True) for each in self._lent],
-                environment=environment | {k: v for k, v in os.environ.items() if k in _PASSED_ON},
+                + [_mount(each, read_only=True) for each in self._read_only],
+                environment=environment | {k: v for k, v in os.environ.items() if k in _INHERITED},
                 user="0:0" if is_rootless else f"{os.getuid()}:{os.getgid()}",
-                group_add=[] if is_rootless else list(map(str, os.getgroups())),  # as for a GPU
+                group_add=[] if is_rootless else list(map(str, os.getgroups())),  # for GPU access
                 runtime="nvidia" if self._has_gpu and not is_scheduler else None,
                 stdin_open=True,
                 read_only=True,
@@ -96,7 +96,7 @@ class Containers:
 
 
 class Container:
-    """Like a `Service`, it exits when its standard input closes, however this process ends."""
+    """Run a service in a container, which exits when this process closes its standard input."""
 
     def __init__(self, launch: Launch, container: Any) -> None:
         self.name, self._log, self._container = launch.name, launch.log, container
@@ -104,15 +104,15 @@ class Container:
         output = container.attach(stream=True, demux=True)
         container.start()
         self._status, self._listens = 1, False
-        self._has_spoken, self._has_ended = threading.Event(), threading.Event()
+        self._has_started, self._has_ended = threading.Event(), threading.Event()
         threading.Thread(target=self._follow, args=[output], daemon=True).start()
 
     def read_address(self) -> Address:
-        """Waits until the service listens. Only the scheduler's can be reached from here."""
-        self._has_spoken.wait()
+        """Wait for the service's address. Only the scheduler's can be reached from the host."""
+        self._has_started.wait()
         if not self._listens:
             raise self.exit_error()
-        with _explained(f"Docker lost {self.name}"):
+        with _docker_errors(f"Docker cannot inspect {self.name}"):
             self._container.reload()
         published = self._container.ports.get(f"{_PORT}/tcp")
         if not published:
@@ -144,10 +144,10 @@ class Container:
                     log.write(logged or b"")
                     if announced:
                         self._listens = True
-                        self._has_spoken.set()
+                        self._has_started.set()
                 self._status = self._container.wait()["StatusCode"]
         finally:
-            self._has_spoken.set()
+            self._has_started.set()
             self._has_ended.set()
 
 
@@ -156,7 +156,7 @@ def _mount(folder: Path, *, read_only: bool) -> Mount:
 
 
 @contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def _docker_errors(problem: str) -> Iterator[None]:
     try:
         yield
     except DockerException as error:

@@ -1,10 +1,9 @@
-"""Following a job into a run's folder: its steps as they come, and then its results."""
+"""Following a job: its steps are recorded in the run's folder, and its results downloaded."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
 
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.scheduler import SchedulerClient
@@ -13,15 +12,9 @@ from hecopipe.rpc.errors import NotFoundError
 from hecopipe.schema.status import JobState, JobStatus, JobUpdate
 
 
-class Observer(Protocol):
-    def on_update(self, update: JobUpdate) -> None: ...
+class Observer:
+    """Receive a run's progress. This base class ignores all of it."""
 
-    def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
-
-    def say(self, text: str) -> None: ...
-
-
-class Quiet:
     def on_update(self, update: JobUpdate) -> None: ...
 
     def on_transfer(self, what: str, done_bytes: int, total_bytes: int) -> None: ...
@@ -37,8 +30,8 @@ class Follower:
         self._observer = observer
         self._known_notes = 0
 
-    def follow(self, is_enough: Callable[[JobStatus], bool] = lambda _: False) -> JobStatus:
-        """To the job's end, at most. It may be called again after an interruption."""
+    def follow(self, on_status: Callable[[JobStatus], object] = lambda _: False) -> JobStatus:
+        """Record steps until the job ends or `on_status` returns true. Call again to continue."""
         folder = self._folder
         for update in self._client.watch(self._job_id, folder.last_step, self._known_notes):
             self._known_notes += len(update.notes)
@@ -47,12 +40,12 @@ class Follower:
                 self._client.discard(folder.record.replaces)
                 folder.write_record(replace(folder.record, replaces=""))
             self._observer.on_update(update)
-            if is_enough(update.job):
+            if on_status(update.job):
                 break
         return update.job
 
     def finish(self, job: JobStatus) -> None:
-        """Fetches the results of a job that has ended, or raises its error."""
+        """Download the results of a job that has ended, or raise its error."""
         own_jobs = self._folder.own_jobs
         if job.state is not JobState.DONE:
             if job.bad_input:
@@ -63,14 +56,16 @@ class Follower:
         try:
             self._fetch(job)
         except NotFoundError:
-            raise HecopipeError("the results were fetched by the job's own client") from None
+            raise HecopipeError(
+                "the results are gone: see the --out of the job's `train`"
+            ) from None
         except (OSError, HecopipeError) as error:
             command = "train --resume" if own_jobs else "attach"
             raise HecopipeError(
                 f"could not fetch the results ({describe(error)}). They are kept: "
                 f"`hecopipe {command}` with this --out fetches them"
             ) from error
-        if own_jobs:  # otherwise its own folder awaits them
+        if own_jobs:  # otherwise the folder that submitted the job still needs the results
             self._client.discard(job.id)
 
     def _fetch(self, job: JobStatus) -> None:

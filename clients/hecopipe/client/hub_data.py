@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub, by name. It needs the `datasets` extra."""
+"""Downloading a dataset from the Hugging Face Hub. It needs the `datasets` extra."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ PREFIX = "hf:"
 
 
 def fetch_data_set(given: str, spec: DataSpec, path: Path) -> None:
-    """Writes the columns that are used, as JSON Lines. `given` is hf:NAME[:CONFIG][:SPLIT]."""
+    """Write the used columns of `given`, hf:NAME[:CONFIG][:SPLIT], to `path` as JSON Lines."""
     try:
         import datasets
     except ImportError:
@@ -33,14 +33,14 @@ def fetch_data_set(given: str, spec: DataSpec, path: Path) -> None:
             for row in rows:
                 columns = columns or [*find_shape(list(row), spec, Place(given)).fields.values()]
                 record = {each: row[each] for each in columns}
-                file.write(json.dumps(record, default=_stand_in) + "\n")
+                file.write(json.dumps(record, default=_as_text) + "\n")
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"could not read {given}: {describe(error)}") from None
 
 
-def _stand_in(value: object) -> str:
-    """Return a date or a decimal as text. Of a picture, it only matters that there is one."""
+def _as_text(value: object) -> str:
+    """Return a date or a decimal as text, and any other value, such as an image, as its type."""
     is_text = isinstance(value, datetime.date | datetime.time | Decimal)
     return str(value) if is_text else type(value).__name__

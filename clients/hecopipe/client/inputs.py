@@ -1,4 +1,4 @@
-"""A job's files on this machine, checked as far as that needs no model."""
+"""Finding a job's model and data files, and checking them without loading the model."""
 
 from __future__ import annotations
 
@@ -39,28 +39,26 @@ class Inputs:
         scratch: Path,
         earlier: JobRequest | None = None,
     ) -> Inputs:
-        """`earlier` is the request of the run that is being resumed."""
+        """Locate, pack and hash the inputs. `earlier` is the request of a run being resumed."""
         reference, folder = find_model(model)
         paths = {file: folder / file.name for file in reference.files if folder}
 
-        def find(path: Path, name: str, then: FileRef | None) -> FileRef:
-            if then:
-                as_images = is_packed_images(then.name)
+        def find(path: Path, name: str, old: FileRef | None) -> FileRef:
+            if old:
+                images = is_packed_images(old.name)
             else:
-                as_images = path.is_dir() and _wants_images(model, folder, path, spec)
-            file, paths[file] = find_data(
-                path, spec, scratch / name, as_images=as_images, then=then
-            )
+                images = path.is_dir() and _wants_images(model, folder, path, spec)
+            file, paths[file] = find_data(path, spec, scratch / name, as_images=images, earlier=old)
             return file
 
         data_file = find(data, "data", earlier.data if earlier else None)
-        eval_then = earlier.eval_data if earlier else None
-        eval_file = find(eval_data, "eval-data", eval_then) if eval_data else None
+        old_eval = earlier.eval_data if earlier else None
+        eval_file = find(eval_data, "eval-data", old_eval) if eval_data else None
         return cls(reference, folder, data_file, eval_file, paths)
 
 
 def _wants_images(model: str, folder: Path | None, data: Path, spec: TrainSpec) -> bool:
-    """Whether a folder is to be read as labelled images. If it has text too, the model says."""
+    """Return whether to read a folder as images. If it also has text, the model decides."""
     has_text, has_images = kinds_in(data)
     if not (has_text and has_images):
         return has_images
@@ -90,10 +88,10 @@ def find_data(
     *,
     checks: bool = True,
     as_images: bool = False,
-    then: FileRef | None = None,
+    earlier: FileRef | None = None,
 ) -> tuple[FileRef, Path]:
-    """A folder is packed into `archive`, and a data set is fetched to there. `then` is what the
-    data was when a run that is being resumed began."""
+    """Return the data's reference and file. A folder is packed into `archive`, and a Hub dataset
+    is downloaded to it. When a run is resumed, `earlier` is the data that it began with."""
     try:
         name, stored = path.name, archive
         if str(path).startswith(hub_data.PREFIX) and not path.exists():
@@ -102,7 +100,7 @@ def find_data(
         elif path.is_dir():
             name = (path.resolve().name or "data") + ".tar" * as_images
             pack_folder(path, archive, as_images=as_images)
-            if then and not then.matches(archive):  # a stored run may have left workbooks out
+            if earlier and not earlier.matches(archive):  # older runs skipped workbooks
                 pack_folder(path, archive, as_images=as_images, reads_workbooks=False)
         elif path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device: give a file")

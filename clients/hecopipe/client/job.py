@@ -1,4 +1,4 @@
-"""A job on a cluster."""
+"""The public handle of a training job."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from hecopipe.schema.status import JobState, JobStatus, StepMetrics
 
 
 class Job:
-    """From `Cluster.submit` or `Cluster.job`. It goes on when this program ends."""
+    """Control a job from `Cluster.submit` or `Cluster.job`. The job outlives this program."""
 
     def __init__(self, job_id: str, client: SchedulerClient, address: Address) -> None:
         self.id, self._client, self._address = job_id, client, address
 
     def status(self) -> JobStatus:
-        """With the fields of Job in scheduler.proto."""
+        """Return the job's state and progress, with the fields of Job in scheduler.proto."""
         return self._client.job(self.id)
 
     def watch(self, on_note: Callable[[str], None] = lambda _: None) -> Iterator[StepMetrics]:
-        """Each step from the first, as in metrics.jsonl, to the end. Raises if the job failed."""
+        """Yield every step's metrics from step 1 until the job ends. Raise if the job failed."""
         for update in self._client.watch(self.id, 0, 0):
             for note in update.notes:
                 on_note(note)
@@ -33,18 +33,18 @@ class Job:
             raise (InputError if job.bad_input else HecopipeError)(job.detail)
 
     def stop(self) -> None:
-        """Waits for its checkpoint."""
+        """Stop the job, and wait until its checkpoint is saved."""
         self._client.stop(self.id)
 
     def fetch(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
-        """Wait for its end, write what a run leaves into `out`, and return its summary."""
+        """Wait for the job to end, write its results to `out`, and return its summary."""
         from hecopipe.client import training
-        from hecopipe.client.following import Quiet
+        from hecopipe.client.following import Observer
         from hecopipe.client.run_folder import RunRecord
 
         record = RunRecord(self.id, {"scheduler": str(self._address)})
-        return training.attach(self._address, record, Path(out), Quiet(), overwrite=overwrite)
+        return training.attach(self._address, record, Path(out), Observer(), overwrite=overwrite)
 
     def delete(self) -> None:
-        """Free its results and checkpoints on the cluster. It must have ended."""
+        """Delete the job's results and checkpoints from the cluster. The job must have ended."""
         self._client.delete(self.id)

@@ -1,4 +1,4 @@
-"""A cluster on this machine: the ordinary services, started again if they die."""
+"""A cluster on this machine: the ordinary services, restarted if they die."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from hecopipe.checkpoint.store import FOLDER
 from hecopipe.client.relay import Relay
 from hecopipe.client.run_folder import RunFolder
-from hecopipe.client.service import Launch, Running, start_process
+from hecopipe.client.service import Launch, Service, start_process
 from hecopipe.core import machine
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.emulator.scenario import Scenario
@@ -24,25 +24,25 @@ from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import SCHEDULER, JobState, JobStatus
 
 if TYPE_CHECKING:
-    from hecopipe.client.containers import Containers
+    from hecopipe.client.containers import Container, Containers
 
 # The relay opens two sockets for each pair of hosts, and a process may usually open 1,024.
 _MAX_EMULATED_NODES = 16
-_MAX_DEATHS = 3  # of one service, before the job gains a step
+_MAX_DEATHS = 3  # of one service, with no new step in between
 
 
 @dataclass(frozen=True)
 class Local:
-    """What a local run's nodes compute on, and the network that is emulated between them."""
+    """Describe a local run's hardware, and the network that is emulated between its nodes."""
 
     device: str = "auto"
     threads: int | None = None
     scenario: Scenario | None = None
-    image: str | None = None  # for a container each, in place of processes
+    image: str | None = None  # run each service in a Docker container instead of a process
 
     @property
     def carrier(self) -> str:
-        """Within one machine nothing is lost, and a stream costs half of what datagrams do."""
+        """Return the default transport. On lossless loopback gRPC needs half of UDP's CPU time."""
         return "auto" if self.scenario else "grpc"
 
 
@@ -60,7 +60,7 @@ class LocalCluster:
         self._nodes = [f"{self._role}-{index}" for index in range(count or 1)]
         self._model_dirs = [model_dir] if model_dir else []
         self._certs = (folder.work / "certs").resolve()
-        self._services: dict[str, Running] = {}
+        self._services: dict[str, Service | Container] = {}
         self._containers: Containers | None = None
         self._addresses: dict[str, Address] = {}
         self._starting = threading.Lock()
@@ -88,7 +88,7 @@ class LocalCluster:
         self._start_all(self._nodes)
 
     def follow(self, job: JobStatus) -> None:
-        """Nodes start once the job is checked: until then they would only delay an error."""
+        """React to the job's status. Nodes start after its checks, so that errors come early."""
         if not self._has_nodes and JobState.CHECKING < job.state < JobState.DONE:
             self.start_nodes()
         if job.step > self._furthest_step:
@@ -118,8 +118,8 @@ class LocalCluster:
             from hecopipe.client.containers import Containers
         except ImportError:
             raise InputError("--containers needs an extra: pip install '.[docker]'") from None
-        lent = [self._certs, *self._model_dirs]
-        return Containers(image, self._local.device, self._folder.path, lent)
+        read_only = [self._certs, *self._model_dirs]
+        return Containers(image, self._local.device, self._folder.path, read_only)
 
     def _start_all(self, hosts: list[str]) -> None:
         for host, service in [(host, self._start(host)) for host in hosts]:
@@ -128,7 +128,7 @@ class LocalCluster:
                 self._relay.hosts[host] = self._addresses[host]
             threading.Thread(target=self._keep_alive, args=[host], daemon=True).start()
 
-    def _start(self, host: str) -> Running:
+    def _start(self, host: str) -> Service | Container:
         name, arguments, scheduler = "scheduler", ["scheduler"], None
         if host != SCHEDULER:
             threads = self._local.threads or max(1, machine.cores() // len(self._nodes))
@@ -165,7 +165,7 @@ class LocalCluster:
 
 
 def _pool_checkpoints(state: Path) -> None:
-    """The scheduler gets all parts, since a resumed run may not have the nodes that wrote them."""
+    """Link all checkpoint parts into the scheduler's folder: a resumed run may have fewer nodes."""
     for part in list(state.glob(f"*/{FOLDER}/*/*.safetensors")):
         pooled = state / "scheduler" / FOLDER / part.parent.name / part.name
         if pooled.parent.is_dir() and not pooled.exists():

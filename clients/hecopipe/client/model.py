@@ -1,4 +1,4 @@
-"""A model that is loaded across a cluster's stages."""
+"""The public handles of a model that is loaded across a cluster's stages."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ from hecopipe.v1 import serving_pb2_grpc
 @dataclass(frozen=True)
 class Token:
     id: int
-    text: str  # what it adds; empty while a character is incomplete
-    finish: str  # of the last: "end", "stop" or "length"
+    text: str  # the text that it adds; empty while a character is incomplete
+    finish: str  # "end", "stop" or "length" on the last token, and empty before
 
 
 class Model:
-    """From `Cluster.load`. If the cluster has unloaded it meanwhile, a call loads it again."""
+    """Generate with a model from `Cluster.load`. If it was unloaded, the next call reloads it."""
 
     def __init__(
         self, name: str, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
@@ -60,14 +60,14 @@ class Model:
 
     @property
     def stages(self) -> list[Stage]:
-        """As they are now: a lost node changes them."""
+        """Return the model's current stages, in order. Losing a node changes them."""
         plan = self._load()
         return [Stage(self, plan, index) for index in range(len(plan.segments))]
 
     def generate(
         self, prompt: str | Sequence[Mapping[str, str]] | Sequence[int], **options: Any
     ) -> str:
-        """All of `stream`'s text."""
+        """Return the whole generated text. The arguments are those of `stream`."""
         return "".join(token.text for token in self.stream(prompt, **options))
 
     def stream(
@@ -83,10 +83,10 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Iterator[Token]:
-        """The tokens that follow a text, a list of {"role", "content"}, or a list of token ids.
+        """Yield the tokens that follow a text, a list of {"role", "content"}, or a list of ids.
 
-        It is greedy unless told otherwise. A text is a user's turn if the model has a chat
-        template, unless `raw`.
+        Decoding is greedy unless a sampling option is given. If the model has a chat template,
+        a text becomes the user's turn, unless `raw` is set.
         """
         is_chat = not isinstance(prompt, str) and any(isinstance(each, Mapping) for each in prompt)
         kind = "prompt" if isinstance(prompt, str) else "messages" if is_chat else "tokens"
@@ -96,14 +96,14 @@ class Model:
             "stop": [stop] if isinstance(stop, str) else stop,
         }  # fmt: skip
         spec = to_fields(parse(GenerateSpec, options))
-        answers = self._calling(
+        answers = self._call_reloading(
             lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=spec))
         )
         return map(self._token, answers)
 
     def unload(self) -> None:
-        """A job, another model or ten idle minutes do that too."""
-        with _explained():
+        """Free the nodes. A job, another model or ten idle minutes also unload the model."""
+        with _rpc_errors():
             self._stub.UnloadModel(pb.UnloadModelRequest(model_id=self._id))
 
     def _token(self, response: pb.GenerateResponse) -> Token:
@@ -117,18 +117,18 @@ class Model:
             tuning=to_fields(self._tuning),
             spec=to_fields(self._spec),
         )
-        with _explained():
+        with _rpc_errors():
             for response in self._stub.LoadModel(request):
                 if response.progress:
                     self._say(response.progress)
         self._id: str = response.model_id
         return from_message(Plan, response.plan)
 
-    def _calling(self, call: Callable[[], Any]) -> Iterator[Any]:
+    def _call_reloading(self, call: Callable[[], Any]) -> Iterator[Any]:
         for may_load in (True, False):
             stream, has_begun = call(), False
             try:
-                with _explained():
+                with _rpc_errors():
                     for response in stream:
                         has_begun = True
                         yield response
@@ -142,37 +142,36 @@ class Model:
 
 
 class Stage:
-    """Some layers of a `Model`, on one node. Calls change no weight, and keep nothing."""
+    """Run one node's layers of a `Model`. Calls change no weights and keep no state."""
 
     def __init__(self, model: Model, plan: Plan, index: int) -> None:
         self._model, self._index, self._segment = model, index, plan.segments[index]
         self.node, self.layers = self._segment.node, str(self._segment)
 
     def forward(self, inputs: ArrayLike) -> NDArray[np.float32]:
-        """The first stage takes token ids, as (rows, tokens). The others take the output of the one
-        before, as (rows, tokens, channels). The last returns logits."""
+        """Return the stage's output, which is logits on the last stage. The first takes token ids
+        as (rows, tokens); the others take the previous output as (rows, tokens, channels)."""
         return self._call(inputs, None)
 
     def backward(self, inputs: ArrayLike, gradient: ArrayLike) -> NDArray[np.float32]:
-        """From a loss's gradient for `forward(inputs)`, its gradient for `inputs`: or, on the first
-        stage, for their embeddings."""
+        """Return the loss's gradient for `inputs`, given its `gradient` for `forward(inputs)`.
+        On the first stage, return the gradient for the embeddings of `inputs`."""
         return self._call(inputs, gradient)
 
     def _call(self, inputs: ArrayLike, gradient: ArrayLike | None) -> NDArray[np.float32]:
         model, given = self._model, _as_array(inputs)
-        wanted = None if gradient is None else _as_array(gradient)
+        upstream = None if gradient is None else _as_array(gradient)
 
         def requests() -> Iterator[pb.CallStageRequest]:
             yield pb.CallStageRequest(
                 model_id=model._id, stage=self._index, layers=to_fields(self._segment)
             )
             yield from (pb.CallStageRequest(inputs=part) for part in array_parts(given))
-            yield from (
-                pb.CallStageRequest(gradient=p) for p in (array_parts(wanted) if wanted else ())
-            )
+            if upstream:
+                yield from (pb.CallStageRequest(gradient=part) for part in array_parts(upstream))
 
         parts = ArrayParts()
-        for response in model._calling(lambda: model._stub.CallStage(requests())):
+        for response in model._call_reloading(lambda: model._stub.CallStage(requests())):
             parts.add(response.result)
         result = parts.joined()
         assert result is not None
@@ -183,11 +182,11 @@ def _as_array(values: ArrayLike) -> Array:
     try:
         return Array.of(np.asarray(values))
     except (ValueError, TypeError) as error:
-        raise InputError(f"that is no array of numbers: {error}") from None
+        raise InputError(f"a stage takes an array of numbers: {error}") from None
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _rpc_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:

@@ -1,11 +1,11 @@
-"""Sorting `hecopipe train`'s options into the job's spec and what only the client needs."""
+"""Splitting the options of `hecopipe train` into the job's spec and the client's settings."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError, field_validator
 
@@ -13,16 +13,17 @@ from hecopipe.client.local_cluster import Local
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.client.samples import DEFAULT_SAMPLES
 from hecopipe.client.scenarios import load_scenario
-from hecopipe.client.training import Start
 from hecopipe.core.errors import InputError
 from hecopipe.emulator.scenario import SCENARIOS
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.schema.spec import Count, CountOrZero, TrainSpec, explain, parse_spec
 
-_THIS_TIME_ONLY = ("out", "overwrite", "resume", "detach", "dashboard")
+T = TypeVar("T", bound=BaseModel)
+
+_NOT_SAVED = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")
 
-# A flag also overrides the settings that it contradicts, of a file or of the run that is resumed.
+# A flag also removes the settings that it contradicts, from --config or from the resumed run.
 _DISPLACES = {
     "steps": ("epochs",),
     "epochs": ("steps",),
@@ -46,7 +47,7 @@ class LocalOptions(BaseModel):
 
     def local(self) -> Local:
         if self.scenario and self.containers:
-            raise InputError("--scenario emulates links on loopback, which --containers lack")
+            raise InputError("--scenario cannot emulate links between --containers: leave one out")
         scenario = None if self.scenario is None else load_scenario(self.scenario)
         return Local(self.device, self.threads, scenario, self.containers)
 
@@ -70,10 +71,6 @@ class RunOptions(LocalOptions):
     def _expand_home(cls, path: Path) -> Path:
         return path.expanduser()  # no shell has seen a path from --config
 
-    @property
-    def start(self) -> Start:
-        return "resume" if self.resume else "overwrite" if self.overwrite else "new"
-
     def where(self) -> Address | Local:
         if self.dashboard and self.detach:
             raise InputError("--dashboard ends with this command: run `hecopipe dashboard`")
@@ -96,7 +93,7 @@ def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def as_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A program's, as the command line would give them."""
+    """Return Python arguments as the command line gives them: no None, and paths as strings."""
     given = {name: value for name, value in arguments.items() if value is not None}
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
 
@@ -108,15 +105,15 @@ def as_spec(arguments: Mapping[str, Any]) -> TrainSpec:
     return parse_spec(options)
 
 
-def parse_local(options: Mapping[str, Any]) -> Local:
+def validate(kind: type[T], options: Mapping[str, Any]) -> T:
     try:
-        return LocalOptions.model_validate(options).local()
+        return kind.model_validate(options)
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
 
-def with_earlier(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that is resumed keeps the options that are not given again."""
+def with_saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the saved options of a run that is being resumed, unless they are given again."""
     if options.get("resume") is not True:
         return dict(options)
     if "out" not in options:
@@ -134,9 +131,9 @@ def with_earlier(options: Mapping[str, Any]) -> dict[str, Any]:
     return overlay(record.options, options)
 
 
-def worth_keeping(options: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON, and good from any working folder."""
-    kept = {name: value for name, value in options.items() if name not in _THIS_TIME_ONLY}
+def options_to_save(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options to store for --resume: JSON values, with absolute paths."""
+    kept = {name: value for name, value in options.items() if name not in _NOT_SAVED}
     for name in filter(kept.get, _PATHS):
         path = Path(str(kept[name])).expanduser()
         is_path = path.exists() and not (name == "scenario" and kept[name] in SCENARIOS)
@@ -149,7 +146,4 @@ def parse_options(options: Mapping[str, Any]) -> tuple[RunOptions, TrainSpec]:
     if missing:
         raise InputError(f"missing {' and '.join(missing)}; see `hecopipe train --help`")
     for_job = {k: v for k, v in options.items() if k not in RunOptions.model_fields}
-    try:
-        return RunOptions.model_validate(options), as_spec(for_job)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
+    return validate(RunOptions, options), as_spec(for_job)

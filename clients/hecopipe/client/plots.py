@@ -1,4 +1,4 @@
-"""Runs as pictures, for a run's report and for the benchmark. No label holds a user's text."""
+"""SVG plots for a run's report and for the benchmarks. No label holds a user's text."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Points = Sequence[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Timeline:
-    """A value for each step, which ends at `seconds`. What was not measured is empty."""
+    """Hold one value per step, with each step's end in `seconds`. Unmeasured series are empty."""
 
     seconds: Sequence[float]
     tokens: Sequence[float]
@@ -48,7 +48,7 @@ class Timeline:
 
 
 def timeline_svg(runs: Mapping[str, Timeline], rate: Rate | None, unit: str = "tokens") -> str:
-    """Against the first run's time. `rate` is the emulated channel's, if there was one."""
+    """Plot the runs over the first one's duration. `rate` is the emulated channel's, if any."""
     with mpl.rc_context(_STYLE):
         figure = Figure(figsize=(8, 6.4), layout="constrained")
         link, speed, queue, bits = figure.subplots(4, sharex=True)
@@ -63,12 +63,16 @@ def timeline_svg(runs: Mapping[str, Timeline], rate: Rate | None, unit: str = "t
             line = {"color": f"C{index}", "baseline": None, "linewidth": 1.3}
             speed.stairs(*_per_second(run, run.tokens), label=name, **line)
             if any(run.queue_bytes):
-                queue.stairs(*_held(run, np.divide(run.queue_bytes, 1e3)), **line)
+                queue.stairs(*_averaged(run, np.divide(run.queue_bytes, 1e3)), **line)
         if any(first.weight_bits):
-            bits.stairs(*_held(first, first.weight_bits), baseline=None, label="weights")
+            bits.stairs(*_averaged(first, first.weight_bits), baseline=None, label="weights")
         else:
-            bits.stairs(*_held(first, first.activation_bits), baseline=None, label="activations")
-        bits.stairs(*_held(first, first.gradient_bits), baseline=None, label="gradients", ls="--")
+            bits.stairs(
+                *_averaged(first, first.activation_bits), baseline=None, label="activations"
+            )
+        bits.stairs(
+            *_averaged(first, first.gradient_bits), baseline=None, label="gradients", ls="--"
+        )
         labels = "Mbit/s", f"{unit}/s", "queue, kB", "bits per value"
         for axes, label in zip((link, speed, queue, bits), labels, strict=True):
             axes.set(ylabel=label, xlim=(0, end_s))
@@ -101,13 +105,13 @@ def loss_svg(
 
 
 def _per_second(run: Timeline, amounts: Any) -> tuple[Any, Any]:
-    """Values and edges of stairs. A long run's steps are joined into a few hundred."""
+    """Return `amounts` per second as the values and edges of at most a few hundred stairs."""
     edges, totals = np.append(0, run.seconds), np.append(0, np.cumsum(amounts))
     kept = np.unique(np.linspace(0, len(edges) - 1, _MAX_POINTS).round().astype(int))
     return np.diff(totals[kept]) / np.maximum(np.diff(edges[kept]), 1e-9), edges[kept]
 
 
-def _held(run: Timeline, levels: Any) -> tuple[Any, Any]:
+def _averaged(run: Timeline, levels: Any) -> tuple[Any, Any]:
     return _per_second(run, np.multiply(levels, np.diff(run.seconds, prepend=0)))
 
 

@@ -1,8 +1,8 @@
-"""An emulated network between local services, with no privileges: a relay on loopback.
+"""An emulated network between local services: a relay on loopback that needs no privileges.
 
-Each host reaches each other at a port of the relay's, for TCP and UDP alike. Datagrams go through
-the model one by one. A TCP stream goes through it in segments, of which a lost one is sent again
-a round trip later: an ideal TCP, with no slow start or back-off, that flatters the gRPC carrier.
+Each pair of hosts gets a relay port, for both TCP and UDP. Datagrams pass through the network model
+one by one. A TCP stream passes in segments, and a lost one is resent a round trip later. That is an
+ideal TCP, with no slow start or back-off, so it favours the gRPC carrier.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from hecopipe.rpc.udp_port import Where, bind_udp
 
 T = TypeVar("T")
 # Called when a packet is due, with whether it arrived.
-Fate = Callable[[bool], None]
+OnDue = Callable[[bool], None]
 
 _LOOPBACK = "127.0.0.1"
 _UDP_HEADER_BYTES, _TCP_HEADER_BYTES, _SEGMENT_BYTES = 28, 52, 1448
@@ -34,12 +34,12 @@ _MIN_TCP_WINDOW_SEGMENTS = 16
 
 
 class Relay:
-    """Runs on a thread of its own."""
+    """Relay traffic between hosts, on an event loop with its own thread."""
 
     def __init__(self, scenario: Scenario, seed: int, hosts: Iterable[str]) -> None:
-        self.network: Network[Fate] = Network(scenario, seed)
+        self.network: Network[OnDue] = Network(scenario, seed)
         self._rtt_s = max(2 * scenario.delay_ms / 1e3, 0.002)
-        self.hosts: dict[str, Address] = {}  # where each really listens, once it does
+        self.hosts: dict[str, Address] = {}  # each host's real address, once it listens
         self._routes: dict[tuple[str, str], Address] = {}
         self._sockets: list[UdpSocket | asyncio.Server] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -53,7 +53,7 @@ class Relay:
         return {to: address for (by, to), address in self._routes.items() if by == source}
 
     def begin(self) -> None:
-        """The scenario's time zero is now."""
+        """Start the scenario's clock."""
         self._loop.call_soon_threadsafe(self.network.begin, self._loop.time())
 
     def close(self) -> None:
@@ -107,11 +107,11 @@ class Relay:
     def _send_datagram(
         self, source: str, target: str, datagram: bytes, through: UdpSocket, where: Where
     ) -> None:
-        def fate(arrived: bool) -> None:
+        def on_due(arrived: bool) -> None:
             if arrived:
                 through.send([datagram], where)
 
-        self._offer(source, target, len(datagram) + _UDP_HEADER_BYTES, fate)
+        self._offer(source, target, len(datagram) + _UDP_HEADER_BYTES, on_due)
 
     async def _splice(
         self, source: str, target: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -132,17 +132,17 @@ class Relay:
     async def _carry(
         self, source: str, target: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        """One direction of a stream, until it ends."""
+        """Forward one direction of a TCP stream until it ends."""
         arrived_early: dict[int, bytes] = {}
         sent = written = 0
         progress, is_open = asyncio.Event(), True
 
         def send(number: int, segment: bytes) -> None:
-            size, on_fate = len(segment) + _TCP_HEADER_BYTES, partial(fate, number, segment)
-            if is_open and not self._offer(source, target, size, on_fate):
-                on_fate(False)
+            size, callback = len(segment) + _TCP_HEADER_BYTES, partial(on_due, number, segment)
+            if is_open and not self._offer(source, target, size, callback):
+                callback(False)
 
-        def fate(number: int, segment: bytes, arrived: bool) -> None:
+        def on_due(number: int, segment: bytes, arrived: bool) -> None:
             nonlocal written
             if not arrived:
                 self._loop.call_later(self._rtt_s, send, number, segment)
@@ -172,8 +172,8 @@ class Relay:
         in_two_round_trips = 2 * self._rtt_s * self.network.rate_at(self._loop.time())
         return max(in_two_round_trips / _SEGMENT_BYTES, _MIN_TCP_WINDOW_SEGMENTS)
 
-    def _offer(self, source: str, target: str, size: int, fate: Fate) -> bool:
-        accepted = self.network.offer(self._loop.time(), source, target, size, fate)
+    def _offer(self, source: str, target: str, size: int, on_due: OnDue) -> bool:
+        accepted = self.network.offer(self._loop.time(), source, target, size, on_due)
         self._set_timer()
         return accepted
 
@@ -186,6 +186,6 @@ class Relay:
 
     def _on_timer(self) -> None:
         self._timer = None
-        for fate, arrived in self.network.advance(self._loop.time()):
-            fate(arrived)
+        for on_due, arrived in self.network.advance(self._loop.time()):
+            on_due(arrived)
         self._set_timer()

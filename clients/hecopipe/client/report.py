@@ -1,4 +1,4 @@
-"""report.html: a run in plots and a few sentences, in one file that works offline."""
+"""Writing report.html, a run's plots and findings in one file that works offline."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _outcome(summary: Mapping[str, Any]) -> str:
         f"at {summary['tokens_per_s']:,.0f} {unit_of(summary)}/s."
     )
     if accuracy := summary["evaluations"][-1].get("accuracy"):
-        text += f" {accuracy:.1%} of those images are classified rightly."
+        text += f" {accuracy:.1%} of those images are classified correctly."
     if summary.get("staleness_max"):
         text += f" No gradient was more than {summary['staleness_max']} steps old."
     if summary["damage"]:

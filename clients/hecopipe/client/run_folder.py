@@ -1,4 +1,4 @@
-"""The folder that a run leaves its results in, and from which it is resumed."""
+"""The folder that holds a run's results, and from which the run is resumed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,17 @@ from hecopipe.storage.stored import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
-# In the order that they are put in place: a summary means that the model is there.
+# They are published in this order, so a summary implies that the model is complete.
 _RESULTS = ("report.html", SAMPLES_FILE, "adapter", "model", "summary.json")
 
 
 def unit_of(summary: Mapping[str, Any]) -> str:
-    """What its `tokens` count."""
+    """Return what the summary's `tokens` field counts."""
     return "images" if summary.get("labels") else "tokens"
 
 
 def loss_name_of(summary: Mapping[str, Any]) -> str:
-    """Return what its `eval_loss` is: held-out, or measured on rows that were taught."""
+    """Return the name of the summary's `eval_loss`, which is not always on held-out rows."""
     return loss_name(summary.get("eval_rows", 0), summary.get("eval_rows_seen", 0))
 
 
@@ -48,7 +48,7 @@ class RunRecord:
         return read_versioned(path, FORMAT_VERSION, cls) if path.is_file() else None
 
 
-class RunFolder:
+class RunFolder(AbstractContextManager["RunFolder"]):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.work, self.logs = path / ".hecopipe-work", path / "logs"
@@ -70,16 +70,22 @@ class RunFolder:
             raise InputError(f"--out {path} is a file, not a folder") from None
         except OSError as error:
             raise InputError(f"cannot write to --out {path}: {error.strerror}") from None
-        with suppress(InputError):  # whoever needs it has said so by now
+        with suppress(InputError):  # callers that need the record have already reported it
             self.record = RunRecord.read(path)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.close(refused=isinstance(error, InputError))
+
+    @property
+    def is_complete(self) -> bool:
+        return self.record is not None and self.record.is_complete
 
     @property
     def own_jobs(self) -> list[str]:
-        """Those that were submitted from here and not fetched, the newer first."""
-        record = self.record
-        if record is None or record.request is None or record.is_complete:
+        """Return the ids of the unfetched jobs that were submitted from here, newest first."""
+        if self.record is None or self.record.request is None or self.is_complete:
             return []
-        return list(filter(None, (record.job, record.replaces)))
+        return list(filter(None, (self.record.job, self.record.replaces)))
 
     def refuse_earlier_run(self) -> None:
         for name in (*_RESULTS, self._metrics.name, _RECORD):
@@ -99,8 +105,8 @@ class RunFolder:
         self.record = record
 
     def add_steps(self, steps: Iterable[StepMetrics]) -> None:
-        """The scheduler sends all from the first, so the file is begun anew. A line that the
-        scheduler lacks, after its state was restored from a copy, is kept from the earlier file."""
+        """Append new steps to metrics.jsonl. The first call rewrites it, as the scheduler resends
+        all steps. Any that it lacks, after a restore from backup, are kept from the old file."""
         if not (new := [step for step in steps if step.step > self.last_step]):
             return
         if not self.last_step:
@@ -118,7 +124,7 @@ class RunFolder:
             file.write("".join(line + "\n" for line in lines))
 
     def publish(self) -> None:
-        """Move what was downloaded into place. Only now does an earlier model go."""
+        """Move the downloaded results into place. An earlier model is removed only now."""
         assert self.record is not None
         sync_folder(self.incoming)
         for name in _RESULTS:
@@ -133,9 +139,9 @@ class RunFolder:
         return summary
 
     def close(self, *, refused: bool = False) -> None:
-        """A run that was `refused` before its first step leaves no folder that it made."""
+        """Clean up and unlock. If the run was `refused` as bad input, remove a new folder too."""
         shutil.rmtree(self.work, ignore_errors=True)
-        if not (self.path / _RECORD).exists() or (self.record and self.record.is_complete):
+        if not (self.path / _RECORD).exists() or self.is_complete:
             shutil.rmtree(self.state, ignore_errors=True)
         if refused and self._is_new and not self.record:
             shutil.rmtree(self.logs, ignore_errors=True)

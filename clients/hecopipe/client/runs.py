@@ -1,21 +1,20 @@
-"""All that `hecopipe train` does, from its options."""
+"""Running `hecopipe train` from its options, for the command line and for the Python API."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from hecopipe.client import training
-from hecopipe.client.following import Observer, Quiet
+from hecopipe.client.following import Observer
 from hecopipe.client.inputs import Inputs
-from hecopipe.client.options import as_options, parse_options, with_earlier, worth_keeping
+from hecopipe.client.options import as_options, options_to_save, parse_options, with_saved_options
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.core.errors import InputError
-from hecopipe.rpc.address import Address
 
 
 def train(*, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -24,8 +23,8 @@ def train(*, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     The options are that command's: `train(model="gpt2", data="faq.csv", out="run", steps=100)`.
     """
     if options.get("detach") or options.get("dashboard"):
-        raise InputError("detach and dashboard are the command's: see Cluster.submit")
-    summary = run(as_options(options | {"out": out}), lambda _: nullcontext(Quiet()))
+        raise InputError("detach and dashboard are only for the command line: use Cluster.submit")
+    summary = run(as_options(options | {"out": out}), lambda _: nullcontext(Observer()))
     assert not isinstance(summary, str)
     return summary
 
@@ -33,30 +32,16 @@ def train(*, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
 def run(
     options: Mapping[str, Any],
     observe: Callable[[str], AbstractContextManager[Observer]],
-    dashboard: Callable[[Observer, Address], AbstractContextManager[object]] | None = None,
+    dashboard: training.OpenDashboard | None = None,
 ) -> dict[str, Any] | str:
-    """The summary, or a detached job's id. `observe` is told what the job's tokens are called."""
-    options = with_earlier(options)
+    """Return the summary, or a detached job's id. `observe` gets "tokens" or "images"."""
+    options = with_saved_options(options)
     given, spec = parse_options(options)
     where = given.where()
     record = RunRecord.read(given.out) if given.resume else None
     earlier = record.request if record else None
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, scratch, earlier)
-        observer = stack.enter_context(observe(inputs.unit))
-
-        def beside(address: Address) -> AbstractContextManager[object]:
-            return dashboard(observer, address) if dashboard and given.dashboard else nullcontext()
-
-        wanted = training.Run(
-            inputs,
-            spec,
-            where,
-            given.out,
-            worth_keeping(options),
-            given.start,
-            beside,
-            given.samples,
-        )
-        return (training.detach if given.detach else training.train)(wanted, observer)
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, Path(scratch), earlier)
+        job = training.Run(given, options_to_save(options), inputs, spec, where, dashboard)
+        with observe(inputs.unit) as observer:
+            return (training.detach if given.detach else training.train)(job, observer)

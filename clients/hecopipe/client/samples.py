@@ -1,4 +1,4 @@
-"""Asking a finished run a few of its own prompts, so that the user sees what it has learned."""
+"""Asking a trained model a few of its training prompts, to show what it has learned."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def read_samples(run: Path) -> list[dict[str, Any]]:
 def ask_samples(
     run: Path, count: int, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
 ) -> None:
-    """Answer that many prompts on the cluster. The run is complete whether or not this works."""
+    """Generate answers to `count` samples. A failure is reported, and does not fail the run."""
     from hecopipe.client.model import Model
 
     if not (count and (samples := read_samples(run))):
@@ -41,12 +41,12 @@ def ask_samples(
             raise HecopipeError("no node that can be a stage is idle")
         model = Model(str(run), spec, client, lambda _: None)
         for sample in (samples[index * len(samples) // count] for index in range(count)):
-            most = min(sample["reply_tokens"] + _SPARE_TOKENS, _MAX_TOKENS)
-            tokens = list(model.stream(sample["tokens"], max_new_tokens=most))
+            limit = min(sample["reply_tokens"] + _SPARE_TOKENS, _MAX_TOKENS)
+            tokens = list(model.stream(sample["tokens"], max_new_tokens=limit))
             sample["answer"] = "".join(token.text for token in tokens).strip()
             sample["has_stopped"] = tokens[-1].finish == "end"
         model.unload()
         with replacing(run / SAMPLES_FILE) as partial:
             partial.write_text(json.dumps(samples) + "\n")
     except (HecopipeError, OSError, KeyboardInterrupt) as error:
-        say(f"the model is whole, but was not asked its prompts ({describe(error)})")
+        say(f"the model is saved, but was not asked its prompts ({describe(error)})")

@@ -1,4 +1,4 @@
-"""What `--scenario` may name: one of the five, a TOML file, or a trace."""
+"""Loading `--scenario`: a built-in name, a TOML file, or a bandwidth trace."""
 
 from __future__ import annotations
 
@@ -88,9 +88,7 @@ def _from_settings(path: Path) -> Scenario:
 def _read(path: Path) -> str:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} is over the {_MAX_FILE_BYTES >> 20} MiB that a trace may have"
-            )
+            raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB: shorten the trace")
         return "".join(decode_text(path, str(path)))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

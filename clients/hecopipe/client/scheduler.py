@@ -28,14 +28,14 @@ from hecopipe.v1 import scheduler_pb2_grpc
 T = TypeVar("T")
 
 _ANSWER_TIMEOUT_S = 5.0
-# Long enough for the scheduler's machine to start again, unless the user is waiting to leave.
+# Long enough for the scheduler's machine to reboot; brief for calls that a user waits on.
 _RECONNECT_FOR_S, _BRIEFLY_S = 1800.0, 10.0
-_NOTABLE_S = 3.0
+_WARN_AFTER_S = 3.0
 
 
 class SchedulerClient:
-    """Every call is safe to repeat, and is repeated while the connection is broken. Meanwhile
-    `check` raises if that is hopeless, and `say` tells the user."""
+    """Call the scheduler. Calls are idempotent, and are retried while the connection is broken.
+    Between tries, `check` raises if retrying is hopeless, and `say` informs the user."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class SchedulerClient:
         raise NotFoundError(f"the scheduler knows no job {job_id!r}: see `hecopipe jobs`")
 
     def upload(self, files: Mapping[FileRef, Path], on_bytes: Callable[[int, int], None]) -> None:
-        """Send those that the scheduler lacks. `on_bytes` gets the bytes sent, and the total."""
+        """Upload the files that the scheduler lacks. `on_bytes` gets the bytes sent and in all."""
         request = pb.FindMissingFilesRequest(files=to_fields(list(files)))
         found = self._call(lambda: self._stub.FindMissingFiles(request))
         missing = [from_message(FileRef, file) for file in found.files]
@@ -110,17 +110,17 @@ class SchedulerClient:
         self._call(lambda: self._stub.ResumeJob(request))
 
     def watch(self, job_id: str, known_steps: int, known_notes: int) -> Iterator[JobUpdate]:
-        """Every further step and note once, until the job has ended."""
+        """Yield each step and note after the known ones exactly once, until the job ends."""
         request = pb.WatchJobRequest(
             job_id=job_id, known_steps=known_steps, known_notes=known_notes
         )
-        for response in self._resuming(lambda: self._stub.WatchJob(request)):
+        for response in self._retrying(lambda: self._stub.WatchJob(request)):
             request.known_steps = response.steps[-1].step if response.steps else request.known_steps
             request.known_notes += len(response.notes)
             yield from_message(JobUpdate, response)
 
-    def news(self, job_id: str, known_steps: int, known_notes: int) -> JobUpdate:
-        """The first that `watch` would give, without waiting or trying again."""
+    def poll(self, job_id: str, known_steps: int, known_notes: int) -> JobUpdate:
+        """Return the first update that `watch` would yield, without waiting or retrying."""
         request = pb.WatchJobRequest(
             job_id=job_id, known_steps=known_steps, known_notes=known_notes
         )
@@ -137,21 +137,21 @@ class SchedulerClient:
     ) -> None:
         request = pb.DownloadFileRequest(job_id=job_id, name=file.name)
         with closing(PartialFile(file, path)) as arriving:
-            for response in self._resuming(lambda: self._stub.DownloadFile(request)):
+            for response in self._retrying(lambda: self._stub.DownloadFile(request)):
                 arriving.write(request.offset, response.data)
                 request.offset = arriving.received
                 on_bytes(arriving.received)
             arriving.finish()
 
     def stop(self, job_id: str) -> None:
-        """Waits for its checkpoint."""
+        """Stop a job, and wait until its checkpoint is saved."""
         self._call(lambda: self._stub.StopJob(pb.StopJobRequest(job_id=job_id)), _BRIEFLY_S)
 
     def delete(self, job_id: str) -> None:
         self._call(lambda: self._stub.DeleteJob(pb.DeleteJobRequest(job_id=job_id)), _BRIEFLY_S)
 
     def discard(self, job_id: str) -> None:
-        """Stop and delete it, as far as that can be done."""
+        """Stop and delete a job, ignoring errors."""
         with suppress(HecopipeError):
             self.stop(job_id)
             self.delete(job_id)
@@ -164,30 +164,30 @@ class SchedulerClient:
         found = self._call(lambda: self._stub.CheckPaths(pb.CheckPathsRequest()), _BRIEFLY_S)
         return [from_message(PathCheck, each) for each in found.checks], dict(found.versions)
 
-    def _call(self, call: Callable[[], T], patience_s: float = _RECONNECT_FOR_S) -> T:
-        return next(self._resuming(lambda: iter([call()]), patience_s))
+    def _call(self, call: Callable[[], T], retry_s: float = _RECONNECT_FOR_S) -> T:
+        return next(self._retrying(lambda: iter([call()]), retry_s))
 
-    def _resuming(
-        self, call: Callable[[], Iterator[T]], patience_s: float = _RECONNECT_FOR_S
+    def _retrying(
+        self, call: Callable[[], Iterator[T]], retry_s: float = _RECONNECT_FOR_S
     ) -> Iterator[T]:
-        """A stream's messages, calling again whenever the connection breaks."""
-        patience, has_said = retry.RetryBudget(patience_s), False
+        """Yield a stream's messages, repeating the call whenever the connection breaks."""
+        budget, has_warned = retry.RetryBudget(retry_s), False
         while True:
             try:
                 for message in call():
-                    patience.on_answer()
-                    has_said = False
+                    budget.on_answer()
+                    has_warned = False
                     yield message
                 return
             except grpc.RpcError as error:
                 if not retry.is_broken(error):
                     raise error_from_status(error) from None
-            if not patience.allows_another_try():
+            if not budget.allows_another_try():
                 raise HecopipeError(
                     f"lost the scheduler at {self._address}; it keeps its jobs: see `hecopipe jobs`"
                 )
-            if patience.broken_s > _NOTABLE_S and not has_said:
+            if budget.broken_s > _WARN_AFTER_S and not has_warned:
                 self._say(f"the scheduler at {self._address} does not answer; still trying")
-                has_said = True
+                has_warned = True
             time.sleep(retry.PAUSE_S)
             self._check()

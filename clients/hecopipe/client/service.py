@@ -1,4 +1,4 @@
-"""A scheduler or a node as a child process that cannot outlive this one."""
+"""Running a scheduler or a node as a child process that cannot outlive this one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.model.library import users_hub_cache
@@ -21,31 +20,17 @@ STOP_TIMEOUT_S = 5.0
 
 @dataclass(frozen=True)
 class Launch:
-    """A local run's service. `arguments` lack the addresses, which depend on how it is started."""
+    """Describe how to start a local service. The launcher adds the addresses to `arguments`."""
 
     name: str
     arguments: Sequence[str]
     state: Path
     log: Path
-    address: Address | None  # where it listened before
+    address: Address | None  # its previous address, if it is being restarted
     scheduler: Address | None  # None for the scheduler itself
 
 
-class Running(Protocol):
-    name: str
-
-    def read_address(self) -> Address: ...
-
-    def wait(self) -> None: ...
-
-    def exit_error(self) -> HecopipeError: ...
-
-    def ask_to_stop(self) -> None: ...
-
-    def stop(self) -> None: ...
-
-
-def start_process(launch: Launch) -> Running:
+def start_process(launch: Launch) -> Service:
     arguments = [*launch.arguments, f"--listen={launch.address or '127.0.0.1:0'}"]
     arguments += [f"--scheduler={launch.scheduler}"] if launch.scheduler else []
     return Service(launch.name, arguments, launch.log, environment=users_hub_cache())
@@ -61,7 +46,7 @@ def exit_error(name: str, status: int, log: Path, *, was_killed: bool) -> Hecopi
 
 
 class Service:
-    """It exits when its standard input closes, however this process ends."""
+    """Run a service in a child process, which exits when this one closes its standard input."""
 
     def __init__(
         self,
@@ -88,7 +73,7 @@ class Service:
             )
 
     def read_address(self) -> Address:
-        """Waits until the service listens."""
+        """Wait until the service listens, and return its address."""
         assert self.process.stdout is not None
         line = self.process.stdout.readline().decode()
         if not line:

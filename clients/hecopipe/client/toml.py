@@ -1,4 +1,4 @@
-"""Reading a TOML file as people save it."""
+"""Reading a TOML file in whichever encoding an editor saved it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ else:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Its top-level keys may be written with '-' or '_'; they come back with '_'."""
+    """Return a TOML file's table, with '-' replaced by '_' in its top-level keys."""
     try:
         table = tomllib.loads("".join(decode_text(path, str(path))))
     except OSError as error:

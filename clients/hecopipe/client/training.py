@@ -1,17 +1,18 @@
-"""A training run from the client's side: upload, submit or resume, follow, and stop."""
+"""The client's side of a training run: uploading, submitting or resuming, and following."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from hecopipe.client.following import Follower, Observer
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.local_cluster import Local, LocalCluster
+from hecopipe.client.options import RunOptions
 from hecopipe.client.run_folder import RunFolder, RunRecord
 from hecopipe.client.samples import ask_samples
 from hecopipe.client.scheduler import SchedulerClient
@@ -25,45 +26,42 @@ from hecopipe.schema.spec import TrainSpec
 
 LOCAL_STAGES = 4
 
-Start = Literal["new", "overwrite", "resume"]
+OpenDashboard = Callable[[Observer, Address], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
 class Run:
+    options: RunOptions
+    saved_options: Mapping[str, Any]  # stored, so that --resume need not repeat them
     inputs: Inputs
     spec: TrainSpec
     where: Address | Local
-    out: Path
-    options: Mapping[str, Any]  # what `--resume` need not be told again
-    start: Start = "new"
-    # Open for as long as the run's scheduler, whose address it gets, is in use.
-    beside: Callable[[Address], AbstractContextManager[object]] = nullcontext
-    samples: int = 0  # how many of its prompts the result is asked
+    dashboard: OpenDashboard | None
 
 
 def train(run: Run, observer: Observer) -> dict[str, Any]:
     """Run a job to its end, and return its summary. Ctrl-C saves a checkpoint first."""
-    with _opened(run.out) as folder:
-        scenario = run.where.scenario if isinstance(run.where, Local) else None
-        if run.start == "resume" and folder.record and folder.record.is_complete:
+    with RunFolder(run.options.out) as folder:
+        request = _request(run)
+        if run.options.resume and folder.record and folder.is_complete:
             if earlier := folder.record.request:
-                _request(run).check_resumes(earlier)
-                _request(run).check_asks_no_more(earlier)
+                request.check_resumes(earlier)
+                request.check_asks_no_more(earlier)
             observer.say("this run is complete already")
         else:
-            with _submitted(run, folder, observer) as submission:
-                submission.run_to_end()
-                spec = _request(run).spec
-                serving = ServeSpec(frozen=spec.frozen, carrier=spec.carrier)
-                ask_samples(run.out, run.samples, serving, submission.client, observer.say)
+            with _submitted(run, folder, observer) as job:
+                job.run_to_end()
+                serving = ServeSpec(frozen=request.spec.frozen, carrier=request.spec.carrier)
+                ask_samples(folder.path, run.options.samples, serving, job.client, observer.say)
+        scenario = run.where.scenario if isinstance(run.where, Local) else None
         return _report(folder, scenario.rate if scenario else None, observer)
 
 
 def detach(run: Run, observer: Observer) -> str:
-    """Returns the job's id, once its input is checked or it waits behind another."""
-    with _opened(run.out) as folder:
-        if run.start == "resume" and folder.record and folder.record.is_complete:
-            raise InputError(f"the run in {run.out} is complete")
+    """Submit a job, and return its id once its input is checked or it is queued behind another."""
+    with RunFolder(run.options.out) as folder:
+        if run.options.resume and folder.is_complete:
+            raise InputError(f"the run in {folder.path} is complete: there is nothing to resume")
         with _submitted(run, folder, observer) as submission:
             return submission.run_until_checked()
 
@@ -77,10 +75,10 @@ def attach(
     overwrite: bool,
     samples: int = 0,
 ) -> dict[str, Any]:
-    """Follow a job to its end. Ctrl-C leaves it running."""
-    with _opened(out) as folder, closing(SchedulerClient(address, say=observer.say)) as client:
+    """Follow a job to its end, and return its summary. Ctrl-C leaves the job running."""
+    with RunFolder(out) as folder, closing(SchedulerClient(address, say=observer.say)) as client:
         is_own = folder.record is not None and folder.record.job == record.job
-        if is_own and folder.record and folder.record.is_complete:
+        if is_own and folder.is_complete:
             return _report(folder, None, observer)
         if not (is_own or overwrite):
             folder.refuse_earlier_run()
@@ -98,21 +96,9 @@ def attach(
 
 
 @contextmanager
-def _opened(out: Path) -> Iterator[RunFolder]:
-    folder, refused = RunFolder(out), False
-    try:
-        yield folder
-    except InputError:
-        refused = True
-        raise
-    finally:
-        folder.close(refused=refused)
-
-
-@contextmanager
 def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Submission]:
-    request, resumes = _request(run), run.start == "resume"
-    if run.start == "new":
+    request, resumes = _request(run), run.options.resume
+    if not (resumes or run.options.overwrite):
         folder.refuse_earlier_run()
     if resumes and folder.record and folder.record.request:  # before anything is uploaded
         request.check_resumes(folder.record.request)
@@ -128,17 +114,19 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
         else:
             client = SchedulerClient(address := run.where, say=observer.say)
         stack.callback(client.close)
-        stack.enter_context(run.beside(address))
-        on_status = cluster.follow if cluster else lambda _: None
-        submission = Submission(client, folder, observer, on_status, resumes=resumes)
+        if run.dashboard and run.options.dashboard:
+            stack.enter_context(run.dashboard(observer, address))
+        submission = Submission(client, folder, observer, resumes=resumes)
+        if cluster:
+            submission.on_status = cluster.follow
         try:
             for job in client.status().jobs:
                 if cluster and job.id not in folder.own_jobs:  # left by a run that never began
                     client.discard(job.id)
-                elif cluster:  # the scheduler would go on with it, and with its old options
+                elif cluster:  # or the scheduler would continue it with its old options
                     client.stop(job.id)
             client.upload(run.inputs.paths, partial(observer.on_transfer, "uploading"))
-            submission.send(request, run.options)
+            submission.send(request, run.saved_options)
             yield submission
         except Exception:
             if cluster and cluster.failure:
@@ -164,5 +152,5 @@ def _report(folder: RunFolder, rate: Rate | None, observer: Observer) -> dict[st
 
         write_report(folder.path, summary, rate)
     except (KeyboardInterrupt, OSError) as error:
-        observer.say(f"the model is whole, but the report is not written ({describe(error)})")
+        observer.say(f"the model is saved, but the report is not written ({describe(error)})")
     return summary

@@ -1,4 +1,4 @@
-"""A finished LoRA run as its base and its adapter, which is far less to send than both merged."""
+"""A finished LoRA run as base model plus adapter, which is far less to upload than the merge."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Tuned:
 
     @classmethod
     def find(cls, run: Path) -> Tuned | None:
-        """None unless it is such a run, and says exactly which base it had."""
+        """Return the parts of a finished LoRA run that identifies its base exactly, or None."""
         weights = run / "adapter/adapter_model.safetensors"
         try:
             record = RunRecord.read(run)

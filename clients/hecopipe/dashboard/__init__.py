@@ -1,1 +1,1 @@
-"""One live, read-only web page about a cluster."""
+"""A live, read-only web page about a cluster."""

@@ -1,4 +1,4 @@
-"""Asking a scheduler how things are, and remembering what it does not."""
+"""Polling a scheduler's status, and keeping the history that the scheduler does not."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class JobHistory:
     status: JobStatus
     losses: list[float] = field(default_factory=list)  # from step 1
     last_step: StepMetrics | None = None
-    # With the time that each was heard; None for those from before the dashboard came.
+    # Each with its time of arrival, or None if it happened before the dashboard started.
     events: deque[tuple[float | None, str]] = field(
         default_factory=lambda: deque(maxlen=_MAX_EVENTS)
     )
@@ -48,7 +48,7 @@ class LinkHistory:
 
     @property
     def queue_bytes(self) -> float:
-        """A mean, since at most moments even a full link's queue is empty."""
+        """Return the recent mean queue size, since even a busy link's queue is usually empty."""
         (then, byte_s_then), (now, byte_s) = self._queued[0], self._queued[-1]
         return max(0.0, byte_s - byte_s_then) / (now - then or 1)
 
@@ -59,7 +59,7 @@ class LinkHistory:
 
 
 class ClusterFollower:
-    """The job that it shows is the running one, or else the last. That stays once it is deleted."""
+    """Track a cluster and its running or last job, whose history outlasts the job's deletion."""
 
     def __init__(self, client: SchedulerClient) -> None:
         self._client = client
@@ -84,25 +84,18 @@ class ClusterFollower:
     def _follow_job(self) -> None:
         jobs, shown = self.cluster.jobs, self.job
         running = [job for job in jobs if not job.state.is_final]
-        if running:
-            status = running[0]
-        elif shown is None and jobs:
-            status = jobs[-1]
-        elif shown and not shown.status.state.is_final:
+        # A resumed job numbers its steps and notes anew, so a history that has ended is replaced.
+        is_live = shown is not None and not shown.status.state.is_final
+        if shown and is_live and (not running or running[0].id == shown.status.id):
             self._catch_up(shown, time.time())
-            return
-        else:
-            return
-        # A job that is resumed numbers its steps and notes anew.
-        if shown and shown.status.id == status.id and not shown.status.state.is_final:
-            self._catch_up(shown, time.time())
-        else:
+        elif running or (jobs and shown is None):
+            status = running[0] if running else jobs[-1]
             self.job = JobHistory(status)
             self._catch_up(self.job, None if status.state > JobState.LOADING else time.time())
 
     def _catch_up(self, job: JobHistory, now: float | None) -> None:
         while True:
-            update = self._client.news(job.status.id, len(job.losses), job.known_notes)
+            update = self._client.poll(job.status.id, len(job.losses), job.known_notes)
             job.add(update, now)
             if not update.steps or len(job.losses) >= update.job.step:
                 return

@@ -1,4 +1,4 @@
-"""The dashboard's web server. It reads no request but for its path and its Host."""
+"""The dashboard's web server. Of a request it reads only the path and the Host header."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _PRIVATE_DOMAINS = (".localhost", ".local", ".home.arpa", ".internal")
 
 
 class Dashboard(socketserver.ThreadingTCPServer):
-    """Serves from threads of its own until it is closed. With a `secret`, only under that path."""
+    """Serve the page from background threads until closed. A `secret` prefixes every path."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
@@ -66,7 +66,7 @@ class Dashboard(socketserver.ThreadingTCPServer):
         return self._following.is_alive()
 
     def answers_to(self, host: str) -> bool:
-        """A web site can point a name of its own at this address, and then read the page."""
+        """Return whether to accept this Host. Refusing unknown names prevents DNS rebinding."""
         with suppress(ValueError):
             return bool(ipaddress.ip_address(host))
         return "." not in host or host.endswith(_PRIVATE_DOMAINS) or host in self._hosts
@@ -97,11 +97,11 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             host, path = urlsplit(f"//{self.headers['Host']}").hostname, urlsplit(self.path).path
         except ValueError:
-            return self._send(HTTPStatus.BAD_REQUEST, "that is no address")
+            return self._send(HTTPStatus.BAD_REQUEST, "the Host header or the path is malformed")
         root = self.server.root
         name = path.removeprefix(root) if path.startswith(root) else None
         if not self.server.answers_to(host or ""):
-            return self._send(HTTPStatus.FORBIDDEN, "give this name to the dashboard: --allow-host")
+            return self._send(HTTPStatus.FORBIDDEN, "unknown host name: add it with --allow-host")
         if name == "state.json":
             return self._send(HTTPStatus.OK, self.server.state, "application/json")
         if name == "health":
@@ -114,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self._send(HTTPStatus.NOT_FOUND, "there is no such page")
 
     def log_message(self, format: str, *args: object) -> None:
-        """An open page asks each second."""
+        """Log nothing, since an open page polls every second."""
 
     def _send(self, status: HTTPStatus, text: str, kind: str = "text/plain") -> None:
         body = text.encode()

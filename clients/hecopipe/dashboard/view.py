@@ -1,4 +1,4 @@
-"""What the page shows, as JSON."""
+"""The dashboard's state, as the JSON that its page renders."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _job(job: JobHistory, cluster: ClusterStatus, pace: Pace) -> dict[str, Any]:
         "tokens_per_s": pace.tokens_per_s,
         "counts_images": pace.counts_images,
         "loss": last.loss if last else None,
-        "losses": _thinned(job.losses),
+        "losses": _downsample(job.losses),
         "precision": last.reason if last else "",
         "stragglers": last.stragglers if last else (),
         "at_risk_s": status.exposure.loss_s,
@@ -85,8 +85,8 @@ def _link(sender: str, link: LinkStats, history: LinkHistory, pace: Pace) -> dic
     }
 
 
-def _thinned(losses: Sequence[float]) -> list[tuple[int, float]]:
-    """Means over runs of steps, each at its last step."""
+def _downsample(losses: Sequence[float]) -> list[tuple[int, float]]:
+    """Average the losses over consecutive groups of steps, as (last step, mean) points."""
     run = math.ceil(len(losses) / _MAX_POINTS) or 1
     runs = ((start, losses[start : start + run]) for start in range(0, len(losses), run))
     return [(start + len(each), sum(each) / len(each)) for start, each in runs]
