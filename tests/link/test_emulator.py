@@ -12,7 +12,7 @@ PLAIN = replace(SCENARIOS["stable"], jitter_ms=0)
 
 
 def arrivals(scenario, offers, seed=0):
-    """(time, packet) for those that arrive, from offers of (time, source, bytes)."""
+    """Offer (time, source, bytes) packets, and return (time, number) for those that arrive."""
     network, seen, now = Network(scenario, seed), [], 0.0
     network.begin(0.0)
     for number, (at, source, size) in enumerate([*offers, (1e9, None, 0)]):

@@ -1,4 +1,4 @@
-"""The engine in virtual time."""
+"""The hybrid ARQ sender and receiver, in virtual time."""
 
 import random
 from dataclasses import replace
@@ -58,7 +58,7 @@ def holds_nothing(link):
 
 
 def keep_busy(world, links, seconds):
-    """Mbit/s of messages that each link delivers meanwhile."""
+    """Keep the links full for `seconds`, and return the Mbit/s that each delivers."""
 
     def top_up():
         for link in links:
@@ -94,7 +94,7 @@ def test_each_message_arrives_once_and_intact(world, messages, coded, data):
 @settings(max_examples=40)
 @given(worlds(), MESSAGES, st.floats(0, 0.3))
 def test_after_a_restart_nothing_old_arrives_or_is_confirmed(world, messages, restart_at):
-    """A restarted end has no session, so both begin a new one, while old packets still fly."""
+    """A restarted end has no session, so both begin a new one while old packets are in flight."""
     link = world.link()
     old = [content(size, index) for index, (size, _, _) in enumerate(messages)]
     for message in old:
@@ -136,7 +136,7 @@ def test_a_nack_is_answered_with_symbols_that_were_never_sent():
     for index in (0, 2, 3, 5):
         assert receiver.on_packet(0.01, first[index]) is None
     nack = receiver.feedback()
-    assert Framer(1).read_feedback(nack).lacks == {0: (2, 0b010010)}
+    assert Framer(1).read_feedback(nack).nacks == {0: (2, 0b010010)}
 
     assert sender.on_feedback(0.02, nack) == []
     repair = sender.packets(0.02)
@@ -163,8 +163,8 @@ def test_on_a_stream_only_what_a_break_or_a_checksum_lost_is_made_up():
     assert [receiver.on_packet(0.05, packet) for packet in repair][-1] == message
 
 
-@pytest.mark.parametrize(("loss", "least", "most"), [(0, 0, 0), (0.05, 0.1, 0.35), (0.2, 0.4, 0.9)])
-def test_repair_is_sized_to_the_loss_and_spares_the_nack(loss, least, most):
+@pytest.mark.parametrize(("loss", "low", "high"), [(0, 0, 0), (0.05, 0.1, 0.35), (0.2, 0.4, 0.9)])
+def test_repair_is_sized_to_the_loss_and_spares_the_nack(loss, low, high):
     world = World(replace(STABLE, loss=loss))
     link, times = world.link(), []
     for _ in range(120):
@@ -175,7 +175,7 @@ def test_repair_is_sized_to_the_loss_and_spares_the_nack(loss, least, most):
         link.received.clear()
         world.settle()
     assert link.sender.flight.loss.share == pytest.approx(loss, abs=0.03)
-    assert least <= link.sender.totals.repair_bytes / (120 * 20_000) <= most
+    assert low <= link.sender.totals.repair_bytes / (120 * 20_000) <= high
     assert sorted(times[20:])[94] < 0.035  # a NACK would add a round trip of 0.02
 
 

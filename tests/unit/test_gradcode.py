@@ -1,4 +1,4 @@
-"""The schemes, through the same desks and decoders that the services run."""
+"""The schemes, through the same work queues and decoders that the services run."""
 
 from collections import Counter
 from itertools import combinations, islice, permutations
@@ -29,7 +29,7 @@ SMALL = [(n, s) for n in range(1, 9) for s in range(n)]
 
 
 def partition_weights(scheme, answered):
-    """What each partition's gradient counts for, times n: 1 in an exact mean."""
+    """Return each partition's weight in the decoded gradient, times n: 1 in an exact mean."""
     weights = np.zeros(scheme.n)
     for rank, weight in scheme.weigh(answered).items():
         for term in scheme.terms(rank, 1):
@@ -76,14 +76,16 @@ def test_is_gc_averages_a_largest_set_that_shares_no_partition(copies):
     for n, s in [(n, s) for n, s in SMALL if n >= copies]:
         scheme = make_scheme("is-gc", n, s, copies)
         for first in combinations(range(n), n - s):
-            most = max(
+            largest = max(
                 size
                 for size in range(1, len(first) + 1)
                 for some in combinations(first, size)
                 if len({p for rank in some for p in scheme.holds(rank)}) == size * copies
             )
             weights = partition_weights(scheme, first)
-            assert weights[weights > 0] == pytest.approx([n / (most * copies)] * most * copies)
+            assert weights[weights > 0] == pytest.approx(
+                [n / (largest * copies)] * largest * copies
+            )
 
 
 def test_pgc_cr_is_unbiased_and_amplifies_less_than_twice():
@@ -167,7 +169,7 @@ def answer(decoder, request, *ranks):
         decoder.accept(WorkResult(request.round, request.step, task.seat, parts))
 
 
-def test_the_table_takes_late_replies_but_waits_for_new_ones():
+def test_the_table_takes_late_results_but_waits_for_new_ones():
     decoder = make_decoder(make_scheme("pgc-fresh", 3, 1))
     first = decoder.begin(1, 1)
     answer(decoder, first, 0, 1)
@@ -186,7 +188,7 @@ def test_an_overdue_entry_is_asked_of_a_holder_that_has_answered():
     decoder = make_decoder(make_scheme("pgc-fresh", 4, 1))
     for step in range(1, 6):  # whoever has partition 0 in a step is late in it
         request = decoder.begin(step, step)
-        answer(decoder, request, *(d.seat for d in request.duties if d.terms != (Term(0),)))
+        answer(decoder, request, *(t.seat for t in request.duties if t.terms != (Term(0),)))
         assert (decoder.decode() is None) == (step == 5)
     assert decoder.extra_tasks() == [Task(0, (Term(0),), drops_when_late=True)]
     assert (decoder.extra_tasks(), decoder.awaited()) == ([], [0, 3])
@@ -196,25 +198,20 @@ def test_an_overdue_entry_is_asked_of_a_holder_that_has_answered():
 
 def test_evaluation_gets_every_share_whoever_is_gone():
     for gone in combinations(range(5), 2):
-        evaluation_scheme = make_decoder(EvaluationScheme(5, 2))
-        answer(
-            evaluation_scheme,
-            evaluation_scheme.begin(1, 1),
-            *(rank for rank in range(5) if rank not in gone),
-        )
-        for task in evaluation_scheme.extra_tasks():
+        decoder = make_decoder(EvaluationScheme(5, 2))
+        answer(decoder, decoder.begin(1, 1), *(rank for rank in range(5) if rank not in gone))
+        for task in decoder.extra_tasks():
             assert task.seat not in gone
-            evaluation_scheme.accept(
-                WorkResult(1, 1, task.seat, (PartitionResult(task.terms[0].partition, 1),))
-            )
-        assert [part.partition for part in evaluation_scheme.decode().news] == [0, 1, 2, 3, 4]
+            part = PartitionResult(task.terms[0].partition, 1)
+            decoder.accept(WorkResult(1, 1, task.seat, (part,)))
+        assert [part.partition for part in decoder.decode().news] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
-    ("terms", "finishes", "replies"),
+    ("terms", "finishes", "is_sent"),
     [({}, False, False), ({"reuse_steps": 4}, True, False), ({"late_steps": 4}, True, True)],
 )
-def test_a_late_gradient_is_finished_only_where_it_is_of_use(terms, finishes, replies):
+def test_a_late_gradient_is_finished_only_where_it_is_of_use(terms, finishes, is_sent):
     work_queue = WorkQueue()
     work_queue.receive(WorkRequest(1, 1, (Task(0, (Term(0),)),), **terms))
     assert (bool(work_queue.take()), work_queue.next_partition()) == (True, 0)
@@ -222,31 +219,29 @@ def test_a_late_gradient_is_finished_only_where_it_is_of_use(terms, finishes, re
     work_queue.hear(RequestEnd(3, 3))
     assert work_queue.is_worth_finishing == finishes
     work_queue.on_computed(0)
-    assert bool(work_queue.finished_task()) == replies
-    assert (bool(work_queue.take()), work_queue.next_partition()) == (
-        True,
-        None,
-    )  # step 2 is skipped
+    assert bool(work_queue.finished_task()) == is_sent
+    assert work_queue.take()
+    assert work_queue.next_partition() is None  # step 2 is skipped
 
 
-def test_seats_are_handed_on_evenly_and_come_back_to_a_newcomer():
+def test_ranks_are_handed_on_evenly_and_come_back_to_a_newcomer():
     scheme = make_scheme("pgc-cr", 6, 1)
 
-    def settle(seated, workers):
-        while move := next_assignment(scheme, seated, workers):
-            seated[move[0]] = move[1]
-        return seated
+    def settle(assigned, workers):
+        while move := next_assignment(scheme, assigned, workers):
+            assigned[move[0]] = move[1]
+        return assigned
 
     for lost in permutations("abcdef", 2):
         left = [name for name in "abcdef" if name not in lost]
-        seated = settle({i: name for i, name in enumerate("abcdef") if name in left}, left)
-        assert sorted(Counter(seated.values()).values()) == [1, 1, 2, 2]
-        assert sorted(settle(seated, [*left, "g", "h"]).values()) == [*left, "g", "h"]
+        assigned = settle({i: name for i, name in enumerate("abcdef") if name in left}, left)
+        assert sorted(Counter(assigned.values()).values()) == [1, 1, 2, 2]
+        assert sorted(settle(assigned, [*left, "g", "h"]).values()) == [*left, "g", "h"]
     assert next_assignment(scheme, dict(enumerate("abcde")), "abcde") == (5, "b")  # not a neighbour
     assert next_assignment(scheme, {}, []) is None
 
 
-def test_a_worker_with_two_seats_serves_each_first_in_turn():
-    duties = [Task(0, ()), Task(3, ())]
-    turns = [[(d.seat, d.drops_when_late) for d in rotated(duties, step)] for step in (1, 2)]
+def test_a_worker_with_two_ranks_serves_each_first_in_turn():
+    tasks = [Task(0, ()), Task(3, ())]
+    turns = [[(t.seat, t.drops_when_late) for t in rotated(tasks, step)] for step in (1, 2)]
     assert turns == [[(3, False), (0, True)], [(0, False), (3, True)]]

@@ -10,12 +10,16 @@ from hecopipe.schema.plan import Plan, Segment
 
 def test_with_all_inputs_at_hand_backward_passes_go_first():
     plan = Plan((Segment("a", 0, 1, embeds=True, in_flight=2), Segment("b", 1, 2, head=True)))
-    order = PipelineSchedule(plan, "a", 3, trains=True)
-    assert [order.take(()), order.take(()), order.take(())] == [(0, 0, False), (0, 1, False), None]
+    schedule = PipelineSchedule(plan, "a", 3, trains=True)
+    assert [schedule.take(()), schedule.take(()), schedule.take(())] == [
+        (0, 0, False),
+        (0, 1, False),
+        None,
+    ]
     gradients = {Pass(0, microbatch, True) for microbatch in range(3)}
-    rest = [order.take(gradients) for _ in range(4)]
+    rest = [schedule.take(gradients) for _ in range(4)]
     assert rest == [(0, 0, True), (0, 1, True), (0, 2, False), (0, 2, True)]
-    assert order.finished
+    assert schedule.finished
 
 
 @given(
@@ -32,11 +36,11 @@ def test_any_delivery_order_finishes_within_the_limits(limits, microbatches, rin
             for i, limit in enumerate(limits)
         )
     )
-    orders = [PipelineSchedule(plan, node, microbatches, trains=True) for node in plan.nodes]
+    schedules = [PipelineSchedule(plan, node, microbatches, trains=True) for node in plan.nodes]
     chance, flying, arrived, held = random.Random(seed), [], set(), [0] * len(limits)
     done = 0
-    while not all(order.finished for order in orders):
-        passes = [each for order in orders if (each := order.take(arrived))]
+    while not all(schedule.finished for schedule in schedules):
+        passes = [each for schedule in schedules if (each := schedule.take(arrived))]
         assert passes or flying, "deadlock"
         for each in passes:
             direction = -1 if each.backward else 1

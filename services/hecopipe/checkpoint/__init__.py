@@ -1,1 +1,1 @@
-"""Checkpoints on disk, without their tensors. docs/formats.md describes them."""
+"""Checkpoints on disk, without their tensors. docs/reference/formats.md describes them."""

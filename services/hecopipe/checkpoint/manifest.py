@@ -1,4 +1,4 @@
-"""What makes a checkpoint: its name, its parts, and the job that it belongs to."""
+"""A checkpoint's manifest: its name, its files, and the job that it belongs to."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Name(NamedTuple):
     step: int
 
     def unique(self) -> str:
-        """A step may be saved twice, and the earlier plan must not write over the later."""
+        """Return a name with a random suffix, so an old plan cannot overwrite a newer save."""
         return f"{self.job}-step-{self.step:08d}-{secrets.token_hex(3)}"
 
     @classmethod
@@ -42,7 +42,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The rows of each step and all randomness follow from the request and the step's number."""
+    """Describes a checkpoint. Data order and randomness follow from `request` and `step`."""
 
     name: str
     number: int  # counts up within a job, which `step` does not after a failure
@@ -55,7 +55,7 @@ class Manifest:
         return [part.file for part in self.parts]
 
     def packed(self) -> bytes:
-        """Return it as compressed JSON. Its parameters' names would crowd a slow link."""
+        """Return the manifest as compressed JSON; its parameter names would crowd a slow link."""
         return zstandard.compress(to_json(self).encode())
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A service's folder of checkpoints. All of this blocks."""
+"""A service's folder of checkpoints. Every method blocks on the disk."""
 
 from __future__ import annotations
 
@@ -39,15 +39,15 @@ class CheckpointStore(FileStore):
         return sorted(path.name for path in self._folder.glob("*") if Name.parse(path.name))
 
     def committed(self) -> list[str]:
-        """Return the names of those that have their manifest here."""
+        """Return the names of the checkpoints whose manifest is in this store."""
         return [name for name in self.names() if (self._folder / name / _MANIFEST).exists()]
 
     def has(self, files: Iterable[FileRef]) -> bool:
-        """Without reading them."""
+        """Return whether all the files exist, without verifying their content."""
         return all(self.path(file).exists() for file in files)
 
     def intact(self, files: Iterable[FileRef]) -> list[FileRef]:
-        """A damaged one is deleted, so that a whole copy can take its place."""
+        """Return the files that match their checksum. Delete damaged ones, to be copied again."""
         found = []
         for file in files:
             with suppress(FileNotFoundError):
@@ -69,10 +69,10 @@ class CheckpointStore(FileStore):
             except NewerFormatError:
                 raise
             except InputError as error:
-                log.warning("%s; that checkpoint does not count", error)
+                log.warning("%s; that checkpoint is ignored", error)
 
     def discard(self, names: Iterable[str]) -> None:
         for folder in map(self.folder, names):
-            with suppress(OSError):  # first, so that half a deletion is no checkpoint
+            with suppress(OSError):  # first, so that a half-deleted checkpoint is not committed
                 (folder / _MANIFEST).unlink()
             shutil.rmtree(folder, ignore_errors=True)

@@ -34,7 +34,7 @@ class _Channel(Generic[T]):
 class _Direction(Generic[T]):
     channel: _Channel[T]
     chance: random.Random
-    fades: random.Random  # its own, so that one seed gives one schedule, whatever the traffic
+    fades: random.Random  # separate, so that a seed gives the same bursts whatever the traffic
     queue: deque[tuple[float, int, T]] = field(default_factory=deque)
     queued_bytes: int = 0
     last_arrival: float = -math.inf
@@ -43,7 +43,7 @@ class _Direction(Generic[T]):
 
 
 class Network(Generic[T]):
-    """Until `begin`, it runs at the scenario's mean rate and has no bursts or outages."""
+    """Carries packets. Until `begin` it has the scenario's mean rate, and no bursts or outages."""
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self._scenario, self._seed = scenario, seed
@@ -52,13 +52,13 @@ class Network(Generic[T]):
         self._outages: list[tuple[float, float]] = []
         self._directions: dict[tuple[Hashable, Hashable], _Direction[T]] = {}
         self._channels: list[_Channel[T]] = [_Channel()] if scenario.shared else []
-        self._flying: list[tuple[float, int, T, bool]] = []
+        self._in_flight: list[tuple[float, int, T, bool]] = []
         self._order = count()
         self.cuts: set[tuple[Hashable, Hashable]] = set()  # directions that pass nothing
         self.bytes: Counter[str] = Counter()  # by fate: delivered, lost, dropped
 
     def begin(self, now: float) -> None:
-        """The scenario's time zero."""
+        """Start the scenario's clock at `now`."""
         self._rate, self._origin, self._has_begun = self._scenario.rate, now, True
         for start, length in self._scenario.outages:
             self.add_outage(now + start, length)
@@ -70,7 +70,7 @@ class Network(Generic[T]):
         return self._rate.at(now - self._origin)
 
     def offer(self, now: float, source: Hashable, target: Hashable, size: int, packet: T) -> bool:
-        """False if the queue is full. `size` is that of the whole IP packet."""
+        """Queue an IP packet of `size` bytes. Return False if it is dropped instead."""
         direction = self._directions.get((source, target)) or self._add_direction(source, target)
         room = self.rate_at(now) * self._scenario.queue_ms / 1e3 - direction.queued_bytes
         is_full = size > room and len(direction.queue) >= _MIN_QUEUE_PACKETS
@@ -84,25 +84,25 @@ class Network(Generic[T]):
         return True
 
     def advance(self, now: float) -> list[tuple[T, bool]]:
-        """The packets due by now, each with whether it arrived or was lost on the way."""
+        """Return the packets due by `now`, each with whether it arrived or was lost."""
         for channel in self._channels:
             # In the model's own time, so that a late call costs no capacity.
             while channel.backlog and channel.free_at <= now:
                 self._transmit(channel.backlog.popleft())
         due = []
-        while self._flying and self._flying[0][0] <= now:
-            due.append(heapq.heappop(self._flying)[2:])
+        while self._in_flight and self._in_flight[0][0] <= now:
+            due.append(heapq.heappop(self._in_flight)[2:])
         return due
 
     def next_event_at(self) -> float:
-        """The time by which `advance` must be called again."""
+        """Return the time by which `advance` must be called again."""
         scenario = self._scenario
-        least_delay_s = max(0.0, scenario.delay_ms - scenario.jitter_ms) / 1e3
-        soonest = self._flying[0][0] if self._flying else math.inf
+        min_delay_s = max(0.0, scenario.delay_ms - scenario.jitter_ms) / 1e3
+        soonest = self._in_flight[0][0] if self._in_flight else math.inf
         for channel in self._channels:
             if channel.backlog:
                 start = max(channel.free_at, channel.backlog[0].queue[0][0])
-                soonest = min(soonest, start + min(least_delay_s, 0.001))
+                soonest = min(soonest, start + min(min_delay_s, 0.001))
         return soonest
 
     def _add_direction(self, source: Hashable, target: Hashable) -> _Direction[T]:
@@ -126,7 +126,7 @@ class Network(Generic[T]):
         if not is_lost:  # jitter never reorders
             arrival = direction.last_arrival = max(direction.last_arrival, arrival)
         self.bytes["lost" if is_lost else "delivered"] += size
-        heapq.heappush(self._flying, (arrival, next(self._order), packet, not is_lost))
+        heapq.heappush(self._in_flight, (arrival, next(self._order), packet, not is_lost))
 
     def _loss_at(self, direction: _Direction[T], time: float) -> float:
         if self._outages and any(start <= time < end for start, end in self._outages):

@@ -21,7 +21,7 @@ Steps = Sequence[tuple[float, float]]
 
 
 class Rate:
-    """Steps of (seconds it lasts, Mbit/s), looped. A rate of zero stalls the queue."""
+    """A looped series of (duration in seconds, Mbit/s) steps. A zero rate stalls the queue."""
 
     def __init__(self, steps: Steps) -> None:
         if not any(mbit > 0 for _, mbit in steps):
@@ -38,7 +38,7 @@ class Rate:
 
     @classmethod
     def from_points(cls, points: Steps) -> Rate:
-        """(from this second, Mbit/s). The last holds for as long as the one before it."""
+        """Build from (start second, Mbit/s) points. The last lasts as long as the one before."""
         spans = [b[0] - a[0] for a, b in pairwise(points)]
         spans += spans[-1:] or [1.0]
         return cls([(span, mbit) for span, (_, mbit) in zip(spans, points, strict=True)])
@@ -47,11 +47,11 @@ class Rate:
         return Rate([(seconds, mbit * factor) for seconds, mbit in self.steps])
 
     def at(self, time: float) -> float:
-        """Bytes per second."""
+        """Return the rate at `time`, in bytes per second."""
         return self._rates[self._step_at(time % self.period_s)]
 
     def finish(self, start: float, size: float) -> float:
-        """When a transmission of `size` bytes ends."""
+        """Return the time at which a transmission of `size` bytes from `start` ends."""
         loops, size = divmod(size, self.mean_mbit * _BYTES_PER_MBIT * self.period_s)
         time, phase = start + loops * self.period_s, start % self.period_s
         index = self._step_at(phase)
@@ -67,7 +67,7 @@ class Rate:
 
 
 def parse_trace(text: str) -> Rate:
-    """Lines of `seconds Mbit/s`, or Mahimahi's: the millisecond of each 1,500 bytes."""
+    """Parse lines of `seconds Mbit/s`, or Mahimahi's: the millisecond of each 1,500 bytes."""
     rows = _numbered_rows(text)
     if not rows:
         raise InputError("it has no lines of `seconds Mbit/s`")

@@ -1,4 +1,4 @@
-"""What a network is like, and the five named ones."""
+"""A network's rate, delay and loss, and the five named scenarios."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hecopipe.emulator.rate import Rate
 
 @dataclass(frozen=True)
 class Bursts:
-    """Gilbert and Elliott's model in continuous time: the lengths are means of exponentials."""
+    """Gilbert-Elliott burst loss in continuous time; the lengths are means of exponentials."""
 
     loss: float
     length_ms: float

@@ -1,5 +1,5 @@
-"""Gradient coding, without the gradients: who computes what, and how much each reply counts.
+"""The logic of gradient coding: which rank computes what, and each result's weight.
 
-Pure. A job has n partitions of the data and n seats; a worker has one seat, or more while others
-are lost. docs/workers.md has the schemes.
+Pure. A job has n data partitions and n ranks, and tolerates s stragglers. A worker has one rank, or
+more while other workers are lost. docs/guides/workers.md has the schemes.
 """

@@ -1,7 +1,7 @@
 """The coefficients of classic cyclic gradient coding (Tandon and others, 2017).
 
-Each seat's row of coefficients is orthogonal to s random vectors, and so is a row of ones. Any
-n - s rows span all that is, so some sum of them is the row of ones: the sum of all gradients.
+Each rank's row of coefficients is orthogonal to s random vectors, and so is a row of ones. Any
+n - s rows span that subspace, so some sum of them is the row of ones: the sum of all gradients.
 """
 
 from __future__ import annotations
@@ -28,16 +28,14 @@ class CyclicCode:
             others = (rank + 1 + np.arange(s)) % n
             self.matrix[rank, others] = np.linalg.solve(checks[:, others], -checks[:, rank])
         self.matrix /= np.linalg.norm(self.matrix, axis=1, keepdims=True)
-        left, strengths, right = np.linalg.svd(self.matrix)
-        dimension = n - s
-        self._with_all = left[:, :dimension] @ (
-            right[:dimension].sum(axis=1) / strengths[:dimension]
-        )
-        self._adding_nothing = left[:, dimension:]
+        left, singular, right = np.linalg.svd(self.matrix)
+        k = n - s
+        self._full_weights = left[:, :k] @ (right[:k].sum(axis=1) / singular[:k])
+        self._null_space = left[:, k:]
 
     @classmethod
     def best_of_many(cls, n: int, s: int) -> CyclicCode:
-        """Draws differ by orders of magnitude in how much they amplify fp32's rounding."""
+        """Return the random code that amplifies rounding least; draws differ by powers of ten."""
         random = np.random.default_rng(0)
         if math.comb(n, s) <= _MAX_TRIED_SETS:
             missing = np.array(list(combinations(range(n), s)), np.intp)
@@ -47,13 +45,13 @@ class CyclicCode:
         return min(draws, key=lambda code: float(np.abs(code._weights(missing)).sum(axis=1).max()))
 
     def weights_for_sum(self, ranks: Sequence[int]) -> Matrix:
-        """For each seat, given n - s that answered."""
+        """Return a weight for each rank that sums all gradients from the n - s given ranks."""
         missing = [rank for rank in range(len(self.matrix)) if rank not in ranks]
         weights: Matrix = self._weights(np.array([missing], np.intp))[0]
         return weights
 
     def _weights(self, missing: NDArray[np.intp]) -> Matrix:
-        """A row for each set of missing seats: the weights with all, less what cancels theirs."""
-        amounts = np.linalg.solve(self._adding_nothing[missing], self._with_all[missing, None])
-        weights: Matrix = self._with_all - (self._adding_nothing @ amounts)[..., 0]
+        """Return weights for each set of missing ranks: the full ones, with theirs cancelled."""
+        amounts = np.linalg.solve(self._null_space[missing], self._full_weights[missing, None])
+        weights: Matrix = self._full_weights - (self._null_space @ amounts)[..., 0]
         return weights

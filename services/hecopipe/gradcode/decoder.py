@@ -1,4 +1,4 @@
-"""The scheduler's side of a scheme: the duties of a round, and when its replies are enough."""
+"""The scheduler's side of a scheme: each request's tasks, and when its results are enough."""
 
 from __future__ import annotations
 
@@ -11,83 +11,81 @@ from hecopipe.gradcode.schemes import PgcFresh, Scheme
 
 @dataclass(frozen=True)
 class DecodedGradient:
-    """The mean gradient is the weighted sum of these replies."""
+    """The results whose weighted sum is a step's mean gradient."""
 
     weighted: tuple[tuple[float, WorkResult], ...]
-    # The gradients in it that no earlier step has used.
-    news: tuple[PartitionResult, ...]
-    # Steps since the weights that its oldest gradient was computed at.
-    staleness: int
+    news: tuple[PartitionResult, ...]  # the gradients that no earlier step has used
+    staleness: int  # the age of the oldest gradient, in steps
     stragglers: tuple[int, ...]
 
 
 class Decoder:
     def __init__(self, scheme: Scheme) -> None:
         self.scheme = scheme
-        self._round = self._step = 0
-        self._answered: dict[int, WorkResult] = {}  # by seat, in the order of arrival
+        self._request_id = self._step = 0
+        self._answered: dict[int, WorkResult] = {}  # by rank, in the order of arrival
         self._used: set[tuple[int, int]] = set()  # partition and step
 
-    def begin(self, round_index: int, step: int) -> WorkRequest:
-        """The order, with every seat's duty."""
-        self._round, self._step = round_index, step
+    def begin(self, request_id: int, step: int) -> WorkRequest:
+        """Start collecting results, and return the request with every rank's task."""
+        self._request_id, self._step = request_id, step
         scheme = self.scheme
-        duties = tuple(Task(rank, scheme.terms(rank, step)) for rank in range(scheme.n))
-        return WorkRequest(round_index, step, duties, False, scheme.reuse_steps, scheme.late_steps)
+        tasks = tuple(Task(rank, scheme.terms(rank, step)) for rank in range(scheme.n))
+        return WorkRequest(request_id, step, tasks, False, scheme.reuse_steps, scheme.late_steps)
 
-    def accept(self, reply: WorkResult) -> None:
-        if reply.round == self._round:
-            self._answered.setdefault(reply.seat, reply)
+    def accept(self, result: WorkResult) -> None:
+        if result.round == self._request_id:
+            self._answered.setdefault(result.seat, result)
 
     def extra_tasks(self) -> list[Task]:
-        """What to ask for besides, in view of the replies so far. Each is returned once."""
+        """Return further tasks that the results so far call for. Each is returned once."""
         return []
 
     def awaited(self) -> list[int]:
         return self.scheme.awaited(list(self._answered))
 
     def decode(self) -> DecodedGradient | None:
-        """Ends the round, unless more replies are needed."""
+        """End the request and return its gradient, or return None if more results are needed."""
         if (weighted := self._weigh()) is None:
             return None
-        parts = {(p.partition, p.step): p for _, reply in weighted for p in reply.parts}
+        parts = {(p.partition, p.step): p for _, result in weighted for p in result.parts}
         news = tuple(part for key, part in sorted(parts.items()) if key not in self._used)
         oldest = self._step - max(self.scheme.reuse_steps, self.scheme.late_steps)
         self._used = {key for key in self._used | parts.keys() if key[1] > oldest}
         stragglers = tuple(rank for rank in range(self.scheme.n) if rank not in self._answered)
-        self._answered, self._round = {}, -1
-        return DecodedGradient(
-            tuple(weighted), news, self._step - min(step for _, step in parts), stragglers
-        )
+        self._answered, self._request_id = {}, -1
+        staleness = self._step - min(step for _, step in parts)
+        return DecodedGradient(tuple(weighted), news, staleness, stragglers)
 
     def _weigh(self) -> list[tuple[float, WorkResult]] | None:
         weights = self.scheme.weigh(list(self._answered))
-        # In the order of the seats, so that the sum's rounding does not depend on timing.
+        # In rank order, so that the sum's rounding does not depend on timing.
         return [(weights[s], self._answered[s]) for s in sorted(weights)] if weights else None
 
 
 class TableDecoder(Decoder):
-    """Keeps the newest gradient of each partition, late replies included. Where an entry is too
-    old, waiting for its seat could mean waiting for a straggler, so the other holders that have
-    answered are asked for it too."""
+    """Keeps the newest gradient of each partition, late results included.
+
+    An overdue entry's rank may be a straggler, so other holders that have answered are asked too.
+    """
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__(scheme)
         self._table: dict[int, WorkResult] = {}
-        self._asked: set[tuple[int, int]] = set()  # seat and partition
+        self._asked: set[tuple[int, int]] = set()  # rank and partition
         self._first_step = 0
 
-    def begin(self, round_index: int, step: int) -> WorkRequest:
-        request = super().begin(round_index, step)
+    def begin(self, request_id: int, step: int) -> WorkRequest:
+        request = super().begin(request_id, step)
         self._first_step = self._first_step or step
         self._asked = {(task.seat, task.terms[0].partition) for task in request.duties}
-        return replace(request, duties=tuple(map(self._weighed_against_lateness, request.duties)))
+        return replace(request, duties=tuple(map(self._with_drop_rule, request.duties)))
 
-    def accept(self, reply: WorkResult) -> None:
-        super().accept(reply)
-        partition = reply.parts[0].partition
-        if reply.step > max(self._step_of(partition), self._step - self.scheme.late_steps - 1):
-            self._table[partition] = reply
+    def accept(self, result: WorkResult) -> None:
+        super().accept(result)
+        partition = result.parts[0].partition
+        if result.step > max(self._step_of(partition), self._step - self.scheme.late_steps - 1):
+            self._table[partition] = result
 
     def extra_tasks(self) -> list[Task]:
         if not self._has_quorum():
@@ -107,9 +105,9 @@ class TableDecoder(Decoder):
             return None
         return [(1 / len(self._table), self._table[p]) for p in sorted(self._table)]
 
-    def _weighed_against_lateness(self, task: Task) -> Task:
-        """Finishing makes a late worker late again, for an entry that the next holder most likely
-        replaces. That pays only where the partition has missed a whole rotation."""
+    def _with_drop_rule(self, task: Task) -> Task:
+        """Drop a late task, unless its partition has missed a whole rotation."""
+        # Finishing makes the worker late again, for an entry that the next holder likely replaces.
         age = self._step - self._step_of(task.terms[0].partition)
         return replace(task, drops_when_late=age < self.scheme.c)
 
@@ -117,7 +115,7 @@ class TableDecoder(Decoder):
         return self.scheme.is_quorum(self._answered)
 
     def _step_of(self, partition: int) -> int:
-        """An entry that is still empty ages from the start."""
+        """Return the step of a partition's entry. An empty entry ages from the first step."""
         return self._table[partition].step if partition in self._table else self._first_step - 1
 
     def _holders_of_overdue(self) -> set[tuple[int, int]]:
@@ -127,7 +125,7 @@ class TableDecoder(Decoder):
 
 
 class EvaluationScheme(Scheme):
-    """For evaluation, under any scheme: each share of the held-out data once, from any holder."""
+    """Evaluates each share of the held-out data once, on any rank that holds it."""
 
     def terms(self, rank: int, step: int) -> tuple[Term, ...]:
         return (Term(rank),)
@@ -137,6 +135,5 @@ class EvaluationScheme(Scheme):
 
 
 def make_decoder(scheme: Scheme) -> Decoder:
-    return (
-        TableDecoder(scheme) if isinstance(scheme, PgcFresh | EvaluationScheme) else Decoder(scheme)
-    )
+    uses_table = isinstance(scheme, PgcFresh | EvaluationScheme)
+    return TableDecoder(scheme) if uses_table else Decoder(scheme)

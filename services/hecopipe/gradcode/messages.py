@@ -1,4 +1,4 @@
-"""What the scheduler and its workers tell each other. coded.proto and worker.proto explain it."""
+"""Messages between the scheduler and its workers; see coded.proto and worker.proto."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from hecopipe.schema.plan import Flow
 from hecopipe.schema.status import LinkStats
 from hecopipe.storage.files import FileRef
 
-# To the guard and the policy, all workers together are one cut.
+# Rate adaptation treats all workers together as one cut.
 WEIGHTS, GRADIENTS = Flow(0, backward=False), Flow(0, backward=True)
 
 
@@ -34,6 +34,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Task:
+    """Asks one rank for a weighted sum of partitions' gradients."""
+
     seat: int  # the rank
     terms: tuple[Term, ...]
     drops_when_late: bool = False
@@ -48,9 +50,9 @@ class WeightUpdate:
 
 @dataclass(frozen=True)
 class WorkRequest:
-    round: int
+    round: int  # the request ID, here and below
     step: int
-    duties: tuple[Task, ...] = ()
+    duties: tuple[Task, ...] = ()  # the tasks, in the order to do them
     evaluates: bool = False
     reuse_steps: int = 0
     late_steps: int = 0
@@ -104,6 +106,6 @@ class WorkResult:
 
 
 def is_awaited(request: WorkRequest, now: RequestEnd) -> bool:
-    """Whether the decoder can still use a reply to `order`."""
+    """Return whether the decoder can still use a result for `request`."""
     is_in_time = request.late_steps > 0 and now.step - request.step <= request.late_steps
     return now.round <= request.round or is_in_time

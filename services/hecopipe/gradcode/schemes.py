@@ -1,8 +1,8 @@
-"""The schemes: what each seat holds and sends, and what its reply weighs in the mean gradient."""
+"""Gradient coding schemes: what each rank holds and sends, and its weight in the mean."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from hecopipe.gradcode.cyclic import CyclicCode
 from hecopipe.gradcode.messages import Term
@@ -12,10 +12,9 @@ Weights = dict[int, float]
 
 
 class Scheme:
-    """Unless a scheme says otherwise, seat i holds the c = s + 1 partitions from i on, and sends
-    the sum of their gradients, all from this step."""
+    """Rank i holds the c = s + 1 partitions from i on, and sends the sum of their gradients."""
 
-    # For how many steps a worker may send a gradient again, and for how many a reply may be late.
+    # For how many steps a worker may send a gradient again, and how late a result may be.
     reuse_steps = late_steps = 0
 
     def __init__(self, n: int, s: int, c: int | None = None) -> None:
@@ -28,31 +27,23 @@ class Scheme:
         return tuple(map(Term, self.holds(rank)))
 
     def weigh(self, answered: Sequence[int]) -> Weights | None:
-        """By seat, from the seats in the order of their replies. None if more must answer."""
+        """Return weights by rank, given ranks in order of arrival; None if more must answer."""
         return self._weigh_quorum(answered[: self.n - self.s]) if self.is_quorum(answered) else None
 
     def is_quorum(self, answered: Collection[int]) -> bool:
         return len(answered) >= self.n - self.s
 
     def awaited(self, answered: Sequence[int]) -> list[int]:
-        """The seats whose reply would help."""
+        """Return the ranks whose result would help."""
         return [rank for rank in range(self.n) if rank not in answered]
 
     def _weigh_quorum(self, ranks: Sequence[int]) -> Weights:
         return dict.fromkeys(ranks, 1 / (len(ranks) * self.c))
 
 
-class IsSgd(Scheme):
-    def __init__(self, n: int, s: int) -> None:
-        super().__init__(n, s, c=1)
-
-
-class Dgd(IsSgd):
-    def __init__(self, n: int, s: int) -> None:
-        super().__init__(n, 0)
-
-
 class GcFr(Scheme):
+    """Exact gradient coding by fractional repetition: groups of c ranks hold the same data."""
+
     def holds(self, rank: int) -> list[int]:
         first = rank - rank % self.c
         return list(range(first, first + self.c))
@@ -69,6 +60,8 @@ class GcFr(Scheme):
 
 
 class GcCr(Scheme):
+    """Exact gradient coding by cyclic repetition, from any n - s ranks."""
+
     def __init__(self, n: int, s: int) -> None:
         super().__init__(n, s)
         self.code = CyclicCode.best_of_many(n, s)
@@ -82,11 +75,15 @@ class GcCr(Scheme):
 
 
 class IsGc(Scheme):
+    """Ignores stragglers, and averages a largest set of results that share no partition."""
+
     def _weigh_quorum(self, ranks: Sequence[int]) -> Weights:
         # On a line the greedy choice is the largest; on a circle, one of its starts gives it.
-        return super()._weigh_quorum(max((self._apart(first, ranks) for first in ranks), key=len))
+        return super()._weigh_quorum(
+            max((self._disjoint(first, ranks) for first in ranks), key=len)
+        )
 
-    def _apart(self, first: int, ranks: Sequence[int]) -> list[int]:
+    def _disjoint(self, first: int, ranks: Sequence[int]) -> list[int]:
         chosen = [0]
         for distance in sorted((rank - first) % self.n for rank in ranks):
             if chosen[-1] + self.c <= distance <= self.n - self.c:
@@ -95,17 +92,19 @@ class IsGc(Scheme):
 
 
 class PgcCr(Scheme):
+    """Pipelined gradient coding: a rank renews one gradient per step and reuses the others."""
+
     def __init__(self, n: int, s: int) -> None:
         super().__init__(n, s)
         self.reuse_steps = 2 * self.c
 
 
 class PgcFr(PgcCr, GcFr):
-    pass
+    """Pipelined gradient coding over the groups of fractional repetition."""
 
 
 class PgcFresh(Scheme):
-    """Its replies go into a table: see `decoder.TableDecoder`."""
+    """Each rank sends one fresh gradient per step, which `decoder.TableDecoder` keeps."""
 
     def __init__(self, n: int, s: int) -> None:
         super().__init__(n, s)
@@ -121,9 +120,9 @@ def make_scheme(name: SchemeName, n: int, s: int, copies: int | None = None) -> 
     return _SCHEMES[name](n, s)
 
 
-_SCHEMES: dict[str, type[Scheme]] = {
-    "dgd": Dgd,
-    "is-sgd": IsSgd,
+_SCHEMES: dict[str, Callable[[int, int], Scheme]] = {
+    "dgd": lambda n, s: Scheme(n, s=0),  # waits for every rank
+    "is-sgd": lambda n, s: Scheme(n, s, c=1),  # ignores stragglers, and their data
     "gc-fr": GcFr,
     "gc-cr": GcCr,
     "pgc-fr": PgcFr,

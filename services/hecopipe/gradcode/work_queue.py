@@ -1,6 +1,6 @@
 """A worker's side of every scheme: which gradient to compute next, and when to give one up.
 
-A duty asks for a weighted sum of partitions' gradients. One of them must be from the order's step,
+A task asks for a weighted sum of partitions' gradients. One must be from the request's step,
 and the others may be up to `reuse_steps` older, so the worker always renews its oldest first.
 """
 
@@ -23,18 +23,18 @@ class WorkQueue:
         self._evaluated: set[int] = set()
         self._may_start_late = False
 
-    def hear(self, notice: RequestEnd) -> None:
-        if notice.round > self._now.round:
-            self._now = notice
+    def hear(self, end: RequestEnd) -> None:
+        if end.round > self._now.round:
+            self._now = end
 
     def receive(self, request: WorkRequest) -> None:
-        """An order that grows late while it waits here is skipped, for the newest. One that is
-        late on arrival is the newest that its link can bring."""
+        """Queue a request in place of any that waits. If it grows late here, it is skipped."""
+        # One that is late on arrival may still start: it is the newest that its link can bring.
         self._waiting = request, request.round < self._now.round
         self.hear(RequestEnd(request.round, request.step))
 
     def take(self) -> WorkRequest | None:
-        """Between two gradients: the order that was waiting."""
+        """Start on the request that was waiting, and return it. Call this between gradients."""
         if self._waiting is None:
             return None
         (request, self._may_start_late), self._waiting = self._waiting, None
@@ -45,7 +45,7 @@ class WorkQueue:
         return request
 
     def next_partition(self) -> int | None:
-        """Once `finished_duty` and `take` have nothing."""
+        """Return the partition to compute next. Call `finished_task` and `take` first."""
         may_start = self._is_current or (self._may_start_late and self.is_worth_finishing)
         self._may_start_late = False
         if not may_start:
@@ -54,7 +54,7 @@ class WorkQueue:
 
     @property
     def is_worth_finishing(self) -> bool:
-        """The gradient that was begun: for the decoder, or for this worker's later replies."""
+        """Whether the decoder, or a later result of this worker, can use the running gradient."""
         request = self.request
         if self._is_current:
             return True
@@ -69,14 +69,14 @@ class WorkQueue:
             self._computed_at[partition] = self.request.step
 
     def finished_task(self) -> Task | None:
-        """One whose reply can be sent now."""
+        """Remove the first task if it is complete, and return it if its result is awaited."""
         if not self._tasks or self._next_for(self._tasks[0]) is not None:
             return None
         task = self._tasks.pop(0)
         return task if is_awaited(self.request, self._now) else None
 
     def useless(self, partitions: Iterable[int]) -> list[int]:
-        """Those of the gradients kept that no reply can use any more."""
+        """Return those partitions whose kept gradient is too old for any result."""
         return [p for p in partitions if self._age(p) > self.request.reuse_steps]
 
     @property

@@ -8,5 +8,5 @@ repair, give back its `k` source symbols. One `Sender` and one `Receiver` make a
     sender     DATA: new repair symbols, for what is lacking and no longer in flight
 
 Feedback is the receiver's whole state, so losing it costs only time; a PROBE asks for more. All
-timers are the sender's. docs/link.md has the packet formats and the limits.
+timers are the sender's. docs/design/link.md has the packet formats and the limits.
 """

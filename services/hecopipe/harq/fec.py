@@ -15,7 +15,7 @@ from hecopipe.harq.packets import SYMBOL_BYTES, Buffer, symbol_count
 
 
 def repair_symbols(block: Buffer, at_least: int) -> list[bytes]:
-    """The block's first repair symbols."""
+    """Return the block's first repair symbols, `at_least` of them or more."""
     sources = symbol_count(len(block))
     if sources == 1:
         return [bytes(block)] * at_least  # a copy, which for a short message stays short
@@ -25,7 +25,7 @@ def repair_symbols(block: Buffer, at_least: int) -> list[bytes]:
 
 
 def recover(symbols: Mapping[int, Buffer], block_bytes: int) -> bytes:
-    """The block, from as many different symbols as it has sources."""
+    """Decode a block from as many distinct symbols, by index, as it has source symbols."""
     sources, highest = symbol_count(block_bytes), max(symbols)
     if sources == 1:
         return bytes(symbols[highest])
@@ -43,6 +43,6 @@ def _rounded_up(repairs: int) -> int:
 
 @lru_cache(maxsize=256)
 def _code(sources: int, repairs: int) -> tuple[ECDriver, list[bytes]]:
-    """The library's 80-byte header on each fragment depends only on sizes, so it is never sent."""
+    """Return a coder and its fragments' 80-byte headers, which sizes fix and so are not sent."""
     driver = ECDriver(k=sources, m=repairs, ec_type="isa_l_rs_cauchy")
     return driver, [each[:-SYMBOL_BYTES] for each in driver.encode(bytes(sources * SYMBOL_BYTES))]

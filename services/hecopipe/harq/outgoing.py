@@ -1,4 +1,4 @@
-"""Messages on their way out: whose turn it is, and which symbols of a block are still to go."""
+"""The sender's messages and blocks: their priority, and which symbols are still to be sent."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class Message:
     priority: Priority
     submitted_at: float
     opened_blocks: int = 0
-    unconfirmed_blocks: int = 0
+    unacked_blocks: int = 0
     cancelled: bool = False
-    is_voided: bool = False  # the block that says so has been opened
+    is_voided: bool = False  # the block that cancels it has been opened
 
     @property
     def is_all_opened(self) -> bool:
@@ -53,7 +53,7 @@ class Block:
     data: memoryview
     cancels: bool = False
     unsent: deque[int] = field(default_factory=deque)
-    _flying: deque[tuple[int, range]] = field(default_factory=deque)  # by packet sequence
+    _in_flight: deque[tuple[int, range]] = field(default_factory=deque)  # by packet sequence
     _repairs: list[bytes] = field(default_factory=list)
     _next_symbol: int = 0
 
@@ -62,31 +62,31 @@ class Block:
         self.queue_new(self.sources)
 
     def queue_new(self, count: int) -> None:
-        """Symbols that were never sent; if even those run out, all of them again."""
+        """Queue `count` symbols that were never sent, starting over if they run out."""
         total = self.sources + MAX_REPAIR_SYMBOLS
         self.unsent.extend((self._next_symbol + i) % total for i in range(count))
         self._next_symbol = (self._next_symbol + count) % total
 
-    def queue_missing_sources(self, lack: Nack) -> None:
-        coming = {*self.unsent, *(index for _, run in self._flying for index in run)}
-        missing = (index for index in range(self.sources) if lack.sources >> index & 1)
+    def queue_missing_sources(self, nack: Nack) -> None:
+        coming = {*self.unsent, *(index for _, run in self._in_flight for index in run)}
+        missing = (index for index in range(self.sources) if nack.sources >> index & 1)
         self.unsent.extend(index for index in missing if index not in coming)
 
-    def shortfall(self, lack: Nack, confirmed_sequence: int) -> int:
-        """What the receiver will still lack, even if all that is on its way arrives."""
-        while self._flying and self._flying[0][0] <= confirmed_sequence:
-            self._flying.popleft()
-        coming = len(self.unsent) + sum(len(run) for _, run in self._flying)
-        return min(lack.count, self.sources) - coming
+    def shortfall(self, nack: Nack, largest_acked: int) -> int:
+        """Return how many symbols the receiver will lack even if all those under way arrive."""
+        while self._in_flight and self._in_flight[0][0] <= largest_acked:
+            self._in_flight.popleft()
+        coming = len(self.unsent) + sum(len(run) for _, run in self._in_flight)
+        return min(nack.count, self.sources) - coming
 
-    def take(self, sequence: int, most_symbols: int) -> tuple[int, Buffer]:
-        """The first symbol's index and the payload, for the packet of that sequence number."""
+    def take(self, sequence: int, max_symbols: int) -> tuple[int, Buffer]:
+        """Return the first symbol's index and the payload for the packet numbered `sequence`."""
         unsent = self.unsent
         first = unsent.popleft()
         end = first + 1
-        while end - first < most_symbols and end < self.sources and unsent and unsent[0] == end:
+        while end - first < max_symbols and end < self.sources and unsent and unsent[0] == end:
             end = unsent.popleft() + 1
-        self._flying.append((sequence, range(first, end)))
+        self._in_flight.append((sequence, range(first, end)))
         if first < self.sources:
             return first, self.data[first * SYMBOL_BYTES : end * SYMBOL_BYTES]
         if first - self.sources >= len(self._repairs):

@@ -1,4 +1,4 @@
-"""The engine's three packets as bytes, and the limits that both ends keep."""
+"""The wire format of DATA, PROBE and FEEDBACK packets, and the limits that both ends keep."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _WANTS_FEEDBACK, _CANCELS = 0x10, 0x20
 _DATA_HEADER = struct.Struct("<BQIIIHB")
 _PROBE_LAYOUT = struct.Struct("<BQ")
 _FEEDBACK_HEADER = struct.Struct("<BQIIIII")
-_LACK = struct.Struct("<HBI")
+_NACK = struct.Struct("<HBI")
 _CHECKSUM = struct.Struct("<I")
 
 DATA_OVERHEAD_BYTES = _DATA_HEADER.size + _CHECKSUM.size
@@ -38,7 +38,7 @@ Buffer = bytes | bytearray | memoryview
 
 
 class DamagedPacketError(Exception):
-    """The network's doing, or another session's packet: drop it and go on."""
+    """A packet failed its checksum, being corrupt or another session's. Drop it and go on."""
 
 
 class ProtocolError(PeerError):
@@ -54,7 +54,7 @@ class Data(NamedTuple):
     symbol: int  # the first in `payload`; source symbols may come several to a packet
     payload: Buffer
     wants_feedback: bool = False
-    cancels: bool = False  # this block holds nothing, and says that the message is void
+    cancels: bool = False  # this block holds nothing, and cancels its message
 
 
 class Probe(NamedTuple):
@@ -62,7 +62,7 @@ class Probe(NamedTuple):
 
 
 class Nack(NamedTuple):
-    count: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]  # symbols still needed
     sources: int  # bit i: source symbol i has not arrived
 
 
@@ -75,8 +75,8 @@ class Feedback(NamedTuple):
     received_bytes: int
     clock_us: int  # the receiver's, when the highest packet arrived
     released_credit: int
-    horizon: int  # blocks below it are complete, unless they are in `lacks`
-    lacks: dict[int, Nack]
+    horizon: int  # blocks below it are complete, unless they are in `nacks`
+    nacks: dict[int, Nack]
 
 
 def block_count(message_bytes: int) -> int:
@@ -88,18 +88,18 @@ def symbol_count(block_bytes: int) -> int:
 
 
 def credit_for(message_bytes: int) -> int:
-    """Capped, so that a message of any size can start, and leaves room for others."""
+    """Return a message's flow-control cost in bytes, capped so that any size can start."""
     return min(max(message_bytes, 256), CREDIT_BYTES // 2)
 
 
 class Framer:
-    """Checksums start from the session's number, so no other session's packet passes."""
+    """Encodes and decodes packets. The session seeds the checksum, so other sessions' fail."""
 
     def __init__(self, session: int) -> None:
         self._seed = session % WRAP
 
     def write_data(self, data: tuple[int, int, int, int, int, int, Buffer, bool, bool]) -> bytes:
-        """A Data, or its fields: a plain tuple costs much less to make."""
+        """Encode a `Data`, or a plain tuple of its fields, which costs much less to make."""
         sequence, block, message, size, place, symbol, payload, wants_feedback, cancels = data
         kind = _DATA | _WANTS_FEEDBACK * wants_feedback | _CANCELS * cancels
         body = _DATA_HEADER.pack(kind, sequence, block, message, size, place, symbol) + payload
@@ -111,8 +111,8 @@ class Framer:
     def write_feedback(self, feedback: Feedback) -> bytes:
         counters = (each % WRAP for each in feedback[1:5])
         header = _FEEDBACK_HEADER.pack(_FEEDBACK, feedback[0], *counters, feedback.horizon)
-        lacks = (_LACK.pack(feedback.horizon - n, *lack) for n, lack in feedback.lacks.items())
-        return self._checked(b"".join((header, *lacks)))
+        nacks = (_NACK.pack(feedback.horizon - n, *nack) for n, nack in feedback.nacks.items())
+        return self._checked(b"".join((header, *nacks)))
 
     def read_forward(self, packet: bytes) -> Data | Probe:
         body = self._verified(packet)
@@ -129,12 +129,12 @@ class Framer:
     def read_feedback(self, packet: bytes) -> Feedback:
         body = self._verified(packet)
         listed = len(body) - _FEEDBACK_HEADER.size
-        if body[0] != _FEEDBACK or listed < 0 or listed % _LACK.size:
+        if body[0] != _FEEDBACK or listed < 0 or listed % _NACK.size:
             raise ProtocolError("a packet that is not feedback")
         _, highest, packets, size, clock_us, credit, horizon = _FEEDBACK_HEADER.unpack_from(body)
-        entries = _LACK.iter_unpack(body[_FEEDBACK_HEADER.size :])
-        lacks = {horizon - back: Nack(count, sources) for back, count, sources in entries}
-        return Feedback(highest, packets, size, clock_us, credit, horizon, lacks)
+        entries = _NACK.iter_unpack(body[_FEEDBACK_HEADER.size :])
+        nacks = {horizon - back: Nack(count, sources) for back, count, sources in entries}
+        return Feedback(highest, packets, size, clock_us, credit, horizon, nacks)
 
     def _checked(self, body: bytes) -> bytes:
         return body + _CHECKSUM.pack(zlib.crc32(body, self._seed))

@@ -41,11 +41,11 @@ class _Block:
         self._arrived = 0  # bit i: symbol i
 
     @property
-    def lack(self) -> Nack:
+    def nack(self) -> Nack:
         return Nack(self._sources - len(self._symbols), ~self._arrived & (1 << self._sources) - 1)
 
     def add(self, data: Data) -> Buffer | None:
-        """The block's bytes, once there are enough symbols."""
+        """Store a packet's symbols, and return the block's bytes once there are enough."""
         index, payload = data.symbol, data.payload
         if data[2:5] != self._identity or not self._fits(index, len(payload)):
             raise ProtocolError("a symbol that does not fit its block")
@@ -72,7 +72,7 @@ class _Block:
 
 @dataclass
 class _Message:
-    """It grows as blocks arrive, so memory follows what was received, not what was announced."""
+    """A partial message. It grows as blocks arrive, so an announced size costs no memory."""
 
     size: int
     data: bytearray = field(default_factory=bytearray)
@@ -81,7 +81,7 @@ class _Message:
 
 
 class Receiver:
-    """Whoever takes a message calls `release` when it no longer takes up room."""
+    """Reassembles messages. Call `release` for each one consumed, to return its credit."""
 
     def __init__(self, session: int) -> None:
         self._framer = Framer(session)
@@ -96,7 +96,7 @@ class Receiver:
         self._owes_feedback = False
 
     def on_packet(self, now: float, packet: bytes) -> bytearray | None:
-        """Returns the message that this packet completes, if any."""
+        """Return the message that this packet completes, if any."""
         try:
             data = self._framer.read_forward(packet)
         except DamagedPacketError:
@@ -123,15 +123,14 @@ class Receiver:
         return self._assemble(data, content)
 
     def feedback(self) -> bytes | None:
-        """Call after each batch of packets."""
+        """Return a feedback packet if the sender asked for one. Call this after each batch."""
         if not self._owes_feedback:
             return None
         self._owes_feedback = False
-        lacks = {n: b.lack if b else NOTHING_ARRIVED for n, b in self._unfinished.items()}
+        nacks = {n: b.nack if b else NOTHING_ARRIVED for n, b in self._unfinished.items()}
         counters = self._packets, self._bytes, int(self._highest_at * 1e6), self._released_credit
-        return self._framer.write_feedback(
-            Feedback(self._highest_sequence, *counters, self._horizon, lacks)
-        )
+        feedback = Feedback(self._highest_sequence, *counters, self._horizon, nacks)
+        return self._framer.write_feedback(feedback)
 
     def release(self, message_bytes: int) -> None:
         self._released_credit += credit_for(message_bytes)

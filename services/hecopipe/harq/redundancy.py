@@ -8,7 +8,7 @@ from math import comb
 _MEMORY_PACKETS = 500
 # Until this many have been seen, a single loss would say too much.
 _MIN_PACKETS = 40
-# Above this, repair that is asked for does better than repair that is guessed.
+# Above this, repair on request does better than repair sent up front.
 _MAX_LOSS = 0.35
 _LOSS_STEP = 0.005
 # The share of blocks that may need a NACK: where air time is to spare, and where it is scarce.
@@ -29,10 +29,10 @@ class LossEstimate:
 
 
 def extra_symbols(needed: int, loss: float, failures: float | None) -> int:
-    """What to send beyond `needed`, so that only a share `failures` of blocks need a NACK.
+    """Return how many symbols to add so that only a share `failures` of blocks need a NACK.
 
     None means that there is other data to send meanwhile. A NACK's round trip then costs nothing
-    and a spare symbol does, so it is only what loss will surely take.
+    and a spare symbol does, so only what loss will surely take is added.
     """
     loss = min(loss, _MAX_LOSS)
     if failures is None:

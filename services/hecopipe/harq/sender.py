@@ -10,7 +10,6 @@ from hecopipe.core.errors import InputError
 from hecopipe.harq.congestion import PathKind
 from hecopipe.harq.flight import SentPackets
 from hecopipe.harq.outgoing import Block, Message, Priority
-from hecopipe.harq.pacer import Pacer
 from hecopipe.harq.packets import (
     BLOCK_BYTES,
     CREDIT_BYTES,
@@ -46,7 +45,7 @@ class Totals:
 
 
 class Sender:
-    """Call `packets` after `submit` and `on_feedback`, and at `deadline`.
+    """Sends messages. Call `packets` after `submit` and `on_feedback`, and at `deadline`.
 
     Without `coded`, there are no repair symbols and lost ones are sent again: plain ARQ.
     """
@@ -55,8 +54,8 @@ class Sender:
         self.flight, self.totals = SentPackets(path), Totals()
         self.messages: dict[int, Message] = {}  # all that are not finished, oldest first
         self.queued_bytes = 0
-        self.channel_is_full = False  # with other links' data too, which spare symbols would delay
-        self._framer, self._pacer, self._coded = Framer(session), Pacer(), coded
+        self.channel_is_full = False  # other links are busy too, and repair would delay them
+        self._framer, self._coded = Framer(session), coded
         self._waiting: list[deque[Message]] = [deque() for _ in Priority]
         self._ready: list[dict[int, Block]] = [{} for _ in Priority]  # with symbols to send
         self._open: dict[int, Block] = {}
@@ -68,12 +67,12 @@ class Sender:
 
     @property
     def stream_write_bytes(self) -> int:
-        """For a stream: each write costs processor time, but a break loses it whole."""
+        """The bytes per write on a stream: each write costs CPU time, and a break loses it all."""
         size = self.flight.congestion.rate * _STREAM_WRITE_S
         return int(min(max(size, _MIN_STREAM_WRITE_BYTES), _MAX_STREAM_WRITE_BYTES))
 
     def submit(self, now: float, data: Buffer, priority: Priority) -> int:
-        """Returns the message's number. `data` is not copied."""
+        """Queue a message without copying `data`, and return its number."""
         if len(data) > MAX_MESSAGE_BYTES:
             raise InputError(f"a message of {len(data):,} bytes is over the link's limit of 1 GiB")
         message = Message(self._next_message, memoryview(data), priority, now)
@@ -85,7 +84,7 @@ class Sender:
         return message.number
 
     def cancel(self, now: float, number: int) -> bool:
-        """True if the message will never be delivered; False if it is too late."""
+        """Withdraw a message. Return True if it will never be delivered, False if too late."""
         message = self.messages.get(number)
         if message is None or message.cancelled or message.is_all_opened:
             return message is not None and message.cancelled
@@ -99,7 +98,7 @@ class Sender:
         return True
 
     def use_path(self, path: PathKind) -> None:
-        """The carrier has changed. Ask what arrived, so that only the rest is sent again."""
+        """Switch to another carrier, and probe so that only what was lost is sent again."""
         self.flight.use_path(path)
         self._must_probe = bool(self.messages)
 
@@ -107,14 +106,14 @@ class Sender:
         flight = self.flight
         paced = flight.congestion.kind.loses_packets
         room = flight.room_bytes
-        allowance = min(room, self._pacer.allowance(now, flight.pacing_rate)) if paced else room
+        allowance = min(room, flight.burst_bytes(now)) if paced else room
         packets, size = [], 0
         block = self._next_block_to_send() if allowance > 0 else None
-        most_symbols = 1 if paced else self.stream_write_bytes // SYMBOL_BYTES
+        max_symbols = 1 if paced else self.stream_write_bytes // SYMBOL_BYTES
         every = self._bytes_per_feedback()
         while block is not None:
             sequence = flight.next_sequence
-            symbol, payload = block.take(sequence, most_symbols)
+            symbol, payload = block.take(sequence, max_symbols)
             sent, message = block, block.message
             if symbol >= block.sources:
                 self.totals.repair_bytes += len(payload)
@@ -136,9 +135,9 @@ class Sender:
             if size >= allowance:
                 break
         if packets and paced:
-            self._pacer.on_burst(now, size, flight.pacing_rate)
+            flight.on_burst(now, size)
         if block is None and allowance > 0:
-            flight.on_ran_dry(now)
+            flight.on_app_limited(now)
         if self._must_probe or (self.messages and now >= flight.probe_at()):
             self._must_probe = False
             packets.append(self._framer.write_probe(Probe(flight.next_sequence)))
@@ -146,14 +145,14 @@ class Sender:
         return packets
 
     def deadline(self) -> float:
-        """When `packets` may have more, if nothing else happens; infinite when all is done."""
+        """Return when to call `packets` again if nothing else happens; infinity when idle."""
         if not self.messages:
             return math.inf
         can_send = self.flight.room_bytes > 0 and self._next_block_to_send() is not None
-        return min(self.flight.probe_at(), self._pacer.next_burst_at if can_send else math.inf)
+        return min(self.flight.probe_at(), self.flight.next_burst_at if can_send else math.inf)
 
     def on_feedback(self, now: float, packet: bytes) -> list[int]:
-        """Returns the numbers of the messages that this shows to be delivered."""
+        """Process a feedback packet, and return the numbers of the messages now delivered."""
         try:
             feedback = self._framer.read_feedback(packet)
         except DamagedPacketError:
@@ -161,25 +160,25 @@ class Sender:
         flight = self.flight
         if feedback.highest_sequence >= flight.next_sequence or feedback.horizon > self._next_block:
             raise ProtocolError("feedback on packets that were never sent")
-        if feedback.highest_sequence <= flight.confirmed_sequence:
+        if feedback.highest_sequence <= flight.largest_acked:
             return []
         flight.on_feedback(now, feedback)
         self._released_credit = feedback.released_credit
         delivered = []
         for block in list(self._open.values()):
-            lack = feedback.lacks.get(block.number)
-            if lack is None and block.number < feedback.horizon:
-                if self._confirm(now, block):
+            nack = feedback.nacks.get(block.number)
+            if nack is None and block.number < feedback.horizon:
+                if self._on_block_acked(now, block):
                     delivered.append(block.message.number)
                 continue
-            lack = lack or NOTHING_ARRIVED
-            shortfall = block.shortfall(lack, flight.confirmed_sequence)
+            nack = nack or NOTHING_ARRIVED
+            shortfall = block.shortfall(nack, flight.largest_acked)
             if shortfall <= 0:
                 continue
             if self._coded:
                 block.queue_new(shortfall + self._extra_symbols(block, shortfall))
             else:
-                block.queue_missing_sources(lack)
+                block.queue_missing_sources(nack)
             if block.unsent:
                 self._ready[block.message.priority][block.number] = block
         if not self.messages:
@@ -187,7 +186,7 @@ class Sender:
         return delivered
 
     def _next_block_to_send(self) -> Block | None:
-        """By priority; within one, repair before new data."""
+        """Return a block of the highest priority, and within it repair before new data."""
         for ready, waiting in zip(self._ready, self._waiting, strict=True):
             if ready:
                 return ready[min(ready)]
@@ -201,7 +200,7 @@ class Sender:
             return False
         if message.cancelled:
             # Only after all its blocks, so that none of them can bring the message back.
-            return not message.unconfirmed_blocks
+            return not message.unacked_blocks
         if message.opened_blocks:
             return True
         held = (self._used_credit - self._released_credit) % WRAP
@@ -222,7 +221,7 @@ class Sender:
             block = Block(self._next_block, message, place, data)
             self._unopened_bytes -= len(data)
         block.queue_new(self._extra_symbols(block, block.sources))
-        message.unconfirmed_blocks += 1
+        message.unacked_blocks += 1
         if message.is_all_opened:
             waiting.popleft()
         self._next_block += 1
@@ -248,14 +247,14 @@ class Sender:
             every = min(every, _STREAM_WRITES_PER_FEEDBACK * self.stream_write_bytes)
         return max(every, _MIN_BYTES_PER_FEEDBACK)
 
-    def _confirm(self, now: float, block: Block) -> bool:
-        """Whether that delivered the block's message."""
+    def _on_block_acked(self, now: float, block: Block) -> bool:
+        """Close an acknowledged block, and return whether that delivered its message."""
         message = block.message
         del self._open[block.number]
         self._ready[message.priority].pop(block.number, None)
         self.totals.delivered_bytes += len(block.data)
-        message.unconfirmed_blocks -= 1
-        if message.unconfirmed_blocks or not message.is_all_opened:
+        message.unacked_blocks -= 1
+        if message.unacked_blocks or not message.is_all_opened:
             return False
         self._finish(now, message)
         return not message.cancelled

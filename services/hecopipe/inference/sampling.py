@@ -1,4 +1,4 @@
-"""From logits to a token, as transformers would choose it."""
+"""Sampling a token from logits, as transformers does."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hecopipe.pipeline.decoding import Sampling
 
 
 def sample(logits: torch.Tensor, seen: Sequence[int], sampling: Sampling) -> int:
-    """The same seed and place give the same draw, so a lost stage changes nothing."""
+    """Draw the next token, seeded by position so that recovery does not change the text."""
     scores: Any = logits.float().cpu().view(1, -1)
     tokens: Any = torch.tensor([seen])
     if sampling.repetition_penalty != 1:

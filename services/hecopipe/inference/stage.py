@@ -1,4 +1,4 @@
-"""A node's part in generating: a question in, and the next stage's question or the answer out."""
+"""Running one stage of a served model: a request in, and the next stage's or the answer out."""
 
 from __future__ import annotations
 
@@ -35,14 +35,16 @@ class _Sequence:
 
 
 class ServingStage:
+    """Runs one segment of a served model, and keeps a KV cache for each sequence."""
+
     def __init__(self, executor: StageExecutor, segment: Segment) -> None:
         self._executor, self._model, self._segment = executor, executor.cut, segment
         self._device, self.weight_bytes = executor.device, executor.weight_bytes
         executor.model.requires_grad_(False)
-        self._sequences: dict[int, _Sequence] = {}  # the one used last, last
+        self._sequences: dict[int, _Sequence] = {}  # least recently used first
 
     def answer(self, question: Question) -> Decode | Answer | None:
-        """One request's failure, such as running out of memory, is not the others'."""
+        """Handle a request. A failure, even out of memory, is returned so that others go on."""
         if isinstance(question, Forget):
             self._sequences.pop(question.sequence, None)
             return None
@@ -53,7 +55,7 @@ class ServingStage:
             return Answer(question.sequence, error=describe(error), is_bad_input=is_bad_input)
 
     def expire(self) -> None:
-        """Those whose end this stage was not told of."""
+        """Drop the KV caches of sequences that are stale or over the limit, oldest first."""
         for number, sequence in list(self._sequences.items()):
             is_old = time.monotonic() - sequence.used_at > SEQUENCE_LIFE_S
             if is_old or len(self._sequences) > MAX_REQUESTS:
@@ -83,7 +85,7 @@ class ServingStage:
         return Answer(work.sequence, sample(logits, sequence.tokens, work.sampling))
 
     def _call(self, call: Call) -> Answer:
-        """The backward pass runs the forward one again, so that nothing is kept between calls."""
+        """Run a forward or backward pass. Backward repeats the forward, so no state is kept."""
         segment, inputs = self._segment, self._checked(call.inputs)
         with torch.set_grad_enabled(call.gradient is not None):
             if segment.embeds:
@@ -93,34 +95,26 @@ class ServingStage:
             if segment.head:
                 output = self._model.logits(output.flatten(0, 1)).unflatten(0, output.shape[:2])
         if call.gradient is not None:
-            if (call.gradient.shape, call.gradient.dtype) != (tuple(output.shape), "float32"):
-                raise InputError(
-                    f"the gradient must be floats of the output's {tuple(output.shape)}"
-                )
+            shape = tuple(output.shape)
+            if (call.gradient.shape, call.gradient.dtype) != (shape, "float32"):
+                raise InputError(f"the gradient must be floats of the output's shape, {shape}")
             gradient = torch.from_numpy(call.gradient.values()).to(self._device)
             (output,) = torch.autograd.grad(output, inputs, gradient)
         return Answer(call.sequence, result=Array.of(output.detach().cpu().numpy()))
 
     def _checked(self, array: Array) -> torch.Tensor:
         values, config = torch.from_numpy(array.values()), self._model.model.config
+        vocabulary, width = config.vocab_size, config.hidden_size
         if self._segment.embeds:
-            is_fit = array.dtype == "int64" and values.ndim == 2 and values.numel() > 0
-            if not (is_fit and 0 <= values.min() <= values.max() < config.vocab_size):
-                raise InputError(
-                    f"the first stage takes (rows, tokens) of ids under {config.vocab_size}"
-                )
-        elif (
-            array.dtype != "float32"
-            or array.shape[2:] != (config.hidden_size,)
-            or not values.numel()
-        ):
-            raise InputError(f"this stage takes floats of (rows, tokens, {config.hidden_size})")
+            has_ids = array.dtype == "int64" and values.ndim == 2 and values.numel() > 0
+            if not (has_ids and 0 <= values.min() <= values.max() < vocabulary):
+                raise InputError(f"the first stage takes (rows, tokens) of ids under {vocabulary}")
+        elif array.dtype != "float32" or array.shape[2:] != (width,) or not values.numel():
+            raise InputError(f"this stage takes floats of (rows, tokens, {width})")
         rows, length = array.shape[:2]
         if length > (context := context_length(config) or length):
             raise InputError(
                 f"a row of {length} tokens is longer than the model's context of {context}"
             )
-        check_array_bytes(
-            4 * rows * length * (config.vocab_size if self._segment.head else config.hidden_size)
-        )
+        check_array_bytes(4 * rows * length * (vocabulary if self._segment.head else width))
         return values.to(self._device)

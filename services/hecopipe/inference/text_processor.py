@@ -1,9 +1,10 @@
-"""Between a request's words and a model's tokens."""
+"""Turning a request's text into prompt tokens, and generated tokens back into text."""
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -26,34 +27,30 @@ class TextProcessor:
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
         self._tokenizer, self._config = Tokenizer(folder, config.vocab_size), config
         self._chat = ChatFormat(self._tokenizer)
-        self._usual, self._ends = generation_settings(folder), end_tokens(folder)
+        self._defaults, self._ends = generation_settings(folder), end_tokens(folder)
         self.context = context_length(config) or 2**31
 
-    def begin(self, spec: GenerateSpec, most_tokens: int) -> Generation:
-        """`most_tokens` is for the prompt and what follows it."""
-        tokenizer, most = self._tokenizer, min(most_tokens, self.context)
+    def begin(self, spec: GenerateSpec, max_tokens: int) -> Generation:
+        """Start a generation whose prompt and output together have at most `max_tokens`."""
+        tokenizer, limit = self._tokenizer, min(max_tokens, self.context)
         turns = [Turn(each.role, each.content) for each in spec.messages]
         if spec.prompt is not None and tokenizer.has_template and not spec.raw:
             turns = [Turn("user", spec.prompt)]
-        limit = "the model's context" if most == self.context else "--cache-tokens"
-        too_long = InputError(f"the prompt leaves no room in {limit}, of {most:,} tokens")
-        if (
-            len(spec.prompt or "") + sum(len(each.content) for each in spec.messages)
-            > most * _MAX_CHARACTERS_PER_TOKEN
-        ):
+        bound = "the model's context" if limit == self.context else "--cache-tokens"
+        too_long = InputError(f"the prompt leaves no room in {bound}, of {limit:,} tokens")
+        characters = len(spec.prompt or "") + sum(len(each.content) for each in spec.messages)
+        if characters > limit * _MAX_CHARACTERS_PER_TOKEN:
             raise too_long
         chat = self._chat.prompt(turns) if turns else None
         prompt = encode_escaped(chat.prompt, tokenizer) if chat else self._plain_prompt(spec)
-        if len(prompt) >= most:
+        if len(prompt) >= limit:
             raise too_long
         ends = set(self._ends)
         ends.update(tokenizer.end_ids if turns or not ends else ())
-        count = min(spec.max_new_tokens, most - len(prompt))
+        total = min(len(prompt) + spec.max_new_tokens, limit)
         context = [] if turns else prompt[-_CONTEXT_TOKENS:]
-        sampling = self._sampling(spec)
-        text = Generation(tokenizer, prompt, context, count, ends, spec.stop, sampling)
-        text.notes = chat.notes if chat else ()
-        return text
+        notes, sampling = chat.notes if chat else (), self._sampling(spec)
+        return Generation(prompt, total, sampling, notes, tokenizer, context, ends, spec.stop)
 
     def _plain_prompt(self, spec: GenerateSpec) -> list[int]:
         tokenizer = self._tokenizer
@@ -63,11 +60,11 @@ class TextProcessor:
             return prompt
         if isinstance(start := getattr(self._config, "bos_token_id", None), int):
             return [start]
-        raise InputError("the prompt is empty")
+        raise InputError("the prompt is empty, and the model has no start token: give some text")
 
     def _sampling(self, spec: GenerateSpec) -> Sampling:
-        usual = self._usual.get("repetition_penalty")
-        penalty = float(usual) if isinstance(usual, int | float) and usual > 0 else 1.0
+        default = self._defaults.get("repetition_penalty")
+        penalty = float(default) if isinstance(default, int | float) and default > 0 else 1.0
         return Sampling(
             float(bool(spec.top_k or spec.top_p)) if spec.temperature is None else spec.temperature,
             spec.top_k or 0,
@@ -77,27 +74,26 @@ class TextProcessor:
         )
 
 
+@dataclass(eq=False)
 class Generation:
-    """The tokens so far, the text that they add, and when that is enough."""
+    """One request's tokens, with incremental decoding and the conditions that stop it."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: list[int],
-        context: list[int],
-        count: int,
-        ends: set[int],
-        stops: Sequence[str],
-        sampling: Sampling,
-    ) -> None:
-        self.tokens, self.sampling, self.finish = prompt, sampling, ""
-        self.most_tokens = len(prompt) + count
-        self.notes: Sequence[str] = ()  # on how the prompt was changed to suit the template
-        self._tokenizer, self._ends, self._stops = tokenizer, ends, stops
-        self._window, self._decoded_tokens = list(context), len(context)
-        self._held = ""  # decoded, and perhaps the start of a stop
+    tokens: list[int]  # the prompt, then the output
+    most_tokens: int  # the limit on `tokens`
+    sampling: Sampling
+    notes: Sequence[str]  # on how the prompt was changed to suit the chat template
+    _tokenizer: Tokenizer
+    _window: list[int]  # a few decoded tokens for context, then those not yet decoded
+    _ends: set[int]
+    _stops: Sequence[str]
+    _held: str = ""  # decoded text that may be the start of a stop string
+    finish: str = ""  # why it ended: "end", "length" or "stop"
+
+    def __post_init__(self) -> None:
+        self._decoded_tokens = len(self._window)
 
     def add(self, token: int) -> str:
+        """Append a token, and return the text that can now be shown."""
         self.tokens.append(token)
         if token in self._ends:
             self.finish = "end"
@@ -118,9 +114,8 @@ class Generation:
 
     def _new_text(self) -> str:
         window, done = self._window, self._decoded_tokens
-        before, now = (
-            self._tokenizer.decode(each, special=False) for each in (window[:done], window)
-        )
+        before = self._tokenizer.decode(window[:done], special=False)
+        now = self._tokenizer.decode(window, special=False)
         if len(now) <= len(before) or (now.endswith("\ufffd") and not self.finish):
             return ""
         self._window, self._decoded_tokens = window[done:], len(window) - done

@@ -1,1 +1,1 @@
-"""Any Hugging Face causal language model, cut into stages. docs/models.md explains the method."""
+"""Any Hugging Face causal language model, split into stages. See docs/reference/models.md."""

@@ -14,20 +14,21 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from hecopipe.core.errors import InputError, describe, is_out_of_memory
+from hecopipe.core.errors import InputError, describe
 from hecopipe.core.seeds import derive_seed
 from hecopipe.model.config import parse_any_config
+from hecopipe.model.loading import MISSING_WEIGHT, from_pretrained
 from hecopipe.model.sanitizing import sanitized_folder
 
 _PROCESSOR_FILE = "preprocessor_config.json"
-_USUAL_SIDE = 224
+_DEFAULT_SIDE = 224
 _SIDES = ("shortest_edge", "height", "width")
 
 
 def channels_of(config: PreTrainedConfig) -> int:
     channels = getattr(config, "num_channels", 3)
     if channels not in (1, 3):
-        raise InputError(f"the model takes {channels} channels, and images have 1 or 3")
+        raise InputError(f"the model takes {channels} channels: choose one that takes 1 or 3")
     return int(channels)
 
 
@@ -37,9 +38,8 @@ def _load_processor(folder: Path) -> Any:
         with sanitized_folder(folder) as safe:
             return AutoImageProcessor.from_pretrained(safe, backend="pil", trust_remote_code=False)
     except Exception as error:
-        raise InputError(
-            f"the model's {_PROCESSOR_FILE} does not load: {describe(error)}"
-        ) from None
+        problem = f"the model's {_PROCESSOR_FILE} does not load: {describe(error)}"
+        raise InputError(problem) from None
 
 
 def processor_from_json(text: str) -> Any:
@@ -49,12 +49,12 @@ def processor_from_json(text: str) -> Any:
 
 
 def choose_processor(folder: Path, config: PreTrainedConfig, side: int | None) -> Any:
-    """The model's own, or a plain one if it has none; for images of that `side`, if given."""
+    """Return the model's image processor, or a plain one, resized to `side` pixels if given."""
     if not any((folder / name).exists() for name in (_PROCESSOR_FILE, "processor_config.json")):
         from transformers import ViTImageProcessorPil
 
         own_side, halves = getattr(config, "image_size", None), [0.5] * channels_of(config)
-        side = side or (own_side if isinstance(own_side, int) else _USUAL_SIDE)
+        side = side or (own_side if isinstance(own_side, int) else _DEFAULT_SIDE)
         size = {"height": side, "width": side}
         return ViTImageProcessorPil(size=size, image_mean=halves, image_std=halves)
     processor = _load_processor(folder)
@@ -68,42 +68,30 @@ def choose_processor(folder: Path, config: PreTrainedConfig, side: int | None) -
 
 
 def side_of(processor: Any) -> int:
-    """Of the images that it makes."""
+    """Return the side, in pixels, of the images that a processor produces."""
     crops = getattr(processor, "do_center_crop", False) and processor.crop_size
     size = crops or getattr(processor, "size", None) or {}
-    return int(next(filter(None, map(size.get, _SIDES)), _USUAL_SIDE))
+    return int(next(filter(None, map(size.get, _SIDES)), _DEFAULT_SIDE))
 
 
 def classes_for(config: PreTrainedConfig, labels: Sequence[str]) -> list[str]:
-    """In the model's order if it knows just these, so that its head still holds."""
+    """Return the labels, in the model's own order if it has the same ones, to keep its head."""
     known = [name for _, name in sorted((config.id2label or {}).items())]
     return known if sorted(known) == sorted(labels) else list(labels)
 
 
 def load_classifier(folder: Path, labels: Sequence[str], seed: int) -> Any:
-    """In fp32. A head of another size is replaced, with the same weights on every node."""
+    """Load the model in fp32. A head of another size is replaced, identically on every node."""
     config = parse_any_config((folder / "config.json").read_text("utf-8-sig"))
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: index for index, label in enumerate(labels)}
     kinds: Any = MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     kind = next((k for k in kinds if k.__name__ in (config.architectures or ())), kinds[0])
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(derive_seed(seed, "head"))
-            model, report = kind.from_pretrained(
-                folder,
-                config=config,
-                dtype=torch.float32,
-                use_safetensors=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(f"the model's weights do not load: {describe(error)}") from error
-    drawn = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
-    if lacking := [name for name in drawn if name.startswith(f"{model.base_model_prefix}.")]:
-        raise InputError(f"the model's files lack the weight {min(lacking)}")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(seed, "head"))
+        model, report = from_pretrained(kind, folder, config, ignore_mismatched_sizes=True)
+    initialized = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
+    if missing := [name for name in initialized if name.startswith(f"{model.base_model_prefix}.")]:
+        raise InputError(MISSING_WEIGHT.format(min(missing)))
     return model.eval()

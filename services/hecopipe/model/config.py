@@ -1,4 +1,4 @@
-"""Reading a model's configuration, and making cheap copies of it."""
+"""Reading a model's configuration, and making small copies of it for probing."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
 
 
 def parse_any_config(text: str | bytes) -> PreTrainedConfig:
-    """Only architectures that ship with transformers: a model's own code is never run."""
+    """Parse a config.json whose architecture ships with transformers; remote code never runs."""
     try:
         settings = sanitized(json.loads(text, object_hook=_untag_float))
         architecture = str(settings["model_type"])
@@ -36,9 +36,7 @@ def parse_any_config(text: str | bytes) -> PreTrainedConfig:
     if architecture == "mistral" and "layer_types" in settings:  # as AutoConfig has it
         architecture = settings["model_type"] = "ministral"
     if architecture not in CONFIG_MAPPING:
-        raise InputError(
-            f"transformers does not know the architecture {architecture!r}; a newer release may"
-        )
+        raise InputError(f"transformers does not know the architecture {architecture!r}: update it")
     if "quantization_config" in settings:
         raise InputError("the model's weights are quantized: use its unquantized release")
     try:
@@ -49,7 +47,7 @@ def parse_any_config(text: str | bytes) -> PreTrainedConfig:
 
 
 def parse_config(text: str | bytes) -> PreTrainedConfig:
-    """Of a language model that can be cut."""
+    """Parse the config.json of a causal language model that can be split into stages."""
     config = parse_any_config(text)
     architecture = config.model_type
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
@@ -62,7 +60,7 @@ def parse_config(text: str | bytes) -> PreTrainedConfig:
 
 
 def is_classifier(config_json: str) -> bool:
-    """Of images."""
+    """Return whether a config.json describes an image classifier."""
     with suppress(ValueError, KeyError, TypeError):
         return json.loads(config_json)["model_type"] in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     return False
@@ -96,17 +94,17 @@ def _settings_in(path: Path) -> dict[str, Any]:
     return {}
 
 
-def with_vocabulary(config: PreTrainedConfig, most: int) -> PreTrainedConfig:
+def with_vocabulary(config: PreTrainedConfig, limit: int) -> PreTrainedConfig:
     small = copy.deepcopy(config)
-    _cap(small, ("vocab_size",), most)
+    _cap(small, ("vocab_size",), limit)
     _cap(small, ("pad_token_id", "bos_token_id", "eos_token_id"), 1)
     return small
 
 
 def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrainedConfig:
-    """The same layers under the same names, only narrow.
+    """Return a config with the same layers under the same names, only narrow.
 
-    A head keeps its size, on which rotary settings depend; there are just fewer of them.
+    Attention heads become fewer but keep their size, on which rotary settings depend.
     """
     tiny = with_vocabulary(config, TINY_VOCABULARY)
     heads = getattr(tiny, "num_attention_heads", None)
@@ -118,9 +116,8 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
             tiny.hidden_size += -tiny.hidden_size % 4  # the experts' kernels want aligned rows
         tiny.num_attention_heads = 2
     if hasattr(config, "word_embed_proj_dim"):  # OPT has more layers where the two differ
-        tiny.word_embed_proj_dim = (
-            tiny.hidden_size - (config.word_embed_proj_dim != config.hidden_size) * 4
-        )
+        is_projected = config.word_embed_proj_dim != config.hidden_size
+        tiny.word_embed_proj_dim = tiny.hidden_size - (4 if is_projected else 0)
     _cap(tiny, _WIDTHS, 64)
     _cap(tiny, _EXPERT_COUNTS, 4)
     _cap(tiny, _EXPERT_CHOICES, 2)
@@ -128,12 +125,12 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
 
 
 def _untag_float(found: dict[str, Any]) -> Any:
-    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    """Decode a non-finite float, which transformers writes as {"__float__": "Infinity"}."""
     return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
-def _cap(config: PreTrainedConfig, names: tuple[str, ...], most: int) -> None:
+def _cap(config: PreTrainedConfig, names: tuple[str, ...], limit: int) -> None:
     for name in names:
         value = vars(config).get(config.attribute_map.get(name, name))
-        if isinstance(value, int) and value > most:
-            setattr(config, name, most)
+        if isinstance(value, int) and value > limit:
+            setattr(config, name, limit)

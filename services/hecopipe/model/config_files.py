@@ -1,7 +1,7 @@
 """An export's config.json and generation_config.json: the base's own, with what training changed.
 
 transformers 5 would write the rotary settings only as `rope_parameters`. Version 4, llama.cpp and
-Ollama do not know that key, and fall back to their defaults without a word.
+Ollama do not know that key, and fall back to their defaults silently.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def write_config(base: Path, config: PreTrainedConfig, out: Path) -> None:
 
 
 def add_end_tokens(model: Path, tokens: Sequence[int]) -> None:
-    """Make `generate` stop at the tokens that the model was taught to end its replies with."""
+    """Make `generate` stop at the tokens that the model was trained to end its replies with."""
     known = end_tokens(model)
     if new := [token for token in tokens if token not in known]:
         settings = generation_settings(model) | {"eos_token_id": known + new}

@@ -1,4 +1,4 @@
-"""Measuring what a model's parts cost on this device, before any weights are here."""
+"""Measuring the time and memory that a model's layers take on this device, without its weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from hecopipe.schema.spec import DEFAULT_SEQ_LEN, TrainSpec
 # The head's cost grows in line with the vocabulary, so a slice of it is timed.
 _VOCABULARY = 8192
 _TOKENS, _FEW_TOKENS = 256, 32
-# By the wall clock, and for long enough that a device that is throttled in spells looks slow.
+# Wall-clock windows, long enough that a device that is throttled intermittently looks slow.
 _BLOCK_WINDOW_S, _OTHER_WINDOW_S = 0.25, 0.05
 
 
@@ -29,8 +29,8 @@ def measure_costs(
 ) -> Capacity:
     small = with_vocabulary(config, _VOCABULARY)
     middle = structure.blocks // 2
-    holding = [Segment("", middle, middle + 1, embeds=True, head=True)]
-    executor = StageExecutor.load(None, small, structure, holding, spec, device)
+    segments = [Segment("", middle, middle + 1, embeds=True, head=True)]
+    executor = StageExecutor.load(None, small, structure, segments, spec, device)
     model, cut, precision = executor.model, executor.cut, Precision.for_training(device, spec)
 
     length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
@@ -69,18 +69,18 @@ def measure_costs(
 
 
 def _kept_bytes(work: Callable[[], object], weights: Iterable[torch.Tensor] = ()) -> int:
-    """What autograd saves for the backward pass, besides `weights` themselves."""
-    there = {each.untyped_storage().data_ptr() for each in weights if _has_storage(each)}
+    """Return the bytes that autograd saves for the backward pass, not counting `weights`."""
+    weight_addresses = {each.untyped_storage().data_ptr() for each in weights if _has_storage(each)}
     sizes: dict[int, int] = {}
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def record(tensor: torch.Tensor) -> torch.Tensor:
         if _has_storage(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         work()
-    return sum(size for address, size in sizes.items() if address not in there)
+    return sum(size for address, size in sizes.items() if address not in weight_addresses)
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:

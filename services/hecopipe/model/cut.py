@@ -1,8 +1,8 @@
 """Running a range of a model's blocks.
 
 Calling the blocks directly gets masks, positions and scaling wrong in ways that differ by
-architecture. So the model's own forward always runs, and a gate on each block decides what that
-block does: pass its input on, take the received hidden state in its place, compute, or leave.
+architecture. So the model's own forward always runs, and a wrapper on each block decides what that
+block does: pass its input on, substitute the received hidden state, compute, or exit early.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from hecopipe.core.seeds import derive_seed
 from hecopipe.model.structure import ModelStructure
 
 
-class _Leave(BaseException):
+class _EarlyExit(BaseException):
     """Carries a hidden state out of the model's forward, past any `except Exception`."""
 
     def __init__(self, hidden: torch.Tensor) -> None:
@@ -33,13 +33,13 @@ class _Run:
     start: int
     end: int
     received: torch.Tensor | None
-    to_logits: bool = False
     dropout_seed: int | None = None
-    cache: Any = None
+    cache: Any = None  # a KV cache; the inputs follow the tokens that it holds
+    to_logits: bool = False
 
 
 class CutModel:
-    """Cut b is the input of block b; the last cut is the output of the last block."""
+    """Runs a model between two cuts. Cut b is block b's input; the last is the final output."""
 
     def __init__(self, model: Any, structure: ModelStructure, *, recomputes: bool = False) -> None:
         self.model, self.structure, self._recomputes = model, structure, recomputes
@@ -48,7 +48,7 @@ class CutModel:
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
         for index, block in enumerate(model.get_submodule(structure.blocks_path)):
-            block.forward = partial(self._gate, index, block.forward)
+            block.forward = partial(self._run_block, index, block.forward)
 
     def hidden(
         self,
@@ -58,29 +58,26 @@ class CutModel:
         dropout_seed: int | None = None,
         cache: Any = None,
     ) -> torch.Tensor:
-        """The hidden state at cut `end`, from token ids or from the one at cut `start`.
-        With a `cache`, the inputs follow those that it has seen."""
+        """Return the hidden state at cut `end`, from token IDs or the hidden state at `start`."""
         received = inputs if inputs.is_floating_point() else None
         if received is not None and start == end:
             return received
         try:
-            self._forward(
-                inputs, _Run(start, end, received, dropout_seed=dropout_seed, cache=cache)
-            )
-        except _Leave as leave:
+            self._forward(inputs, _Run(start, end, received, dropout_seed, cache))
+        except _EarlyExit as early_exit:
             if cache is not None:
-                # Positions and masks are read off some layer's length, which may be a foreign one.
+                # Positions and masks are read off some layer's length, perhaps another stage's.
                 filler = torch.zeros((len(inputs), 1, inputs.shape[1], 1), device=inputs.device)
                 for block in (*range(start), *range(end, self.structure.blocks)):
                     cache.update(filler, filler, block)
-            return leave.hidden
+            return early_exit.hidden
         raise RuntimeError(f"the model's forward never reached block {end}")
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self.model.config)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """(tokens, vocabulary) from any (tokens, channels) of the last cut."""
+        """Return (tokens, vocabulary) logits for (tokens, channels) states of the last cut."""
         last = self.structure.blocks
         rows = hidden.unsqueeze(1)  # one token to a row, so that no context limit applies
         return self._forward(rows, _Run(last, last, rows, to_logits=True)).squeeze(1)
@@ -96,13 +93,14 @@ class CutModel:
             self._run = idle
         return logits
 
-    def _gate(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         run, is_last = self._run, index == self.structure.blocks - 1
         hidden = args[0] if args else kwargs["hidden_states"]
         if index < run.start:
-            return self._as_output(run.received if is_last else hidden)
+            skipped, count = run.received if is_last else hidden, self.structure.block_outputs
+            return (skipped, *[None] * (count - 1)) if count else skipped
         if index == run.end:
-            raise _Leave(hidden)
+            raise _EarlyExit(hidden)
         if index == run.start and run.received is not None:
             if args:
                 args = (run.received, *args[1:])
@@ -115,9 +113,5 @@ class CutModel:
         else:
             output = forward(*args, **kwargs)
         if is_last and not run.to_logits:
-            raise _Leave(output[0] if self.structure.block_outputs else output)
+            raise _EarlyExit(output[0] if self.structure.block_outputs else output)
         return output
-
-    def _as_output(self, hidden: torch.Tensor | None) -> Any:
-        count = self.structure.block_outputs
-        return (hidden, *[None] * (count - 1)) if count else hidden

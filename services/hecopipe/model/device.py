@@ -22,18 +22,16 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def unused_gpu() -> str:
-    """For a node that computes on the processor: what to do, if the machine has a GPU."""
+    """Return advice for a CPU node whose machine has a GPU, or an empty string."""
     if not any(map(os.path.exists, ("/dev/nvidia0", "/dev/nvhost-gpu", "/etc/nv_tegra_release"))):
         return ""
     if torch.version.cuda:
         return "torch cannot use its GPU: check the driver, and the groups video and render"
-    return (
-        f"it has a GPU, but torch {torch.__version__} was built without CUDA: install one with it"
-    )
+    return f"it has a GPU, but torch {torch.__version__} lacks CUDA: install a CUDA build"
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated, as on a Jetson Xavier or most laptops, it is slower than fp32."""
+    """Return whether bf16 is native. Emulated (Jetson Xavier, most laptops), fp32 is faster."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if not torch.backends.mkldnn.is_available():
@@ -46,7 +44,7 @@ def has_bf16(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Precision:
-    """Call it for a context to run forward passes in. Weights stay fp32 either way."""
+    """Returns, when called, the autocast context for forward passes. Weights stay fp32."""
 
     device: torch.device
     bf16: bool

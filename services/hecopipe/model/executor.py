@@ -1,4 +1,4 @@
-"""Running one stage's passes. A pipeline's stages, workers and serving all compute through this."""
+"""Running one stage's passes, for pipelines, workers and serving alike."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from hecopipe.schema.spec import TrainSpec
 
 @dataclass
 class Activations:
-    """What a forward pass leaves for its backward pass."""
+    """The tensors that a forward pass keeps for its backward pass."""
 
     inputs: torch.Tensor
     output: torch.Tensor
@@ -36,11 +36,8 @@ class StageExecutor:
     def __init__(self, cut: CutModel, spec: TrainSpec, device: torch.device) -> None:
         self.cut, self.model, self.spec, self.device = cut, cut.model, spec, device
         self.weight_bytes: int = sum(map(stored_bytes, self.model.parameters()))
-        # Evaluation and generation always compute in fp32.
-        self._precision = {
-            True: Precision.for_training(device, spec),
-            False: Precision(device, False),
-        }
+        self._training_precision = Precision.for_training(device, spec)
+        self._fp32 = Precision(device, bf16=False)  # for evaluation and generation
 
     @classmethod
     def load(
@@ -54,7 +51,7 @@ class StageExecutor:
         *,
         recompute: bool = False,
     ) -> StageExecutor:
-        """Load these segments for training. Without a `folder` their weights are made up."""
+        """Load these segments for training. Without a `folder` their weights are random."""
         model = load_segments(folder, config, structure, segments, device, spec.frozen)
         if not spec.full:
             add_lora(model, structure, spec)
@@ -75,23 +72,24 @@ class StageExecutor:
         if self.spec.lora_dropout:
             set_dropout(self.model, on=trains)
         seed = dropout_seed if self.spec.lora_dropout else None
-        with torch.set_grad_enabled(trains), self._precision[trains]():
+        precision = self._training_precision if trains else self._fp32
+        with torch.set_grad_enabled(trains), precision():
             output = self.cut.hidden(inputs, segment.start, segment.end, seed, kv_cache)
         return Activations(inputs, output)
 
     def loss(self, activations: Activations, targets: Sequence[int], scale: float | None) -> float:
         """Return the summed loss. With a `scale`, also backpropagate it through the head."""
         trains, wanted = scale is not None, torch.tensor(targets, device=self.device)
+        precision = self._training_precision if trains else self._fp32
         with torch.set_grad_enabled(trains):
-            loss, activations.loss_gradient = head_loss(
-                self.cut, activations.output, wanted, self._precision[trains], scale
-            )
+            loss, gradient = head_loss(self.cut, activations.output, wanted, precision, scale)
+        activations.loss_gradient = gradient
         return loss
 
     def backward(
         self, activations: Activations, gradient: torch.Tensor | None = None
     ) -> torch.Tensor | None:
-        """Backpropagate the next segment's gradient, or else the loss's. Return the inputs'."""
+        """Backpropagate `gradient`, or else the loss's, and return the inputs' gradient."""
         output = activations.output
         gradient = activations.loss_gradient if gradient is None else gradient
         assert gradient is not None

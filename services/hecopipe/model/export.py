@@ -1,4 +1,4 @@
-"""From the nodes' trained tensors to plain Hugging Face and PEFT folders, layer by layer."""
+"""Exporting the nodes' trained tensors as plain Hugging Face and PEFT folders, layer by layer."""
 
 from __future__ import annotations
 
@@ -39,25 +39,23 @@ def export_model(
     trained: Mapping[str, Path],
     out: Path,
 ) -> torch.Tensor | None:
-    """Write the merged model. `trained` has each node's safetensors file. Return the rows of the
-    head for `spec.trained_tokens`, if there are any.
+    """Write the merged model, and return the head's rows for `spec.trained_tokens`, if any.
 
-    What was trained is fp32: a narrower type would round much of a small update away.
+    `trained` maps each node to its safetensors file. Trained weights are saved in fp32: a narrower
+    type would round much of a small update away.
     """
     out.mkdir(parents=True)
     weights = count_weights(config, structure)
     shards = [shard for node in plan.nodes for shard in _shards(plan.segments_of(node), weights)]
-    token_rows = None
+    token_rows, head_weight = None, f"{structure.head_owner}.weight"
     for number, segments in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        has_rows = spec.trained_tokens and structure.uses(
-            segments, f"{structure.head_owner}.weight"
-        )
+        has_rows = spec.trained_tokens and structure.uses(segments, head_weight)
         is_frozen = not (spec.full or has_rows) and all(s.start == s.end for s in segments)
         frozen = stored_form(base) if is_frozen else "fp32"
         model = load_segments(base, config, structure, segments, torch.device("cpu"), frozen)
         tuner = None if spec.full else add_lora(model, structure, spec)
-        _put_trained(model, structure, segments, trained[segments[0].node])
+        _load_trained(model, structure, segments, trained[segments[0].node])
         model = model if tuner is None else tuner.merge_and_unload()
         if has_rows:
             token_rows = merge_token_rows(model, structure, spec.trained_tokens)
@@ -72,7 +70,7 @@ def export_model(
 
 
 def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
-    """One node's layers, in runs that take little memory."""
+    """Group one node's layers into shards that each take little memory."""
     layers = []
     for each in segments:
         layers += [Segment(each.node, 0, 0, embeds=True)] * each.embeds
@@ -97,7 +95,7 @@ def export_adapter(
 ) -> None:
     model = skeleton(config)
     targets = lora_targets(model, structure)
-    # PEFT matches by suffix. Short names are the custom, where they match nothing else.
+    # PEFT matches by suffix. Short names are conventional, where they match nothing else.
     short = {path.rpartition(".")[2] for path in targets}
     named = (*model.named_modules(), *model.named_parameters())  # fused experts are parameters
     matched = [path for path, _ in named if path.rpartition(".")[2] in short]
@@ -118,7 +116,7 @@ def export_adapter(
     save_file(tensors, out / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _put_trained(
+def _load_trained(
     model: Any, structure: ModelStructure, segments: list[Segment], path: Path
 ) -> None:
     with safe_open(path, "pt") as trained:
@@ -133,7 +131,7 @@ def _put_trained(
 def _save_shard(
     model: Any, structure: ModelStructure, segments: list[Segment], shard: Path
 ) -> None:
-    """Through save_pretrained, which gives the weights the names that they have on the hub."""
+    """Save a shard through `save_pretrained`, which gives weights their names on the hub."""
     own = {
         name: tensor.stored if isinstance(tensor, Compact) else tensor
         for name, tensor in model.state_dict().items()
@@ -142,7 +140,7 @@ def _save_shard(
     if not own:
         save_file({}, shard, metadata={"format": "pt"})
         return
-    # It is copied as a file; here transformers would refuse settings that it had let in.
+    # The generation config is copied as a file: saving it would reject settings that loaded.
     model.generation_config = type(model.generation_config)()
     with tempfile.TemporaryDirectory(dir=shard.parent) as folder:
         model.save_pretrained(folder, state_dict=own, max_shard_size=2**60)

@@ -12,7 +12,7 @@ from hecopipe.storage.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
 
 
 def download(name: str, revision: str = "", *, weights: bool) -> Path:
-    """The snapshot's folder, whose name is its commit."""
+    """Download a model, and return its snapshot's folder, which is named after the commit."""
     patterns = SETTINGS_PATTERNS + (WEIGHT_PATTERNS if weights else ())
     try:
         folder = snapshot_download(
@@ -43,11 +43,11 @@ def _why_not(cause: BaseException | None) -> str:
     if isinstance(cause, errors.HfHubHTTPError):
         answer = cause.response
         return f"{answer.url.host} answered {answer.status_code}: try later, or give a folder"
-    return "not to be had from huggingface.co: check the name and the network"
+    return "could not be fetched from huggingface.co: check the name and the network"
 
 
 def cached(name: str, revision: str) -> list[Path]:
-    """Its snapshot's folder, if any of it is on this machine. Nothing is downloaded."""
+    """Return a list of the model's cached snapshot folder, or an empty one. Download nothing."""
     with suppress(errors.HFValidationError):
         if isinstance(found := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return [Path(found).parent]

@@ -17,7 +17,7 @@ from hecopipe.storage.weight_files import StoredTensor, copy_tensors, stored_ten
 
 
 class LayerFiles:
-    """Each is written into `folder` when it is first wanted."""
+    """Writes each layer's safetensors file into `folder` when it is first needed."""
 
     def __init__(
         self, base: Path, config: PreTrainedConfig, structure: ModelStructure, folder: Path
@@ -27,9 +27,8 @@ class LayerFiles:
         self._written: dict[str, FileRef] = {}
         self._writing = threading.Lock()
         # Names in a file need not be the modules': they may lack a prefix, or be older ones.
-        in_block = re.compile(
-            rf"(?:^|\.){re.escape(structure.blocks_path.split('.')[-1])}\.(\d+)\."
-        )
+        list_name = re.escape(structure.blocks_path.split(".")[-1])
+        in_block = re.compile(rf"(?:^|\.){list_name}\.(\d+)\.")
         outer = [name for name in skeleton(config).state_dict() if structure.block_of(name) is None]
         tensors = stored_tensors(base)
         is_known = any(in_block.search(each.name) for each in tensors)
@@ -37,7 +36,7 @@ class LayerFiles:
             if block := in_block.search(tensor.name):
                 layer = f"block-{int(block[1]):03d}"
             else:
-                layer = self._end_of(tensor.name, outer) if is_known else "all"
+                layer = self._outer_layer(tensor.name, outer) if is_known else "all"
             self._tensors[layer].append(tensor)
 
     def of(self, segments: Sequence[Segment]) -> list[FileRef]:
@@ -46,20 +45,19 @@ class LayerFiles:
         wanted |= {"head", "ends"} if any(each.head for each in segments) else set()
         return [self._file(layer) for layer in sorted(wanted & self._tensors.keys())]
 
-    def _end_of(self, stored: str, outer: Sequence[str]) -> str:
+    def _outer_layer(self, stored: str, outer: Sequence[str]) -> str:
         names = [name for name in outer if f".{name}".endswith(f".{stored}")]
-        is_early, is_late = (
+        in_embedding, in_head = (
             any(self._structure.holds([end], name) for name in names)
             for end in (Segment("", 0, 0, embeds=True), Segment("", 0, 0, head=True))
         )
-        return "ends" if is_early == is_late else "embedding" if is_early else "head"
+        return "ends" if in_embedding == in_head else "embedding" if in_embedding else "head"
 
     def _file(self, layer: str) -> FileRef:
         with self._writing:
             if layer not in self._written:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                copy_tensors(
-                    self._tensors[layer], path := self.folder / f"model-{layer}.safetensors"
-                )
+                path = self.folder / f"model-{layer}.safetensors"
+                copy_tensors(self._tensors[layer], path)
                 self._written[layer] = FileRef.of(path)
             return self._written[layer]

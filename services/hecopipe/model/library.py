@@ -18,20 +18,19 @@ def configure_libraries() -> None:
 
 
 def keep_downloads_in(folder: Path) -> None:
-    """A peer names the model, so a service uses the user's own cache only where it is given one."""
+    """Cache downloads in `folder` unless a cache is configured, since peers name the models."""
     if not _CACHE_VARIABLES & os.environ.keys():
         os.environ["HF_HUB_CACHE"] = str(folder / "models")
         os.environ.setdefault("HF_XET_CACHE", str(folder / "xet"))
 
 
 def users_hub_cache() -> dict[str, str]:
-    """The environment that gives it to a service."""
+    """Return the environment variables that let a service use the user's Hugging Face cache."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return {} if _CACHE_VARIABLES & os.environ.keys() else {"HF_HOME": str(cache / "huggingface")}
 
 
 def hub_cache() -> Path:
-    """Where the user's own models are."""
     given = os.environ | users_hub_cache()
     folder = given.get("HF_HUB_CACHE") or given.get("HUGGINGFACE_HUB_CACHE")
     return Path(folder or Path(given["HF_HOME"], "hub")).expanduser().absolute()

@@ -1,7 +1,7 @@
 """Loading only some segments' weights.
 
 This goes through `from_pretrained`, because names in a safetensors file need not be module names.
-The class that it builds has the other modules taken out. They are put back afterwards, hollow, so
+The class that it builds has the other modules removed. They are put back afterwards as stubs, so
 that the model's own forward still finds every attribute, and every name stays global.
 """
 
@@ -25,6 +25,21 @@ from hecopipe.model.structure import ModelStructure
 from hecopipe.schema.plan import Segment
 from hecopipe.storage.weight_files import stored_form
 
+MISSING_WEIGHT = "the model's files lack the weight {}: download or copy the model again"
+
+
+def from_pretrained(kind: Any, folder: Path | None, config: Any, **options: Any) -> Any:
+    """Load a model class in fp32, never from a pickle. Return it and its loading report."""
+    source: dict[str, Any] = {"use_safetensors": True} if folder else {"state_dict": {}}
+    try:
+        return kind.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **source | options
+        )
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"the model's weights do not load: {describe(error)}") from error
+
 
 def load_segments(
     folder: Path | None,
@@ -34,35 +49,29 @@ def load_segments(
     device: torch.device,
     frozen: str = "fp32",
 ) -> Any:
-    """The model in fp32, with weights for `segments` only: those in `folder`, or random ones.
-    Its matrices may be kept in another `frozen` form, and then cannot be trained."""
+    """Load an fp32 model with weights for `segments` only: from `folder`, or else random.
+
+    Matrices that are stored in another `frozen` format cannot be trained.
+    """
     form = FORMS.get(frozen, torch.float32)
-    # Read as they are stored, they are never wide, and stay mapped from their file.
+    # Matrices read in their stored dtype are never widened, and stay memory-mapped.
     read_as = FORMS[stored_form(folder)] if folder and form != torch.float32 else torch.float32
     config = copy.deepcopy(config)
     held_aliases = {a: b for a, b in structure.aliases.items() if structure.holds(segments, a)}
     if not held_aliases:
         config.tie_word_embeddings = False
-    taken_out: dict[str, nn.Module] = {}
+    removed: dict[str, nn.Module] = {}
 
     def prune(model: nn.Module) -> None:
-        for path, module in list(_foreign(model, "", lambda name: structure.holds(segments, name))):
-            taken_out[path] = module
+        for path, module in list(_unheld(model, "", lambda name: structure.holds(segments, name))):
+            removed[path] = module
             model.set_submodule(path, nn.Module())
         for matrix in (each for each in model.parameters() if each.ndim > 1):
             matrix.data = matrix.data.to(read_as)
 
-    source: dict[str, Any] = {"use_safetensors": True} if folder else {"state_dict": {}}
-    try:
-        model, report = _pruned_class(model_class(config), prune).from_pretrained(
-            folder, config=config, dtype=torch.float32, output_loading_info=True, **source
-        )
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(f"the model's weights do not load: {describe(error)}") from error
+    model, report = from_pretrained(_pruned_class(model_class(config), prune), folder, config)
     if folder and report["missing_keys"]:
-        raise InputError(f"the model's files lack the weight {min(report['missing_keys'])}")
+        raise InputError(MISSING_WEIGHT.format(min(report["missing_keys"])))
     for alias, first in held_aliases.items():
         if model.get_parameter(alias) is not model.get_parameter(first):
             raise InputError(
@@ -70,14 +79,14 @@ def load_segments(
                 'set "tie_word_embeddings" to false'
             )
     _move(model, device, form)
-    for path, module in taken_out.items():
-        model.set_submodule(path, _hollowed(module, device))
+    for path, module in removed.items():
+        model.set_submodule(path, _stubbed(module, device))
     fuse_activations(model)
     return model.eval()
 
 
 def _move(model: nn.Module, device: torch.device, form: torch.dtype) -> None:
-    places = defaultdict(list)  # a tied one has two
+    places = defaultdict(list)  # a tied weight has two
     for module in model.modules() if form != torch.float32 else ():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.ndim > 1:
@@ -92,7 +101,7 @@ def _move(model: nn.Module, device: torch.device, form: torch.dtype) -> None:
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """GPT-2's GELU is written as eight operations. torch has the same function as one."""
+    """Replace GPT-2's GELU, which is eight operations, with torch's single one."""
     for path, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):
             model.set_submodule(path, nn.GELU("tanh"))
@@ -107,21 +116,21 @@ def _pruned_class(base: Any, prune: Callable[[nn.Module], None]) -> Any:
     return type(base.__name__, (base,), {"__init__": init, "__module__": base.__module__})
 
 
-def _foreign(
+def _unheld(
     parent: nn.Module, prefix: str, is_held: Callable[[str], bool]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """The largest modules that have weights, and none that is held. Lists keep their length."""
+    """Yield the largest modules none of whose weights is held. Module lists keep their length."""
     for name, child in parent.named_children():
         path = prefix + name
         weights = [each for each, _ in child.named_parameters(path, remove_duplicate=False)]
         if weights and not any(map(is_held, weights)) and not isinstance(child, nn.ModuleList):
             yield path, child
         else:
-            yield from _foreign(child, path + ".", is_held)
+            yield from _unheld(child, path + ".", is_held)
 
 
-def _hollowed(module: nn.Module, device: torch.device) -> nn.Module:
-    """Each weight becomes a plain attribute of its shape, all views of a single zero."""
+def _stubbed(module: nn.Module, device: torch.device) -> nn.Module:
+    """Replace each weight with a plain attribute of its shape that is a view of a single zero."""
     for each in module.modules():
         weights = [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]
         for name, weight in weights:

@@ -27,7 +27,7 @@ _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def lora_targets(model: Any, structure: ModelStructure) -> list[str]:
-    """The layers to adapt, among those whose weights are held."""
+    """Return the paths of the linear layers to adapt, among those whose weights are loaded."""
     return [
         path
         for path, module in model.named_modules()
@@ -78,8 +78,10 @@ def _adapt(model: Any, targets: list[str], spec: TrainSpec) -> LoraModel:
 def put_adapter(
     model: Any, structure: ModelStructure, tensors: Mapping[str, torch.Tensor], *, merge: bool
 ) -> None:
-    """`tensors` are a finished run's, for the blocks that are held. Merged, they give the weights
-    of its export; weights that are not in fp32 would round them away."""
+    """Apply a finished run's adapter to the blocks that are loaded.
+
+    With `merge`, the weights equal the run's export. Merge only into fp32: less rounds it away.
+    """
     rank = next((each.shape[0] for key, each in tensors.items() if ".lora_A." in key), None)
     if (tuner := add_lora(model, structure, TrainSpec(lora_rank=rank))) is None:
         return
@@ -94,7 +96,7 @@ def put_adapter(
 
 
 def adapters_alone(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:
-    """The whole model, with memory behind its adapters only."""
+    """Return the whole model on the meta device, with real tensors for its adapters only."""
     model = skeleton(config)
     targets = lora_targets(model, structure)
     add_lora(model, structure, spec)
@@ -113,12 +115,12 @@ def set_dropout(model: nn.Module, *, on: bool) -> None:
 
 
 def initial_lora_a(path: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """PEFT's distribution, drawn by layer name so that the cut does not change it."""
+    """Draw from PEFT's distribution, seeded by layer name so that the split does not matter."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "lora", path))
     bound = 1 / math.sqrt(shape[1])
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 def adapter_key(parameter: str) -> str:
-    """The name that a parameter has in PEFT's adapter file."""
+    """Return a parameter's name in PEFT's adapter file."""
     return KEY_PREFIX + parameter.replace(f".{_ADAPTER}.", ".")

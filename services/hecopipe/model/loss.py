@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-
 import torch
 from torch.nn.functional import cross_entropy
 
 from hecopipe.model.cut import CutModel
+from hecopipe.model.device import Precision
 from hecopipe.schema.plan import LOGITS_PER_CHUNK
 
 
@@ -16,13 +14,13 @@ def head_loss(
     model: CutModel,
     hidden: torch.Tensor,
     targets: torch.Tensor,
-    precision: Callable[[], AbstractContextManager[object]],
+    precision: Precision,
     gradient_scale: float | None,
 ) -> tuple[float, torch.Tensor | None]:
-    """The loss summed over targets that are not negative.
+    """Return the loss summed over non-negative targets, and the gradient for `hidden`.
 
-    With a `gradient_scale`, also the gradient of that many times the loss: returned for `hidden`,
-    and added to the head's own parameters.
+    The gradient is of `gradient_scale` times the loss, and also accumulates in the head's
+    parameters. Without a scale it is None.
     """
     flat, targets = hidden.detach().flatten(0, 1), targets.flatten()
     gradient = None if gradient_scale is None else torch.zeros_like(flat)

@@ -1,4 +1,4 @@
-"""Proving on a tiny copy that an architecture survives being cut, before a job relies on it."""
+"""Checking on a tiny copy that an architecture gives the same results when split into stages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from hecopipe.core.errors import InputError, describe
+from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
 from hecopipe.model.structure import ModelStructure, find_structure, tiny_model
@@ -22,33 +22,29 @@ _ROW_TOKENS = 12
 
 
 def checked_structure(config: PreTrainedConfig) -> ModelStructure:
-    """The anatomy of an architecture that passes; an InputError that names one that does not."""
+    """Return a model's structure, or raise `InputError` if splitting changes its results."""
     try:
         whole = tiny_model(config)
         structure = find_structure(whole)
         _check(whole, structure)
     except Exception as error:
-        cause = str(error) if isinstance(error, _MismatchError) else describe(error)
         raise InputError(
-            f"the architecture {config.model_type!r} cannot be split into stages ({cause}): "
-            "choose a model of another family"
+            f"the architecture {config.model_type!r} cannot be split into stages "
+            f"({describe(error)}): choose a model of another family"
         ) from error
     return structure
 
 
 @torch.no_grad()
 def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
-    """Whether stages that each keep their keys and values give the whole model's logits."""
-    whole = tiny_model(config)
-    tokens = torch.randint(
-        whole.config.vocab_size, (1, _ROW_TOKENS), generator=torch.Generator().manual_seed(0)
-    )
+    """Return whether stages that each keep a KV cache give the whole model's logits."""
+    whole, generator = tiny_model(config), torch.Generator().manual_seed(0)
+    tokens = torch.randint(whole.config.vocab_size, (1, _ROW_TOKENS), generator=generator)
     try:
         expected = whole(input_ids=tokens, use_cache=False).logits[0]
         model = CutModel(whole, structure)
-        caches = {
-            span: model.new_cache() for span in [(0, 0), *pairwise(range(structure.blocks + 1))]
-        }
+        spans = [(0, 0), *pairwise(range(structure.blocks + 1))]
+        caches = {span: model.new_cache() for span in spans}
         outputs = []
         for hidden in tokens.split([5, 4, 1, 1, 1], dim=1):
             for (start, end), cache in caches.items():
@@ -58,10 +54,6 @@ def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     except Exception:
         return False
     return True
-
-
-class _MismatchError(Exception):
-    pass
 
 
 def _check(whole: Any, structure: ModelStructure) -> None:
@@ -95,7 +87,7 @@ def _check(whole: Any, structure: ModelStructure) -> None:
             if parameter.grad is not None:
                 expected[name] = expected.get(name, 0) - parameter.grad
     if not all(left.abs().max() <= _TOLERANCE * largest for left in expected.values()):
-        raise _MismatchError("its stages give other gradients than the whole model")
+        raise HecopipeError("its stages give other gradients than the whole model")
 
     # Rows are padded on the right and get no mask.
     shorter = whole(input_ids=tokens[:, :-1], use_cache=False).logits
@@ -103,9 +95,9 @@ def _check(whole: Any, structure: ModelStructure) -> None:
 
 
 def _load_in_parts(whole: Any, structure: ModelStructure) -> list[CutModel]:
-    """The embedding, the even blocks, the odd blocks and the head: no block has its neighbours."""
+    """Load the embedding, even blocks, odd blocks and head apart, so no block has a neighbour."""
     last = structure.blocks
-    holdings = [
+    groups = [
         [Segment("", 0, 0, embeds=True)],
         [Segment("", block, block + 1) for block in range(0, last, 2)],
         [Segment("", block, block + 1) for block in range(1 % last, last, 2)],
@@ -113,10 +105,10 @@ def _load_in_parts(whole: Any, structure: ModelStructure) -> list[CutModel]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         whole.save_pretrained(folder)
-        models = [load_segments(Path(folder), whole.config, structure, h, _CPU) for h in holdings]
+        models = [load_segments(Path(folder), whole.config, structure, g, _CPU) for g in groups]
     return [CutModel(model, structure) for model in models]
 
 
 def _compare(got: torch.Tensor, expected: torch.Tensor, problem: str) -> None:
     if not (got - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-        raise _MismatchError(problem)
+        raise HecopipeError(problem)

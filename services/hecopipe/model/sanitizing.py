@@ -1,5 +1,8 @@
-"""A model's settings come from a peer, and transformers does what they say: it opens the paths
-in them, fetches the kernels and repositories that they name, and calls any class of its own."""
+"""Removing dangerous settings from a model's files, which may come from a peer.
+
+transformers opens the paths in them, fetches the kernels and repositories that they name, and calls
+any class of its own.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _READ_AS_ARGUMENTS = (
     "preprocessor_config.json",
     "processor_config.json",
 )
-_OWN_WORDS = ("id2label", "label2id", "added_tokens_decoder")  # their keys are not settings
+_FREE_FORM = ("id2label", "label2id", "added_tokens_decoder")  # their keys are not settings
 
 
 def sanitized(settings: Any) -> Any:
@@ -40,9 +43,10 @@ def sanitized(settings: Any) -> Any:
         return settings
     for key, pattern in _CLASS_NAMES.items():
         if settings.get(key) and not re.fullmatch(pattern, str(settings[key])):
-            raise InputError(f"the model's {key} cannot be {str(settings[key])[:80]!r}")
+            name = str(settings[key])[:80]
+            raise InputError(f"the model's {key} cannot be {name!r}: name a class of that kind")
     return {
-        key: value if key in _OWN_WORDS else sanitized(value)
+        key: value if key in _FREE_FORM else sanitized(value)
         for key, value in settings.items()
         if isinstance(value, int | float) or not _DROPPED.fullmatch(key)
     }
@@ -50,7 +54,7 @@ def sanitized(settings: Any) -> Any:
 
 @contextmanager
 def sanitized_folder(folder: Path) -> Iterator[Path]:
-    """For loading its tokenizer or its image processor. It has no weights."""
+    """Yield a sanitized copy of a model's folder, without weights, to load a preprocessor from."""
     with tempfile.TemporaryDirectory() as scratch:
         for path in {path for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern)}:
             if path.name == "config.json" or path.name in _READ_AS_ARGUMENTS:
@@ -67,11 +71,11 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
-        raise InputError(f"the model's {path.name} is not valid") from None
+        raise InputError(f"the model's {path.name} is not valid JSON: copy it again") from None
 
 
 def _names_a_file(key: str, value: Any) -> bool:
-    """Tokenizers take a path in place of a vocabulary, under several names."""
+    """Return whether a setting may be a path, as tokenizers accept for a vocabulary."""
     if re.search(r"_tokens?$|chat_template", key):
         return False
     texts = value if isinstance(value, list) else [value]

@@ -26,16 +26,14 @@ TOKEN_ROWS = "token_rows"
 class ModelStructure:
     blocks_path: str
     blocks: int
-    # How many values a block returns, the hidden state first; 0 for a bare tensor.
-    block_outputs: int
-    before_blocks: frozenset[str]
-    # For each further name of a shared parameter, its first name.
-    aliases: dict[str, str]
+    block_outputs: int  # values that a block returns, hidden state first; 0 for a bare tensor
+    before_blocks: frozenset[str]  # the weights that run ahead of the first block
+    aliases: dict[str, str]  # maps each further name of a shared parameter to its first name
     head_path: str = ""  # of the layer that gives the logits, if that is a linear one
 
     @property
     def head_owner(self) -> str:
-        """The module that has the head's weight under its first name."""
+        """The path of the module that holds the head's weight under its first name."""
         weight = f"{self.head_path}.weight"
         return self.aliases.get(weight, weight).removesuffix(".weight")
 
@@ -44,31 +42,30 @@ class ModelStructure:
         return int(name.removeprefix(prefix).split(".")[0]) if name.startswith(prefix) else None
 
     def layer_of(self, name: str) -> str:
-        """The least that a plan can move."""
+        """Return the name of a weight's layer, which is the smallest unit that a plan can move."""
         if (block := self.block_of(name)) is not None:
             return f"block-{block:03d}"
         return "embedding" if _as_weight(name) in self.before_blocks else "head"
 
     def uses(self, segments: Sequence[Segment], name: str) -> bool:
-        """Whether the segments compute with the weight of that name."""
+        """Return whether the segments compute with the weight of that name."""
         name, block = _as_weight(name), self.block_of(name)
         if block is not None:
             return any(each.start <= block < each.end for each in segments)
         return any(each.embeds if name in self.before_blocks else each.head for each in segments)
 
     def holds(self, segments: Sequence[Segment], name: str) -> bool:
-        """As `uses`, under any of the weight's names."""
+        """Return whether the segments use the weight under any of its names."""
         first = self.aliases.get(name := _as_weight(name), name)
         others = (alias for alias, target in self.aliases.items() if target == first)
         return any(self.uses(segments, each) for each in (first, *others))
 
     def is_tied(self, name: str) -> bool:
-        """Whether both the embedding and the head use a parameter."""
         return _as_weight(name) in self.tied_ends
 
     @property
     def tied_ends(self) -> list[str]:
-        """Parameters that both the embedding and the head use."""
+        """The names of the parameters that both the embedding and the head use."""
         before = self.before_blocks
         return sorted({b for a, b in self.aliases.items() if (a in before) != (b in before)})
 
@@ -78,7 +75,7 @@ def _as_weight(name: str) -> str:
 
 
 def skeleton(config: PreTrainedConfig) -> Any:
-    """The model with no memory behind its weights."""
+    """Return the model on the meta device, with no memory behind its weights."""
     with torch.device("meta"):
         return model_class(config)._from_config(copy.deepcopy(config))
 
@@ -86,9 +83,7 @@ def skeleton(config: PreTrainedConfig) -> Any:
 def count_weights(config: PreTrainedConfig, structure: ModelStructure) -> Weights:
     named = dict(skeleton(config).named_parameters(remove_duplicate=False))
     sizes = {name: each.numel() for name, each in named.items()}
-    matrices = [
-        p for name, p in named.items() if p.ndim == 2 and structure.block_of(name) is not None
-    ]
+    in_blocks = (each for name, each in named.items() if structure.block_of(name) is not None)
 
     def used_by(segment: Segment) -> int:
         return sum(size for name, size in sizes.items() if structure.uses([segment], name))
@@ -101,23 +96,23 @@ def count_weights(config: PreTrainedConfig, structure: ModelStructure) -> Weight
         head=used_by(Segment("", 0, 0, head=True)),
         tied=sum(sizes[name] for name in structure.tied_ends),
         vocabulary=config.vocab_size,
-        adapter=sum(sum(each.shape) for each in matrices) // structure.blocks,
+        adapter=sum(sum(each.shape) for each in in_blocks if each.ndim == 2) // structure.blocks,
     )
 
 
 def tiny_model(config: PreTrainedConfig) -> Any:
-    """A small model of the same architecture and depth, with seeded random weights."""
+    """Return a small model of the same architecture and depth, with seeded random weights."""
     try:
-        return _faithful_model(tiny_copy(config), config)
+        return _checked_model(tiny_copy(config), config)
     except Exception:
         # Some architectures tie other settings to the width. Keep it, if that is affordable.
         wide = tiny_copy(config, fewer_heads=False)
         if skeleton(wide).num_parameters() > _SMALL_PARAMETERS:
             raise
-        return _faithful_model(wide, config)
+        return _checked_model(wide, config)
 
 
-def _faithful_model(small: PreTrainedConfig, original: PreTrainedConfig) -> Any:
+def _checked_model(small: PreTrainedConfig, original: PreTrainedConfig) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = model_class(small)._from_config(small, dtype=torch.float32).eval()
@@ -170,6 +165,5 @@ def find_structure(model: Any) -> ModelStructure:
     block_outputs = 0 if isinstance(outputs[0], torch.Tensor) else len(outputs[0])
     head = model.get_output_embeddings()
     heads = (path for path, m in model.named_modules() if m is head and isinstance(m, nn.Linear))
-    return ModelStructure(
-        blocks_path, count, block_outputs, before_blocks, aliases, next(heads, "")
-    )
+    head_path = next(heads, "")
+    return ModelStructure(blocks_path, count, block_outputs, before_blocks, aliases, head_path)

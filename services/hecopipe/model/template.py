@@ -12,29 +12,25 @@ from hecopipe.core import confined
 from hecopipe.core.errors import LimitError, TemplateError
 from hecopipe.model import template_process
 
+_STOPPED = "the model's chat template {}: correct it, or use another model"
+
 
 class _Renderer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._template: str | None = None  # the one that the process has
+        self._template: str | None = None  # the one last sent to the process
 
     def render(self, template: str, messages: list[dict[str, Any]], **variables: Any) -> str:
-        """Return the text of a chat. Raise `TemplateError` if the template refuses the chat, and
-        `LimitError` if it takes too much time or memory."""
+        """Render a chat. Raise `TemplateError` if it is refused, or `LimitError` at a limit."""
         with self._lock:
             while not (line := self._ask(template, {"conversations": [messages], **variables})):
                 status = self._reap()
                 if status == confined.OUT_OF_TIME:
-                    raise LimitError(
-                        "the model's chat template is too slow, and was stopped after "
-                        f"{template_process.MAX_SECONDS:.0f} s: correct it, or use another model"
-                    )
+                    limit = f"{template_process.MAX_SECONDS:.0f} s"
+                    raise LimitError(_STOPPED.format(f"is too slow, and was stopped after {limit}"))
                 if status != template_process.IDLE:
-                    raise LimitError(
-                        "the model's chat template takes too much memory, and was stopped: "
-                        "correct it, or use another model"
-                    )
+                    raise LimitError(_STOPPED.format("takes too much memory, and was stopped"))
         answer: dict[str, str] = json.loads(line)
         if "error" in answer:
             raise TemplateError(f"the model's chat template refuses it: {answer['error']}")

@@ -22,8 +22,7 @@ from hecopipe.model.structure import TOKEN_ROWS, ModelStructure
 from hecopipe.schema.plan import Segment
 from hecopipe.storage.weight_files import stored_form
 
-# Of the usual distance between a row and the mean row.
-_ALIKE = 0.25
+_ALIKE = 0.25  # as a share of the median distance between a row and the mean row
 _ROWS_AT_ONCE = 4096
 
 
@@ -43,9 +42,8 @@ def find_untrained(
     mean = torch.stack([block.float().sum(0) for block in blocks]).sum(0) / len(weight)
     spread = torch.cat([(block.float() - mean).norm(dim=1) for block in blocks]).median()
     distances = torch.cat([torch.cdist(rows, block.float()) for block in blocks], 1)
-    distances[torch.arange(len(ids)), ids] = torch.minimum(
-        rows.norm(dim=1), (rows - mean).norm(dim=1)
-    )
+    to_zero_or_mean = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1))
+    distances[torch.arange(len(ids)), ids] = to_zero_or_mean
     return tuple(ids[distances.amin(1) < _ALIKE * spread].tolist())
 
 
@@ -57,7 +55,7 @@ def add_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int])
     if not isinstance(weight := owner.weight, nn.Parameter):
         return
     if max(tokens) >= len(weight):
-        raise InputError(f"the model has no token {max(tokens)}")
+        raise InputError(f"the model has no token {max(tokens)}: use IDs below {len(weight)}")
     device = torch.device("cpu") if weight.is_meta else weight.device
     ids = torch.tensor(tokens, device=device)
     rows = nn.Parameter(torch.zeros(len(ids), weight.shape[1], device=device))

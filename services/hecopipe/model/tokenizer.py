@@ -15,7 +15,7 @@ from hecopipe.model.config import end_tokens
 from hecopipe.model.sanitizing import sanitized_folder
 from hecopipe.model.tokenizer_files import load_tokenizer, save_tokenizer
 
-# For a model that has none. It is saved with a model that was taught conversations in it.
+# The chat template for a model that has none. It is exported if the model was trained on chats.
 _PLAIN_TEMPLATE = (
     "{{ START }}{{ 'Tools:\\n' ~ (tools | tojson) ~ '\\n\\n' if tools }}"
     "{% for turn in messages %}{{ turn.role | capitalize }}:\n{{ (turn.content or '') | trim }}"
@@ -28,7 +28,7 @@ _PLAIN_TEMPLATE = (
 
 class Tokenizer:
     def __init__(self, folder: Path, vocabulary: int) -> None:
-        """`vocabulary` is how many tokens the model has embeddings for."""
+        """Load the tokenizer of a model that has embeddings for `vocabulary` tokens."""
         self._vocabulary = vocabulary
         with ExitStack() as stack:
             self._folder = stack.enter_context(sanitized_folder(folder))
@@ -53,9 +53,8 @@ class Tokenizer:
         self.stops = _any_of({*stops, self.end_text})
         self.special = _any_of({*special, *stops, *inner.all_special_tokens})
         self._named_tokens = inner.special_tokens_map
-        self._plain_template = _PLAIN_TEMPLATE.replace(
-            "START", "bos_token" if self._start else "''"
-        )
+        start = "bos_token" if self._start else "''"
+        self._plain_template = _PLAIN_TEMPLATE.replace("START", start)
 
     @property
     def start(self) -> list[int]:
@@ -67,7 +66,7 @@ class Tokenizer:
         return self._checked(self.end_ids)
 
     def encode(self, text: str) -> list[int]:
-        """Text stays text, even where it spells a special token."""
+        """Return a text's token IDs. Text that spells a special token is encoded as plain text."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str], *, as_text: bool = True) -> list[list[int]]:
@@ -88,14 +87,15 @@ class Tokenizer:
         return text
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        """Apply the model's chat template, or a plain one, with the variables of transformers'
-        `apply_chat_template`."""
+        """Apply the model's chat template, or a plain one, as `apply_chat_template` would."""
         text = self._plain_template
         if self.has_template:
             try:
                 text = self._tokenizer.get_chat_template(None, variables.get("tools"))
             except ValueError:
-                raise InputError("the model has several chat templates, and no default") from None
+                raise InputError(
+                    'the model has several chat templates: name one "default"'
+                ) from None
         return template.render(text, messages, **self._named_tokens, **variables)
 
     def save(self, folder: Path, *, with_template: bool = False) -> None:

@@ -17,9 +17,9 @@ from transformers import AutoTokenizer
 
 from hecopipe.storage.model_files import matching_files
 
-_WHOLE, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_JSON, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _FILES = (
-    _WHOLE, _TEMPLATE, "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt",
+    _JSON, _TEMPLATE, "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt",
     "merges.txt", "tekken.json", "*.model", "*.tiktoken",
 )  # fmt: skip
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is, in every version
@@ -28,9 +28,9 @@ _SAMPLE = " It's WE'LL  12345.\n\n1. e\u0301 ﬁ, 世界 🙂\tcamelCase/x\r\n  
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Load the tokenizer of a vetted copy of a model's settings, which this may correct."""
+    """Load the tokenizer from a sanitized copy of a model's folder, which this may modify."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if not (folder / _WHOLE).exists() or _follows_file(tokenizer, folder, with_ends=False):
+    if not (folder / _JSON).exists() or _follows_file(tokenizer, folder, with_ends=False):
         return tokenizer
     settings = _read_settings(folder)
     named = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
@@ -48,8 +48,8 @@ def save_tokenizer(tokenizer: Any, source: Path, out: Path, new_template: str) -
         shutil.copyfile(path, out / path.name)
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         backend.encode_special_tokens = False
-        if not ((out / _WHOLE).exists() and _follows_file(tokenizer, out, with_ends=True)):
-            backend.save(str(out / _WHOLE))
+        if not ((out / _JSON).exists() and _follows_file(tokenizer, out, with_ends=True)):
+            backend.save(str(out / _JSON))
     settings = _read_settings(source)
     if isinstance(template := new_template or tokenizer.chat_template, str):
         settings["chat_template"] = template
@@ -68,7 +68,7 @@ def save_tokenizer(tokenizer: Any, source: Path, out: Path, new_template: str) -
 
 
 def _follows_file(tokenizer: Any, folder: Path, *, with_ends: bool) -> bool:
-    written = tokenizers.Tokenizer.from_file(str(folder / _WHOLE))
+    written = tokenizers.Tokenizer.from_file(str(folder / _JSON))
     written.no_padding()
     written.no_truncation()
     text = f"{_SAMPLE}{tokenizer.eos_token or ''}a"

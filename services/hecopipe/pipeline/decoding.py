@@ -1,4 +1,4 @@
-"""What stages and the scheduler tell each other to generate. envelope.proto explains it."""
+"""Messages between the scheduler and the stages of a served model; see envelope.proto."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hecopipe.core.errors import InputError, LimitError
 MAX_REQUESTS = 64
 MAX_ARRAY_BYTES = 256 << 20
 SEQUENCE_LIFE_S = 120.0
-_KINDS = {"float32": "<f4", "int64": "<i8"}
+_DTYPES = {"float32": "<f4", "int64": "<i8"}
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,21 @@ class Array:
     def of(cls, values: NDArray[np.generic]) -> Array:
         dtype = "int64" if np.issubdtype(values.dtype, np.integer) else "float32"
         check_array_bytes(values.size * np.dtype(dtype).itemsize)
-        return cls(values.shape, dtype, values.astype(_KINDS[dtype], copy=False).tobytes())
+        return cls(values.shape, dtype, values.astype(_DTYPES[dtype], copy=False).tobytes())
 
     def values(self) -> NDArray[np.generic]:
-        if self.dtype not in _KINDS:
-            raise InputError(f"an array is of float32 or int64, and not of {self.dtype[:20]!r}")
-        kind = np.dtype(_KINDS[self.dtype])
+        if self.dtype not in _DTYPES:
+            raise InputError(f"an array must be float32 or int64, not {self.dtype[:20]!r}")
+        kind = np.dtype(_DTYPES[self.dtype])
         if len(self.shape) > 8 or math.prod(self.shape) * kind.itemsize != len(self.data):
-            raise InputError(
-                f"{len(self.data):,} bytes are no {self.dtype} array of {self.shape[:8]}"
-            )
+            wanted = f"{self.dtype} values of shape {self.shape[:8]}"
+            raise InputError(f"an array's {len(self.data):,} bytes do not match {wanted}")
         return np.frombuffer(bytearray(self.data), kind).reshape(self.shape)
 
 
 def check_array_bytes(count: int) -> None:
     if count > MAX_ARRAY_BYTES:
-        raise LimitError(f"an array may have {MAX_ARRAY_BYTES >> 20} MiB: pass fewer rows")
+        raise LimitError(f"an array may have up to {MAX_ARRAY_BYTES >> 20} MiB: pass fewer rows")
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,8 @@ class Decode:
 
 @dataclass(frozen=True)
 class Call:
+    """Asks one stage for its output on `inputs`, or, given `gradient`, for the inputs' gradient."""
+
     sequence: int
     inputs: Array
     gradient: Array | None = None

@@ -1,4 +1,4 @@
-"""The flows that one node sends: how long their tensors wait, and the bits to send them at."""
+"""Tracking how long one node's outgoing tensors queue, and the bits per value to send them at."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class OutgoingFlows:
             self.bits.update((rate.flow, rate.bits) for rate in advice.rates)
 
     def pulse(self, now: float, empty_rtt_s: Mapping[Flow, float]) -> tuple[FlowQueue, ...]:
-        """The waits since the last call. Without recent advice, a long one is acted on here."""
+        """Return the queues since the last call; without recent advice, cut slow flows' bits."""
         found = (self._queue(now, flow, rtt_s) for flow, rtt_s in empty_rtt_s.items())
         queues = {queue.flow: queue for queue in found if queue}
         if now - self._advised_at > _ADVICE_LIFE_S:
@@ -43,7 +43,7 @@ class OutgoingFlows:
 
     def _queue(self, now: float, flow: Flow, rtt_s: float) -> FlowQueue | None:
         messages = self._delivered.pop(flow, [])
-        # One that is still queued counts once it is late: in an outage nothing else would.
+        # A tensor that is still queued counts once it is late: in an outage nothing else would.
         late_s = max((each[0] for each in messages), default=QUEUE_REPORT_S / 2 + rtt_s)
         waiting = ((now - at, size, bits) for at, size, bits in self._queued[flow].values())
         messages += [each for each in waiting if each[0] > late_s]

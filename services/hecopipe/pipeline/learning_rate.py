@@ -6,7 +6,7 @@ FINAL_SHARE = 0.1
 
 
 def learning_rate(step: int, steps: int, peak: float, warmup_steps: int | None) -> float:
-    """Linear warm-up to `peak`, then a cosine down to a tenth of it. Steps count from 1."""
+    """Return the rate at `step` (from 1): linear warm-up, then cosine decay to `peak` / 10."""
     warmup = min(steps // 10, 100) if warmup_steps is None else warmup_steps
     if step <= warmup:
         return peak * step / warmup

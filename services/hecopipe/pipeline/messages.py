@@ -1,4 +1,4 @@
-"""What stages and the scheduler tell each other. envelope.proto explains the exchange."""
+"""Messages between the scheduler and a pipeline's stages; envelope.proto explains each field."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hecopipe.schema.plan import Flow
 from hecopipe.schema.status import LinkStats
 
 NO_TARGET = -1
-# How many rounds the scheduler hands out before their reports are in. It bounds what a stage holds.
+# Requests that the scheduler sends before their reports are in. This bounds what a stage holds.
 STEPS_AHEAD = 4
 QUEUE_REPORT_S = 0.5
 
@@ -26,8 +26,10 @@ class Microbatch:
 
 @dataclass(frozen=True)
 class StepRequest:
+    """Asks the stages for one optimizer step, or for one batch of evaluation."""
+
     index: int
-    step: int
+    step: int  # the optimizer step, from 1; 0 for evaluation
     lr: float
     target_tokens: int
     microbatches: tuple[Microbatch, ...]
@@ -38,7 +40,7 @@ class StepRequest:
         return self.step > 0
 
     def trimmed(self, *, inputs: bool, targets: bool) -> StepRequest:
-        """The round with only the tokens that one node needs."""
+        """Return this request with only the tokens that one node needs."""
         microbatches = tuple(
             Microbatch(each.rows, each.inputs if inputs else (), each.targets if targets else ())
             for each in self.microbatches
@@ -48,7 +50,7 @@ class StepRequest:
 
 @dataclass(frozen=True)
 class TensorMessage:
-    round: int
+    round: int  # the `StepRequest.index`, here and below
     segment: int
     microbatch: int
     backward: bool
@@ -80,7 +82,7 @@ class GlobalGradNorm:
 
 
 @dataclass(frozen=True)
-class _AboutFlow:
+class _FlowMessage:
     cut: int
     backward: bool
 
@@ -90,7 +92,9 @@ class _AboutFlow:
 
 
 @dataclass(frozen=True)
-class CodecStats(_AboutFlow):
+class CodecStats(_FlowMessage):
+    """The bytes that the codec emitted for one flow's values, and the noise that it added."""
+
     values: int = 0
     size: int = 0
     noise: float = 0.0
@@ -102,7 +106,7 @@ class CodecStats(_AboutFlow):
 
     @property
     def precision_bits(self) -> float:
-        """The one precision that would have made the same noise."""
+        """The uniform precision, in bits, that would have made the same noise."""
         return -math.log(self.coarseness / self.values, 4)
 
     def __add__(self, other: CodecStats) -> CodecStats:
@@ -128,7 +132,7 @@ class CheckpointSaved:
 
 
 @dataclass(frozen=True)
-class FlowQueue(_AboutFlow):
+class FlowQueue(_FlowMessage):
     wait_s: float
     message_bytes: int
     bits: float = 0.0
@@ -140,7 +144,7 @@ class QueueReport:
 
 
 @dataclass(frozen=True)
-class FlowRate(_AboutFlow):
+class FlowRate(_FlowMessage):
     bits: float
     floor_bits: float
 
@@ -156,7 +160,7 @@ class RateAdvice:
 @dataclass(frozen=True)
 class Failure:
     reason: str
-    is_setback: bool = False
+    is_setback: bool = False  # whether the error is retryable
 
     def error(self, node: str) -> HecopipeError:
         text = f"node {node} failed: {self.reason}"

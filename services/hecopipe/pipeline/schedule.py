@@ -1,4 +1,4 @@
-"""1F1B, decided as inputs arrive.
+"""The 1F1B pipeline schedule, decided as inputs arrive.
 
 A fixed list of operations assumes free links, and deadlocks when a node holds two segments. Here
 a node runs whatever is ready: backward passes first, since they free memory and feed the stages
@@ -21,7 +21,7 @@ class Pass(NamedTuple):
 
 
 class PipelineSchedule:
-    """One node's passes in one round."""
+    """Orders one node's forward and backward passes for one step request."""
 
     def __init__(self, plan: Plan, node: str, microbatches: int, *, trains: bool) -> None:
         self._segments = {i: each for i, each in enumerate(plan.segments) if each.node == node}
@@ -35,7 +35,7 @@ class PipelineSchedule:
         return all(count == self._microbatches for count in counts.values())
 
     def take(self, arrived: Container[Pass]) -> Pass | None:
-        """The pass to run now, given those whose input has arrived."""
+        """Return the pass to run now, given those whose input has arrived, and count it as run."""
         for each in self._allowed():
             segment = self._segments[each.segment]
             needs_no_input = segment.head if each.backward else segment.embeds

@@ -20,8 +20,7 @@ DEFAULT_SCHEDULER = "127.0.0.1:7470"
 class Address:
     host: str
     port: int
-    # What to listen or connect with; None for plaintext.
-    certs: Certs | None = field(default=None, compare=False, repr=False)
+    certs: Certs | None = field(default=None, compare=False, repr=False)  # None for plaintext
 
     @classmethod
     def parse(cls, text: str, *, insecure: bool) -> Address:
@@ -58,7 +57,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Trust:
-    """--certs and --insecure, which hold for all of a process's connections."""
+    """The --certs and --insecure options, which apply to all of a process's connections."""
 
     certs: Certs | None = None
     insecure: bool = False

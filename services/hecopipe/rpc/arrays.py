@@ -1,4 +1,4 @@
-"""An array over as many messages as it takes."""
+"""Splitting an array into gRPC messages, and joining it again."""
 
 from __future__ import annotations
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -47,7 +48,7 @@ def has_certs(folder: Path) -> bool:
 
 
 def write_certs(folder: Path) -> None:
-    """The authority's key is not kept, so nobody can make another member."""
+    """Create a cluster's certificates. The authority's key is discarded, so no more are issued."""
     for name in (_AUTHORITY, _CERTIFICATE, _KEY):
         if os.path.lexists(folder / name):
             raise InputError(f"{folder} already has a {name}: choose another folder")
@@ -55,11 +56,11 @@ def write_certs(folder: Path) -> None:
     issuer = f"HeCoPipe cluster {secrets.token_hex(4)}"
     usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     member = (
-        _draft(SHARED_NAME, key, issuer, authority_key)
+        _builder(SHARED_NAME, key, issuer, authority_key)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(SHARED_NAME)]), critical=False)
         .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
     )
-    authority = _draft(issuer, authority_key, issuer, authority_key)
+    authority = _builder(issuer, authority_key, issuer, authority_key)
     files = {
         _AUTHORITY: authority.sign(authority_key, hashes.SHA256()).public_bytes(_PEM),
         _CERTIFICATE: member.sign(authority_key, hashes.SHA256()).public_bytes(_PEM),
@@ -75,19 +76,16 @@ def write_certs(folder: Path) -> None:
 
 
 def read_certs(folder: Path) -> Certs:
-    """Written anew as plain PEM, since gRPC only says that it failed."""
+    """Validate a folder of certificates and re-encode them as PEM; gRPC's errors name no cause."""
     authorities = _read(folder / _AUTHORITY, x509.load_pem_x509_certificates)
     chain = _read(folder / _CERTIFICATE, x509.load_pem_x509_certificates)
     key = _read(folder / _KEY, lambda pem: serialization.load_pem_private_key(pem, None))
     if key.public_key() != chain[0].public_key():
         raise InputError(f"{folder / _KEY} is not the key of {_CERTIFICATE}: copy all three again")
-    alternatives = (each.value for each in chain[0].extensions)
-    names = [
-        name
-        for each in alternatives
-        if isinstance(each, x509.SubjectAlternativeName)
-        for name in each.get_values_for_type(x509.DNSName)
-    ]
+    names: list[str] = []
+    with suppress(x509.ExtensionNotFound):
+        alternatives = chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        names = alternatives.value.get_values_for_type(x509.DNSName)
     if not names:
         raise InputError(f"{folder / _CERTIFICATE} has no DNS name: issue it for {SHARED_NAME!r}")
     return Certs(
@@ -112,7 +110,7 @@ def _read(path: Path, parse: Callable[[bytes], T]) -> T:
         raise InputError(f"{path} is damaged, or not in PEM: copy it again") from None
 
 
-def _draft(
+def _builder(
     subject: str,
     key: ec.EllipticCurvePrivateKey,
     issuer: str,

@@ -1,8 +1,8 @@
-"""Channel settings for a network that fades."""
+"""gRPC channels, with settings for a wireless network that has outages."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -25,20 +25,16 @@ _OPTIONS = (
     # A proxy set for the internet cannot reach the user's own devices.
     ("grpc.enable_http_proxy", 0),
 )
-
-
-# In gRPC's words for a connection that was accepted and then went no further.
+# What gRPC's errors say of a connection that was accepted and then went no further.
 _SIGNS_OF_TLS_TROUBLE = ("handshake", "ssl", "tls", "socket closed", "reset by peer", "end of tcp")
 
 
 def open_channel(address: Address) -> grpc.aio.Channel:
-    channel: grpc.aio.Channel = _open(grpc.aio, address)
-    return channel
+    return cast(grpc.aio.Channel, _open(grpc.aio, address))
 
 
 def open_blocking_channel(address: Address) -> grpc.Channel:
-    channel: grpc.Channel = _open(grpc, address)
-    return channel
+    return cast(grpc.Channel, _open(grpc, address))
 
 
 def hints_at_certs(error: grpc.RpcError) -> bool:

@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from hecopipe.core.errors import InputError
-from hecopipe.schema.spec import explain
-from hecopipe.storage.stored import adapter
+from hecopipe.schema.spec import checked
 
 T = TypeVar("T")
 
 
 def to_fields(value: Any) -> Any:
-    """Nested dictionaries and lists, which a message's constructor takes and JSON can hold."""
+    """Convert a value to nested dicts and lists, for a message's constructor or for JSON."""
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
         return {name: to_fields(each) for name, each in vars(value).items()}
     if isinstance(value, tuple | list) and value and not isinstance(value[0], int):
@@ -26,11 +24,7 @@ def to_fields(value: Any) -> Any:
 
 
 def from_message(kind: type[T], message: Message) -> T:
-    try:
-        value: T = adapter(kind).validate_python(_read(message))
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-    return value
+    return checked(kind, _read(message))
 
 
 def _read(value: Any) -> Any:

@@ -29,6 +29,7 @@ Body = (
     | FilePiece
 )
 
+# By the name of the field in envelope.proto.
 _KINDS: dict[str, type[Body]] = {
     "round": messages.StepRequest,
     "tensor": messages.TensorMessage,

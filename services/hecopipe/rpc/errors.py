@@ -27,7 +27,7 @@ _MAX_DETAIL_BYTES = 2400
 
 
 class NotFoundError(InputError):
-    pass
+    """The job, file or model that a call names does not exist."""
 
 
 _CODES: dict[type[HecopipeError], grpc.StatusCode] = {
@@ -42,7 +42,7 @@ _CODES: dict[type[HecopipeError], grpc.StatusCode] = {
 
 @asynccontextmanager
 async def answering(context: Context) -> AsyncIterator[None]:
-    """Turns whatever a handler raises into a status that says why."""
+    """Turn any exception of an RPC handler into a status code and a message."""
     try:
         yield
     except Exception as error:

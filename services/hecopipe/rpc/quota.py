@@ -9,13 +9,13 @@ from hecopipe.core.errors import LimitError
 
 
 class Quota:
-    def __init__(self, most: int, what: str) -> None:
-        self._most, self._what, self._open = most, what, 0
+    def __init__(self, limit: int, what: str) -> None:
+        self._limit, self._what, self._open = limit, what, 0
 
     @asynccontextmanager
     async def taken(self) -> AsyncIterator[None]:
-        if self._open >= self._most:
-            raise LimitError(f"it has {self._most:,} {self._what} already")
+        if self._open >= self._limit:
+            raise LimitError(f"it has {self._limit:,} {self._what} already: try again later")
         self._open += 1
         try:
             yield

@@ -12,7 +12,7 @@ _WAS_CONNECTED_S = 25.0
 
 
 def is_broken(error: grpc.RpcError) -> bool:
-    """The connection's fault, not the service's answer."""
+    """Return whether the connection failed, as opposed to the service answering an error."""
     return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 

@@ -35,8 +35,10 @@ _OPTIONS = (
 
 
 class Server:
-    """Add servicers to `grpc`, then start. `udp` is a socket bound to the same port number.
-    At `health_listen` it answers health checks alone, in plaintext, as Kubernetes asks them."""
+    """A gRPC server, and a UDP socket on the same port. Add servicers to `grpc`, then `start`.
+
+    At `health_listen` it answers only health checks, in plaintext, as Kubernetes sends them.
+    """
 
     def __init__(self, listen: Address, health_listen: Address | None = None) -> None:
         self.grpc = grpc.aio.server(options=_OPTIONS)
@@ -75,11 +77,10 @@ class Server:
             await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
 
     async def fail(self, error: Exception) -> NoReturn:
-        """Fail every health check for a moment, so that watchers hear of it, and then raise.
-        Exiting gets the service restarted where nothing acts on its health."""
+        """Fail all health checks briefly, so that watchers notice, and then raise `error`."""
         await self._health.enter_graceful_shutdown()
         await asyncio.sleep(_FAILING_S)
-        raise error
+        raise error  # exiting gets the service restarted where nothing acts on its health
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
@@ -87,7 +88,7 @@ class Server:
             await server.stop(grace=0.2)
 
     def _bind(self, listen: Address) -> tuple[socket.socket, Address]:
-        """UDP first: its errors say what is wrong with an address, and gRPC's do not."""
+        """Bind UDP, then gRPC: only the socket's errors say what is wrong with an address."""
         for _ in range(1 if listen.port else _FREE_PORT_TRIES):
             udp = bind_udp(*resolve(listen))
             address = replace(listen, port=udp.getsockname()[1])

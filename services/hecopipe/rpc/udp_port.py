@@ -13,7 +13,7 @@ _BUFFER_BYTES = 4 << 20
 
 
 def resolve(address: Address) -> tuple[socket.AddressFamily, Where]:
-    """May block. Both ends prefer IPv4, so that a name with two addresses means the same one."""
+    """Resolve an address, blocking. IPv4 wins, so that both ends pick the same one of two."""
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_DGRAM)
     family, _, _, _, where = min(found, key=lambda each: each[0] != socket.AF_INET)
     return family, where

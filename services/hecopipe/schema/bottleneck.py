@@ -1,4 +1,4 @@
-"""What holds a run back, in words."""
+"""Describing a run's bottleneck in words."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from hecopipe.schema.spec import TrainSpec
 
 _BUSY_SHARE = 0.8
-# Tensors on all links together. With one there at all times, the links are never idle.
+# The mean number of tensors on all links together at which the links are never idle.
 _LOADED_MESSAGES = 1.0
 
 
 @dataclass(frozen=True)
 class Load:
-    """Means over some time."""
+    """The utilization of nodes and links, averaged over some time."""
 
     busy_shares: Mapping[str, float]  # by node
     links: int
@@ -56,9 +56,9 @@ def describe_bottleneck(spec: TrainSpec, load: Load) -> str:
 
 def _of_workers(spec: TrainSpec, load: Load) -> str:
     shares = sorted(load.busy_shares.values())
-    usual = shares[len(shares) // 2]
-    busy = f"The usual worker computed {usual:.0%} of the time"
-    if usual >= _BUSY_SHARE:
+    median = shares[len(shares) // 2]
+    busy = f"The median worker computed {median:.0%} of the time"
+    if median >= _BUSY_SHARE:
         return f"Compute. {busy}: a faster link would gain little."
     if load.fills_links:
         advice = "LoRA, or a larger --batch-size," if spec.full else "A larger --batch-size"

@@ -1,4 +1,4 @@
-"""What `plan` and `doctor` are told. scheduler.proto explains each field."""
+"""The results that `hecopipe plan` and `doctor` show. scheduler.proto explains each field."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class LayoutForecast:
 
 @dataclass(frozen=True)
 class Forecast:
-    ways: tuple[LayoutForecast, ...]
+    ways: tuple[LayoutForecast, ...]  # the layouts
     best: str
 
     def way(self, kind: str) -> LayoutForecast | None:
@@ -50,7 +50,7 @@ class PathCheck:
 
     @property
     def trouble(self) -> str:
-        """With what to do about it."""
+        """What is wrong with the path and how to fix it, or an empty string."""
         route = f"{self.sender} cannot reach {self.peer} at {self.address}"
         if self.grpc_problem:
             return (

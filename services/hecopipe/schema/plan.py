@@ -1,4 +1,4 @@
-"""A plan is data: which node runs which layers."""
+"""Plans, which say which node runs which layers, and the measurements that they are made from."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-# Under 32 MB, above which the C library maps each one afresh.
+# Keeps a chunk of logits under 32 MB, above which malloc maps fresh pages each time.
 LOGITS_PER_CHUNK = 8_000_000
 
 
@@ -20,6 +20,8 @@ class Flow(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
+    """Blocks `start` to `end` (exclusive) on one node, perhaps with the embedding or the head."""
+
     node: str
     start: int
     end: int
@@ -55,7 +57,7 @@ class Plan:
         return [Flow(cut, backward) for cut in cuts for backward in (False, True)]
 
     def ends_of(self, flow: Flow) -> tuple[str, str]:
-        """The sender and the receiver."""
+        """Return the names of a flow's sender and receiver."""
         before, after = self.segments[flow.cut].node, self.segments[flow.cut + 1].node
         return (after, before) if flow.backward else (before, after)
 
@@ -76,7 +78,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Weights:
-    """A model's size, in values. `tied` of them are in both the embedding and the head."""
+    """A model's parameter counts. `tied` of them are in both the embedding and the head."""
 
     blocks: int
     width: int
@@ -95,7 +97,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a node measures of itself. stage.proto explains each field."""
+    """A node's measured speed and memory. stage.proto explains each field."""
 
     embedding_s: float
     block_s: float

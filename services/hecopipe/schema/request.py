@@ -30,7 +30,7 @@ class JobRequest:
         return list(filter(None, (*self.model.files, self.data, self.eval_data)))
 
     def check_resumes(self, earlier: JobRequest) -> None:
-        """Files count by their content, so they may have been moved or renamed."""
+        """Raise `InputError` unless this can resume `earlier`. Files may move or be renamed."""
         if change := self._change_from(earlier):
             raise InputError(f"cannot resume: {change}. Put that back, or start a new run")
 
@@ -61,7 +61,7 @@ class JobRequest:
 
 
 def _fixed_settings(spec: TrainSpec) -> dict[str, object]:
-    """They decide which rows a step has, or which tensors there are."""
+    """Return, by flag, the settings that decide a step's rows or which tensors there are."""
     return {
         "--seed": spec.seed,
         "--batch-size": spec.batch_size,

@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from hecopipe.core.errors import InputError
-from hecopipe.schema.spec import CarrierName, CodecName, Count, CountOrZero, Frozen, explain
+from hecopipe.schema.spec import CarrierName, CodecName, Count, CountOrZero, Frozen, Spec, checked
 
-T = TypeVar("T", bound=BaseModel)
-
-
-class _Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+T = TypeVar("T")
 
 
-class ServeSpec(_Options):
+class ServeSpec(Spec):
     stages: Count | None = None
     codec: CodecName = "fp32"
     frozen: Frozen = "auto"
@@ -25,12 +20,12 @@ class ServeSpec(_Options):
     cache_tokens: Count = 4096
 
 
-class ChatTurn(_Options):
+class ChatTurn(Spec):
     role: Literal["system", "user", "assistant"]
     content: str
 
 
-class GenerateSpec(_Options):
+class GenerateSpec(Spec):
     prompt: str | None = None
     messages: tuple[ChatTurn, ...] = ()
     tokens: tuple[CountOrZero, ...] = ()
@@ -48,19 +43,16 @@ class GenerateSpec(_Options):
     @model_validator(mode="after")
     def _check_input(self) -> GenerateSpec:
         if (self.prompt is not None) + bool(self.messages) + bool(self.tokens) != 1:
-            raise ValueError("give one of a prompt, messages and tokens")
+            raise ValueError("give exactly one of a prompt, messages or tokens")
         if self.raw and self.messages:
             raise ValueError("messages need the chat template: leave out --raw")
         try:
             "".join([self.prompt or "", *self.stop, *(m.content for m in self.messages)]).encode()
         except UnicodeError:
-            raise ValueError("the prompt is not valid Unicode: is the terminal's UTF-8?") from None
+            raise ValueError("the prompt is not valid Unicode: set the terminal to UTF-8") from None
         return self
 
 
 def parse(kind: type[T], options: Mapping[str, Any]) -> T:
-    """None stands for the default."""
-    try:
-        return kind.model_validate({k: v for k, v in options.items() if v is not None})
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
+    """Validate options, taking the default for any that is None. Raise `InputError` if invalid."""
+    return checked(kind, {name: value for name, value in options.items() if value is not None})

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hecopipe.core.errors import InputError
+from hecopipe.storage.stored import from_fields
+
+T = TypeVar("T")
 
 CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
 CarrierName = Literal["auto", "grpc", "udp"]
@@ -22,7 +25,7 @@ Bits = Annotated[float, Field(ge=0.5, le=MAX_BITS)]
 
 MAX_WORKERS = 64
 WORKER_PASS_TOKENS = 512
-# Fewer say too little about a mean and a variance, so batch norm then uses its running ones.
+# With fewer rows, batch statistics are too noisy, so batch norm uses its running ones.
 MIN_NORMALISED_ROWS = 4
 
 DEFAULT_BATCH_SIZE = 8
@@ -36,10 +39,12 @@ DEFAULT_GRADIENT_BITS = 2.2
 DEFAULT_TOLERANCE = 0.02
 
 
-class DataSpec(BaseModel):
-    """None stands for a default that depends on other settings, the model or the cluster."""
-
+class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataSpec(Spec):
+    """How to read the data. None means a default that depends on the job, model or cluster."""
 
     seq_len: Count | None = None
     text_column: str | None = None
@@ -54,17 +59,14 @@ class DataSpec(BaseModel):
     def _check_reading(self) -> DataSpec:
         pair = self.prompt_column or self.completion_column
         if sum(map(bool, (self.text_column, pair, self.messages_column))) > 1:
-            raise ValueError(
-                "name the columns of one shape: text, prompt and completion, or messages"
-            )
+            raise ValueError("name one kind of column: text, prompt and completion, or messages")
         if self.data_format == "text" and self.names_columns:
             raise ValueError("--data-format text has no columns to name")
         try:
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
-            raise ValueError(
-                f"there is no --encoding {self.encoding!r}: try cp1251, or gbk"
-            ) from None
+            problem = f"there is no --encoding {self.encoding!r}"
+            raise ValueError(f"{problem}: try cp1251, or gbk") from None
         return self
 
     @property
@@ -72,9 +74,8 @@ class DataSpec(BaseModel):
         return any(value for flag, value in self.reading_flags().items() if "column" in flag)
 
     def reading_flags(self) -> dict[str, object]:
-        return {
-            f"--{name.replace('_', '-')}": getattr(self, name) for name in DataSpec.model_fields
-        }
+        names = DataSpec.model_fields
+        return {f"--{name.replace('_', '-')}": getattr(self, name) for name in names}
 
 
 class TrainSpec(DataSpec):
@@ -106,7 +107,7 @@ class TrainSpec(DataSpec):
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 60.0
-    replica_seconds: Annotated[float, Field(ge=0)] = 600.0
+    replica_seconds: Annotated[float, Field(ge=0)] = 600.0  # for checkpoint backups
     frozen: Frozen = "auto"
     recompute: bool = False
     pipeline: bool = False
@@ -114,8 +115,8 @@ class TrainSpec(DataSpec):
 
     @model_validator(mode="before")
     @classmethod
-    def _give_workers_equal_batches(cls, options: Any) -> Any:
-        """One with a row more than the others would be a straggler in every step."""
+    def _default_to_equal_batches(cls, options: Any) -> Any:
+        """Round the default batch size up: a worker with an extra row would always straggle."""
         workers = options.get("workers") if isinstance(options, Mapping) else None
         if isinstance(workers, int) and 0 < workers <= MAX_WORKERS:
             return {"batch_size": DEFAULT_BATCH_SIZE + -DEFAULT_BATCH_SIZE % workers, **options}
@@ -192,19 +193,16 @@ class TrainSpec(DataSpec):
 
     @property
     def must_be_lossless(self) -> bool:
-        """Classic gradient coding's large weights would amplify any rounding."""
+        """Whether the scheme is exact gradient coding, whose large weights amplify rounding."""
         return self.scheme in ("gc-fr", "gc-cr")
 
     @property
     def beta(self) -> float:
-        """The momentum. Stale gradients are a momentum of their own."""
+        """AdamW's first beta. The default is lower with stale gradients, which act as momentum."""
         if self.momentum is not None:
             return self.momentum
-        return (
-            0.6
-            if self.workers and self.straggler_count and self.scheme_name.startswith("pgc")
-            else 0.9
-        )
+        is_stale = self.workers and self.straggler_count and self.scheme_name.startswith("pgc")
+        return 0.6 if is_stale else 0.9
 
     @property
     def adapts(self) -> bool:
@@ -236,7 +234,7 @@ class TrainSpec(DataSpec):
         return self.gradient_bits if backward else self.activation_bits
 
     def target_bits(self, *, backward: bool) -> float:
-        """Bits per value that the codec spends on gradients, or on activations, until advised."""
+        """Return the bits per value for gradients, or activations, before any adaptation."""
         if self.codec != "adaptive":
             return {"fp32": 32, "bf16": 16, "int8": 8}[self.codec]
         if backward:
@@ -245,14 +243,19 @@ class TrainSpec(DataSpec):
 
 
 def parse_spec(options: Mapping[str, Any]) -> TrainSpec:
+    return checked(TrainSpec, options)
+
+
+def checked(kind: type[T], fields: Mapping[str, Any]) -> T:
+    """Build a spec or a dataclass from its fields. Raise `InputError` if they are invalid."""
     try:
-        return TrainSpec.model_validate(options)
+        return from_fields(kind, fields)
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
 
 def explain(error: ValidationError) -> str:
-    """The first problem, in terms of the command line's flags."""
+    """Describe the first problem in terms of the command line's flags."""
     problem = error.errors()[0]
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")

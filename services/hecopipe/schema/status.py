@@ -1,4 +1,4 @@
-"""What services say about themselves. scheduler.proto and common.proto explain each field."""
+"""The status of nodes, links and jobs. scheduler.proto and common.proto explain each field."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    """Of bytes."""
+    """Format a number of bytes, such as "1.50 GB"."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6)):
         if count >= scale:
             return f"{count / scale:,.{2 if count < 10 * scale else 0}f} {unit}"
@@ -71,7 +71,7 @@ class NodeInfo:
     incarnation: int
     device: str
     threads: int
-    epoch: int = 0
+    epoch: int = 0  # the plan ID
     progress: int = 0
     weight_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
@@ -79,10 +79,10 @@ class NodeInfo:
     machine: str = ""
     cores: int = 0
     role: str = ""
-    failure_is_setback: bool = False
+    failure_is_setback: bool = False  # whether the failure is retryable
     busy_s: float = 0.0
     longest_s: float = 0.0
-    chore_s: float = 0.0
+    chore_s: float = 0.0  # time in the current load, measurement or save
     is_leaving: bool = False
     checkpoints: tuple[str, ...] = ()
     committed: tuple[str, ...] = ()
@@ -129,7 +129,7 @@ class HeldPartitions:
 @dataclass(frozen=True)
 class WorkAtRisk:
     checkpoint_step: int = 0
-    replica_step: int = 0
+    replica_step: int = 0  # of the newest backup
     restart_s: float = 0.0
     loss_s: float = 0.0
 
@@ -210,7 +210,7 @@ class ClusterStatus:
 
     @property
     def links(self) -> list[tuple[str, LinkStats]]:
-        """Each with its sender."""
+        """Every link, as its sender's name and its statistics."""
         of_nodes = [(node.info.name, link) for node in self.nodes for link in node.info.links]
         return of_nodes + [(SCHEDULER, link) for link in self.scheduler_links]
 

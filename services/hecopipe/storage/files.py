@@ -1,4 +1,4 @@
-"""Files known by their content, and a store of them. This is how data crosses machines."""
+"""Files identified by their SHA-256, which is how data crosses machines, and a store of them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class FileRef:
         try:
             has_size = path.is_file() and path.stat().st_size == self.size
             return has_size and FileRef.of(path).sha256 == self.sha256
-        except PermissionError:  # as a container's user may find a folder that it is lent
+        except PermissionError:  # a container's user may be unable to read a lent folder
             return False
 
 
@@ -60,7 +60,7 @@ class FilePiece:
 
 
 class PartialFile:
-    """A file that arrives in pieces, in any order, and appears at `path` only when it is right."""
+    """A file that arrives in pieces, in any order, and appears at `path` once it is verified."""
 
     def __init__(self, file: FileRef, path: Path) -> None:
         self.file, self.path = file, path
@@ -92,14 +92,14 @@ class PartialFile:
         _sync(self.path.parent)
 
     def close(self) -> None:
-        """Drops whatever `finish` has not put in place."""
+        """Delete the partial file, unless `finish` has moved it into place."""
         self._partial.unlink(missing_ok=True)
         with suppress(OSError):  # what is still buffered, on a full disk
             self._handle.close()
 
 
 class FileStore:
-    """Files under their hash, and read-only folders that may hold more under their name."""
+    """Keeps files under their hash, and also finds them by name in read-only lent folders."""
 
     def __init__(self, folder: Path, lent_folders: tuple[Path, ...] = ()) -> None:
         self._folder = folder.resolve()
@@ -115,7 +115,7 @@ class FileStore:
         return next((path for path in candidates if _is_copy(file, path)), None)
 
     def different_copy(self, files: Sequence[FileRef]) -> str:
-        """A file that is not what it should be, in a lent folder with that model's config.json."""
+        """Return the path of a differing file in a lent folder with the same config.json, or ""."""
         configs = [file for file in files if file.name == "config.json"]
         for folder in self._lent_folders:
             if any(_is_copy(each, folder / each.name) for each in configs):
@@ -129,7 +129,7 @@ class FileStore:
 
 
 def _is_copy(file: FileRef, path: Path) -> bool:
-    """Each new plan asks again, and hashing a model takes seconds."""
+    """Return whether `path` has the file's content; cached, as hashing a model takes seconds."""
     try:
         found = path.stat()
     except OSError:
@@ -143,7 +143,7 @@ def _matches_as_of(file: FileRef, path: Path, _: object) -> bool:
 
 
 def link_folder(folder: Path, paths: dict[str, Path]) -> Path:
-    """Make `folder` show each path under its name, without copying."""
+    """Symlink each path into `folder` under its name, and return the folder."""
     for name, path in paths.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(path.resolve())
@@ -152,7 +152,7 @@ def link_folder(folder: Path, paths: dict[str, Path]) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. Even after a power cut, `path` then has all of that or none."""
+    """Yield a temporary path that then replaces `path` atomically, even across a power cut."""
     partial = _partial_path(path)
     try:
         yield partial

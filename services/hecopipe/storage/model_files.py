@@ -15,7 +15,7 @@ from hecopipe.storage.files import FileRef
 # No code and no pickles: neither *.py nor *.bin.
 SETTINGS_PATTERNS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 WEIGHT_PATTERNS = ("model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors")
-_LONGEST_NAME = 1024
+_MAX_NAME_LENGTH = 1024
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -26,14 +26,16 @@ class ModelRef:
     files: tuple[FileRef, ...] = ()
 
     def __post_init__(self) -> None:
-        if len(self.name) > _LONGEST_NAME:
-            raise InputError(f"a model's name may have up to {_LONGEST_NAME} characters")
+        if len(self.name) > _MAX_NAME_LENGTH:
+            raise InputError(f"a model's name may have up to {_MAX_NAME_LENGTH} characters")
         if not re.fullmatch(r"(\w[\w.-]{0,99})?", self.revision):  # it becomes part of a path
-            raise InputError(f"{self.revision[:100]!r} is not a commit")
+            raise InputError(f"{self.revision[:100]!r} is not a commit on the hub")
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """A finished run's LoRA adapter and settings files, to serve on top of its base model."""
+
     adapter: FileRef
     settings: tuple[FileRef, ...] = ()
 
@@ -65,8 +67,7 @@ def list_model_files(folder: Path, name: str) -> tuple[FileRef, ...]:
 
 
 def usable(files: Iterable[FileRef]) -> list[FileRef]:
-    """Of those that a peer names. With any other, transformers might read a pickle or follow a
-    path."""
+    """Filter a peer's files: with any others, transformers might read a pickle or follow a path."""
     patterns = SETTINGS_PATTERNS + WEIGHT_PATTERNS
     plain = (file for file in files if re.fullmatch(r"[^./][^/]*", file.name))
     plain = (file for file in plain if file.name != _ADAPTER_CONFIG)
@@ -74,7 +75,7 @@ def usable(files: Iterable[FileRef]) -> list[FileRef]:
 
 
 def check_index(folder: Path) -> None:
-    """transformers opens whatever files a sharded model's index names."""
+    """Reject a shard index that names outside files, since transformers would open them."""
     for path in folder.glob("[!.]*.safetensors.index.json"):
         try:
             shards = set(json.loads(path.read_bytes())["weight_map"].values())
@@ -82,4 +83,4 @@ def check_index(folder: Path) -> None:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"the model's {path.name} is not an index of weights") from None
         if foreign:
-            raise InputError(f"{path.name} names {foreign[0]!r}, which is not the model's")
+            raise InputError(f"{path.name} names {foreign[0]!r}, which is not the model's own file")

@@ -1,4 +1,4 @@
-"""What a service has in its state only while it runs, and clearing up after one that was killed.
+"""A running service's scratch folder, and cleaning up after a service that was killed.
 
 Several nodes may share a state folder, so each holds a lock on what it is using.
 """
@@ -14,9 +14,9 @@ from pathlib import Path
 
 
 def own_scratch(state: Path) -> Path:
-    """A folder for this process alone."""
-    with (state / ".lock").open("a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # or one could remove another's before that holds it
+    """Remove abandoned scratch files, and return a new folder locked by this process."""
+    with (state / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # or one could remove another's before that holds it
         for path in (*state.glob("scratch-*"), *state.glob("files/.*.partial")):
             with suppress(OSError):
                 _remove_unless_held(path)
@@ -26,7 +26,7 @@ def own_scratch(state: Path) -> Path:
 
 
 def hold(descriptor: int) -> None:
-    """Until it is closed."""
+    """Lock a file until its descriptor is closed. Raise `OSError` if it is locked already."""
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 

@@ -1,4 +1,4 @@
-"""Plain classes to and from the JSON that is kept on disk. docs/formats.md describes each."""
+"""Dataclasses to and from the JSON that is kept on disk. docs/reference/formats.md lists each."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
@@ -15,26 +15,28 @@ from hecopipe.storage.files import replacing
 
 T = TypeVar("T")
 
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
 
 class NewerFormatError(InputError):
     def __init__(self, path: Path, version: int) -> None:
         super().__init__(f"{path} has format {version}, from a newer HeCoPipe: upgrade this one")
 
 
-adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
 def to_json(value: object) -> str:
-    return json.dumps(adapter(type(value)).dump_python(value))
+    return json.dumps(_adapter(type(value)).dump_python(value))
+
+
+def from_fields(kind: type[T], fields: object) -> T:
+    return cast(T, _adapter(kind).validate_python(fields))
 
 
 def from_json(kind: type[T], text: str) -> T:
-    value: T = adapter(kind).validate_python(json.loads(text))
-    return value
+    return from_fields(kind, json.loads(text))
 
 
 def write_versioned(path: Path, version: int, value: object) -> None:
-    fields = {"format_version": version} | adapter(type(value)).dump_python(value)
+    fields = {"format_version": version} | _adapter(type(value)).dump_python(value)
     with replacing(path) as partial:
         partial.write_text(json.dumps(fields, indent=1) + "\n")
 
@@ -43,8 +45,7 @@ def read_versioned(path: Path, version: int, kind: type[T]) -> T:
     try:
         fields = json.loads(path.read_bytes())
         if (found := fields.pop("format_version")) <= version:
-            value: T = adapter(kind).validate_python(fields)
-            return value
+            return from_fields(kind, fields)
     except (ValueError, KeyError, TypeError, AttributeError, InputError):
         raise InputError(f"{path} is damaged") from None
     raise NewerFormatError(path, found)

@@ -1,10 +1,9 @@
-"""safetensors files as bytes: what is in them, and copying some tensors to a file of their own."""
+"""Reading the headers of safetensors files, and copying tensors between them as raw bytes."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +28,7 @@ class StoredTensor:
 
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
-    """Those that transformers would load, by name."""
+    """Return the tensors that transformers would load from a folder, sorted by name."""
     paths = [folder / _WHOLE]
     if not paths[0].exists() and (folder / INDEX).exists():
         names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
@@ -38,14 +37,13 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
 
 
 def stored_form(folder: Path) -> str:
-    """The narrowest that holds all its matrices exactly."""
-    kinds = Counter(each.dtype for each in stored_tensors(folder) if len(each.shape) == 2)
-    floats = {kind for kind in kinds if "F" in kind}
+    """Return the narrowest of "bf16", "fp16" and "fp32" that holds all the matrices exactly."""
+    floats = {t.dtype for t in stored_tensors(folder) if len(t.shape) == 2 and "F" in t.dtype}
     return _FORMS.get(floats.pop(), "fp32") if len(floats) == 1 else "fp32"
 
 
 def copy_tensors(tensors: Iterable[StoredTensor], path: Path) -> None:
-    """The same tensors give the same bytes."""
+    """Write the tensors to a new safetensors file. The same tensors give the same bytes."""
     # The widest first, which keeps each aligned.
     ordered = sorted(tensors, key=lambda t: (-t.size // max(1, math.prod(t.shape)), t.name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -65,7 +63,6 @@ def copy_tensors(tensors: Iterable[StoredTensor], path: Path) -> None:
 
 
 def write_index(folder: Path) -> None:
-    """For the shards that are there."""
     tensors = [t for path in sorted(folder.glob("model-*.safetensors")) for t in _tensors_in(path)]
     index = {
         "metadata": {"total_size": sum(each.size for each in tensors)},
@@ -80,16 +77,14 @@ def _tensors_in(path: Path) -> list[StoredTensor]:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
-        found, room = [], path.stat().st_size - 8 - length
+        found, base, size = [], 8 + length, path.stat().st_size
         for name, each in header.items():
             start, end = map(int, each["data_offsets"])
-            if not 0 <= start <= end <= room:
+            if not 0 <= start <= end <= size - base:
                 raise ValueError(name)
-            shape = list(map(int, each["shape"]))
-            found.append(
-                StoredTensor(name, str(each["dtype"]), shape, path, 8 + length + start, end - start)
-            )
+            dtype, shape = str(each["dtype"]), list(map(int, each["shape"]))
+            found.append(StoredTensor(name, dtype, shape, path, base + start, end - start))
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        problem = f"{path.name} is missing, damaged or cut short"
+        problem = f"{path.name} is missing, damaged or cut short; copy it again"
         raise InputError(f"the model's weights do not load: {problem}") from None
     return found
