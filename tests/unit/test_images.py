@@ -13,7 +13,7 @@ from hecopipe.data import pictures
 from hecopipe.data.examples import read_labelled_image
 from hecopipe.data.folders import pack_folder
 from hecopipe.data.images import ImageSet
-from hecopipe.schema.spec import DataSpec
+from hecopipe.schema.spec import TrainSpec
 
 PICTURE = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8) * 5)
 
@@ -38,7 +38,9 @@ def lay_out(folder, files):
 def read(path):
     scratch = path.parent / f"scratch for {path.name}"
     scratch.mkdir()
-    inputs = Inputs.find("a/model", path, None, DataSpec(), scratch)
+    classifier = {"config.json": b'{"model_type": "resnet"}', "model.safetensors": b""}
+    model = lay_out(scratch / "model", classifier)
+    inputs = Inputs.find(str(model), path, None, TrainSpec(workers=2), scratch)
     return ImageSet(inputs.paths[inputs.data], inputs.data.name, 32, scratch / "images")
 
 
@@ -99,7 +101,7 @@ def test_folders_of_splits_are_not_classes(tmp_path, folders, labels, held_out):
 
 def test_the_folder_above_includes_the_one_we_are_in(tmp_path, monkeypatch):
     monkeypatch.chdir(lay_out(tmp_path / "d", {"a/x.png": saved(), "b/x.png": saved()}) / "a")
-    pack_folder(Path(".."), tmp_path / "d.tar")
+    pack_folder(Path(".."), tmp_path / "d.tar", as_images=True)
     assert read(tmp_path / "d.tar").labels == ["a", "b"]
 
 
