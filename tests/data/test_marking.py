@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, GenerationConfig
 
 from hecopipe.core.errors import InputError
-from hecopipe.data import builder as lessons_module
+from hecopipe.data import builder as builder_module
 from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.corpus import CUT, SKIPPED
 from hecopipe.data.rows import PackedRows, hold_out_evenly
@@ -156,9 +156,9 @@ def test_what_does_not_fit_is_reported(tmp_path):
 
 
 def test_data_is_tokenized_once_for_each_way_of_reading_it(tmp_path, monkeypatch):
-    calls, tokenize = [], lessons_module.tokenize
+    calls, tokenize = [], builder_module.tokenize
     monkeypatch.setattr(
-        lessons_module, "tokenize", lambda *a, **k: calls.append(1) or tokenize(*a, **k)
+        builder_module, "tokenize", lambda *a, **k: calls.append(1) or tokenize(*a, **k)
     )
     for settings in ({}, {}, {"options": {"raw": True}}, {"adds_start": True}, {}):
         Reader(tmp_path, SKY, **settings).corpus()

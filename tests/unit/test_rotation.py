@@ -40,13 +40,13 @@ class Flow:
 
 
 @given(st.integers(1, 16), st.floats(0, 3), st.integers(0, 100))
-def test_any_mirrors_make_a_rotation(rank, size, seed):
-    mirrors = size * torch.randn(64, rank, generator=torch.Generator().manual_seed(seed))
-    rotation, turned = Rotation(mirrors, 0), torch.eye(64)
-    rotation.turn(turned)
-    torch.testing.assert_close(turned @ turned.T, torch.eye(64), atol=1e-4, rtol=0)
-    rotation.turn_back(turned)
-    torch.testing.assert_close(turned, torch.eye(64), atol=1e-4, rtol=0)
+def test_any_reflectors_make_a_rotation(rank, size, seed):
+    reflectors = size * torch.randn(64, rank, generator=torch.Generator().manual_seed(seed))
+    rotation, rotated = Rotation(reflectors, 0), torch.eye(64)
+    rotation.rotate(rotated)
+    torch.testing.assert_close(rotated @ rotated.T, torch.eye(64), atol=1e-4, rtol=0)
+    rotation.rotate_back(rotated)
+    torch.testing.assert_close(rotated, torch.eye(64), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dither_seed", [None, 1])
@@ -64,7 +64,7 @@ def test_white_noise_is_left_as_it_is():
     assert {flow.carry(torch.randn(256, COLUMNS, generator=chance))[0] for _ in range(6)} == {1}
 
 
-def test_turned_gradients_are_unbiased_and_a_zero_stays_zero():
+def test_rotated_gradients_are_unbiased_and_a_zero_stays_zero():
     flow, (*earlier, tensor) = Flow(0, bits=1.5), tensors(4, rows=128)
     for each in earlier:
         flow.carry(each)

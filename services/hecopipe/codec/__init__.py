@@ -1,4 +1,4 @@
-"""Tensors to bytes and back. A payload describes itself; docs/codec.md has the format."""
+"""Tensor compression into self-describing payloads; docs/design/codec.md has the format."""
 
 from hecopipe.codec.api import decode, encode, noise_variance
 from hecopipe.codec.rotation import Rotator, Unrotator

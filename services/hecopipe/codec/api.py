@@ -1,4 +1,4 @@
-"""Choosing an encoding for a tensor, and finding it again from the payload."""
+"""Encoding a tensor with a named codec, and decoding any payload."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 _FLOATS = {Encoding.FP32: torch.float32, Encoding.BF16: torch.bfloat16}
 _UNIFORM = {Encoding.CENTRED: uniform.read_centred, Encoding.DITHERED: uniform.read_dithered}
 # Beyond this the quantizers' own arithmetic could overflow.
-_LARGEST_QUANTIZED = 1e30
+_MAX_QUANTIZED = 1e30
 
 
 def encode(
@@ -27,9 +27,11 @@ def encode(
     dither_seed: int | None = None,
     rotator: Rotator | None = None,
 ) -> bytes:
-    """The last dimension is channels. Only `adaptive` uses the rest. `bits` sets the precision: it
-    is the size of a value, before a `rotator` shortens it. `dither_seed` asks for the unbiased
-    rounding that gradients need."""
+    """Return the payload for a tensor whose last dimension is channels.
+
+    Only `adaptive` uses the keyword arguments. `bits` is the target per value, before a `rotator`
+    saves some of it. `dither_seed` selects the unbiased rounding that gradients need.
+    """
     shape, values = tuple(tensor.shape), tensor.detach().float()
     if values.numel() > MAX_VALUES:
         raise InputError(
@@ -41,7 +43,7 @@ def encode(
     if codec == "bf16":
         return write_header(Encoding.BF16, shape) + fixed.write_values(values, torch.bfloat16)
     peak = math.inf if codec == "fp32" else uniform.peak_of(values)
-    if not peak < _LARGEST_QUANTIZED:  # NaN too: it must arrive, so that the step is refused
+    if not peak < _MAX_QUANTIZED:  # NaN too: it must arrive, so that the step is refused
         return write_header(Encoding.FP32, shape) + fixed.write_values(values, torch.float32)
     matrix = values.reshape(_as_matrix(shape))
     if codec == "int8":
@@ -59,7 +61,7 @@ def decode(
     max_values: int = MAX_VALUES,
     unrotator: Unrotator | None = None,
 ) -> torch.Tensor:
-    """An fp32 tensor, or a PayloadError. What one Rotator encoded needs one `unrotator`."""
+    """Return an fp32 tensor, or raise `PayloadError`. Use one `unrotator` per `Rotator`."""
     reader = Reader(payload)
     encoding, shape = read_header(reader, max_values)
     if 0 in shape:
@@ -75,7 +77,7 @@ def decode(
 
 
 def noise_variance(payload: bytes) -> float:
-    """What the adaptive codec's rounding added to each value; 0 for the other encodings."""
+    """Return the variance of the adaptive codec's rounding noise, or 0 for other encodings."""
     reader = Reader(payload)
     encoding, _ = read_header(reader, MAX_VALUES)
     if encoding not in _UNIFORM:

@@ -1,4 +1,4 @@
-"""Small signed integers to few bytes, with zstd as the entropy coder.
+"""Entropy coding, with zstd, of quantization levels: small whole numbers, held as floats.
 
 Values are zigzagged (0, -1, 1, -2, ...) and written as three streams: narrow symbols, a byte for
 each value that overflowed its symbol, and four more for each that overflowed that. So an outlier
@@ -10,8 +10,11 @@ from __future__ import annotations
 
 import struct
 import threading
+from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
+import torch
 import zstandard
 from numpy.typing import NDArray
 
@@ -22,6 +25,7 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=1
 )
 _SYMBOL_BITS = (1, 2, 4, 8)
+_BAND_STARTS = (0, 6, 24, 96)
 
 
 class _Contexts(threading.local):
@@ -33,26 +37,31 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def write_bytes(data: NDArray[np.uint8]) -> bytes:
-    frame = _contexts.compressor.compress(data.data) if data.size else b""
-    return struct.pack("<I", len(frame)) + frame
+def write_levels(levels: torch.Tensor) -> bytes:
+    return write_integers(levels.cpu().numpy())
 
 
-def read_bytes(reader: Reader, size: int) -> NDArray[np.uint8]:
-    frame = reader.take(*reader.unpack("<I"))
-    if not frame and not size:
-        return np.empty(0, np.uint8)
-    try:
-        # zstd allocates what the frame claims, so the claim is checked first.
-        if zstandard.frame_content_size(frame) != size:
-            raise PayloadError(f"a stream does not hold the {size} bytes that the shape implies")
-        return np.frombuffer(_contexts.decompressor.decompress(frame), np.uint8)
-    except zstandard.ZstdError as error:
-        raise PayloadError(str(error)) from None
+def read_levels(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+    levels = torch.from_numpy(read_integers(reader, rows * columns))
+    return levels.to(device).view(rows, columns)
+
+
+def write_bands(levels: torch.Tensor) -> bytes:
+    """Encode columns of decreasing variance in bands, each with its own entropy code."""
+    return b"".join(write_levels(levels[:, start:end]) for start, end in _bands(levels.shape[1]))
+
+
+def read_bands(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+    bands = [read_levels(reader, rows, end - start, device) for start, end in _bands(columns)]
+    return torch.cat(bands, dim=1)
+
+
+def _bands(columns: int) -> Iterable[tuple[int, int]]:
+    return pairwise((*(start for start in _BAND_STARTS if start < columns), columns))
 
 
 def write_integers(values: NDArray[np.float32]) -> bytes:
-    """Whole numbers within int32. Only the few large ones are ever handled at that width."""
+    """Encode whole numbers that fit in int32. For speed, only outliers are widened to 32 bits."""
     flat = values.reshape(-1)
     narrow = flat.clip(-128, 127).astype(np.int8)
     zigzag = ((narrow + narrow) ^ (narrow >> 7)).view(np.uint8)
@@ -65,27 +74,45 @@ def write_integers(values: NDArray[np.float32]) -> bytes:
     far_over = (over[over >= 255] - 255).astype("<u4")
     symbols = _pack(zigzag.clip(0, escape), bits)
     streams = symbols, np.minimum(over, 255).astype(np.uint8), far_over.view(np.uint8)
-    return bytes([bits]) + b"".join(map(write_bytes, streams))
+    return bytes([bits]) + b"".join(map(_write_stream, streams))
 
 
 def read_integers(reader: Reader, count: int) -> NDArray[np.float32]:
     (bits,) = reader.unpack("<B")
     if bits not in _SYMBOL_BITS:
-        raise PayloadError(f"symbols of {bits} bits")
-    symbols = _unpack(read_bytes(reader, -(-count * bits // 8)), bits)[:count]
+        raise PayloadError(f"its symbols have {bits} bits, and must have 1, 2, 4 or 8")
+    symbols = _unpack(_read_stream(reader, -(-count * bits // 8)), bits)[:count]
     escape = (1 << bits) - 1
     escaped = np.flatnonzero(symbols == escape)
-    over = read_bytes(reader, escaped.size).astype(np.uint32)
+    over = _read_stream(reader, escaped.size).astype(np.uint32)
     far = np.flatnonzero(over == 255)
-    over[far] += read_bytes(reader, 4 * far.size).view("<u4")
+    over[far] += _read_stream(reader, 4 * far.size).view("<u4")
     over += escape
     values = ((symbols >> 1).view(np.int8) ^ -(symbols & 1).view(np.int8)).astype(np.float32)
     values[escaped] = (over >> 1).view(np.int32) ^ -(over & 1).view(np.int32)
     return values
 
 
+def _write_stream(data: NDArray[np.uint8]) -> bytes:
+    frame = _contexts.compressor.compress(data.data) if data.size else b""
+    return struct.pack("<I", len(frame)) + frame
+
+
+def _read_stream(reader: Reader, size: int) -> NDArray[np.uint8]:
+    frame = reader.take(*reader.unpack("<I"))
+    if not frame and not size:
+        return np.empty(0, np.uint8)
+    try:
+        # zstd allocates what the frame claims, so the claim is checked first.
+        if zstandard.frame_content_size(frame) != size:
+            raise PayloadError(f"a stream does not hold the {size} bytes that the shape implies")
+        return np.frombuffer(_contexts.decompressor.decompress(frame), np.uint8)
+    except zstandard.ZstdError as error:
+        raise PayloadError(f"a stream does not decompress ({error})") from None
+
+
 def _symbol_bits(zigzag: NDArray[np.uint8]) -> int:
-    """The narrowest symbol that most values fit: escapes are no larger, but they are slower."""
+    """Return the narrowest width that 90% of values fit: escapes are no larger, but slower."""
     sample = zigzag[:: max(1, zigzag.size // 2048) | 1]
     for bits in _SYMBOL_BITS[:-1]:
         if np.count_nonzero(sample >= (1 << bits) - 1) <= 0.1 * sample.size:

@@ -1,4 +1,4 @@
-"""The header that every payload starts with, and a reader that checks before it takes."""
+"""The header that every payload starts with, and a bounds-checked reader."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_VALUES = 1 << 28  # 1 GiB of fp32
 
 class PayloadError(PeerError):
     def __init__(self, problem: str) -> None:
-        super().__init__(f"bad tensor payload: {problem}")
+        super().__init__(f"bad tensor payload: {problem}; do all services run the same version?")
 
 
 class Encoding(IntEnum):
@@ -54,9 +54,9 @@ def write_header(encoding: Encoding, shape: tuple[int, ...]) -> bytes:
 def read_header(reader: Reader, max_values: int) -> tuple[Encoding, tuple[int, ...]]:
     code, dimensions = reader.unpack("<BB")
     if code not in tuple(Encoding):
-        raise PayloadError(f"unknown encoding {code}; do all services run the same version?")
+        raise PayloadError(f"unknown encoding {code}")
     if dimensions > MAX_DIMENSIONS:
-        raise PayloadError(f"{dimensions} dimensions")
+        raise PayloadError(f"it has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}")
     shape = reader.unpack(f"<{dimensions}I")
     if math.prod(max(size, 1) for size in shape) > max_values:
         raise PayloadError(f"shape {shape} has more than {max_values} values")

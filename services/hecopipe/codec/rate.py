@@ -1,4 +1,4 @@
-"""From a target in bits per value to a quantizer's step."""
+"""The search for the quantizer step that meets a target in bits per value."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from numpy.typing import NDArray
 
 _TOLERANCE_BITS = 0.01
 _MAX_TRIES = 12
-# Rarer than this in the sample, a value is an outlier, whose size says nothing about the rate.
+# Beyond this many steps a value is an outlier, whose size says nothing about the rate.
 _COUNTED_LEVELS = 1 << 14
 
 
 def step_for_rate(
-    sample: NDArray[np.float32], dither: NDArray[np.float32] | float, bits: float, least: float
+    sample: NDArray[np.float32], dither: NDArray[np.float32] | float, bits: float, min_step: float
 ) -> float:
-    """The step, no finer than `least`, at which the rounded sample has an entropy of `bits`.
+    """Return the step, at least `min_step`, at which the rounded sample's entropy is `bits`.
 
     The search starts from the median magnitude, and entropy itself hardly notices an outlier, so
     a few huge values do not coarsen the step for all the others.
     """
     magnitudes = np.abs(sample[sample != 0])
     if not magnitudes.size:
-        return least
+        return min_step
     typical = float(np.median(magnitudes[:: max(1, magnitudes.size // 512)]))
-    floor = math.log2(least)
+    floor = math.log2(min_step)
     too_fine, too_coarse = -math.inf, math.inf
     log_step = max(floor, math.log2(6.1 * typical) - bits)  # exact for a Gaussian at a high rate
     for _ in range(_MAX_TRIES):

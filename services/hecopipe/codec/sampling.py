@@ -1,4 +1,4 @@
-"""Looking at part of a tensor."""
+"""Deterministic sampling of a tensor's rows or values."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 
 
 @lru_cache(maxsize=64)
-def spread(size: int, count: int, device: torch.device) -> torch.Tensor:
-    """Up to `count` indices below `size`, in no rhythm that rows or channels could share."""
+def spread_indices(size: int, count: int, device: torch.device) -> torch.Tensor:
+    """Return up to `count` indices below `size`, with a stride that aliases no row or channel."""
     if size <= count:
         return torch.arange(size, device=device)
     golden = int(size * 0.6180339887)
@@ -18,5 +18,5 @@ def spread(size: int, count: int, device: torch.device) -> torch.Tensor:
     return torch.arange(count, device=device) * stride % size
 
 
-def some_rows(matrix: torch.Tensor, count: int) -> torch.Tensor:
-    return matrix.index_select(0, spread(len(matrix), count, matrix.device))
+def sample_rows(matrix: torch.Tensor, count: int) -> torch.Tensor:
+    return matrix.index_select(0, spread_indices(len(matrix), count, matrix.device))

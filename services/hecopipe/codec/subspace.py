@@ -1,4 +1,4 @@
-"""Following the few directions in which a flow's rows mostly lie, and what knowing them saves.
+"""Tracking the principal directions of a flow's rows, and estimating the bits that they save.
 
 Rows are in units of the quantizer's step.
 """
@@ -12,22 +12,22 @@ import torch
 
 _MAX_DIRECTIONS, _MIN_COLUMNS, _MAX_COLUMNS = 256, 32, 1 << 15
 _KEPT_ROWS_PER_COLUMN, _MAX_KEPT_VALUES = 4, 1 << 22
-_LARGEST_ROW = 2.0  # times the median one
+_MAX_NORM_RATIO = 2.0  # of a row's norm to the median norm
 
 
 def max_directions(columns: int) -> int:
-    """More would cost more arithmetic than the bytes that they save are worth."""
+    """Return the highest rank whose savings are worth its arithmetic; 0 means no rotation."""
     return min(columns // 4, _MAX_DIRECTIONS) if _MIN_COLUMNS <= columns <= _MAX_COLUMNS else 0
 
 
-def without_outliers(rows: torch.Tensor) -> torch.Tensor:
-    """A few tokens are thousands of times the others' size, and cost hardly more bits."""
+def clip_row_norms(rows: torch.Tensor) -> torch.Tensor:
+    """Scale down outlier rows, which may be thousands of times larger but cost few more bits."""
     norms = rows.norm(dim=1, keepdim=True).clamp_min_(1e-6)
-    return rows.mul(norms.clamp_max(_LARGEST_ROW * norms.median().clamp_min(1.0)) / norms)
+    return rows.mul(norms.clamp_max(_MAX_NORM_RATIO * norms.median().clamp_min(1.0)) / norms)
 
 
 class Subspace:
-    """Orthogonal iteration on the latest rows, so no (columns, columns) matrix is ever made."""
+    """Runs orthogonal iteration on the latest rows, without forming their covariance matrix."""
 
     def __init__(self) -> None:
         self._recent: list[torch.Tensor] = []
@@ -41,7 +41,7 @@ class Subspace:
             del self._recent[0]
 
     def directions(self) -> torch.Tensor:
-        """Orthonormal columns, the strongest first."""
+        """Refine and return the directions as orthonormal columns, the highest variance first."""
         rows, directions, rounds = torch.cat(self._recent), self._directions, 1
         if directions is None:
             shape, generator = (rows.shape[1], max_directions(rows.shape[1])), torch.Generator()
@@ -53,21 +53,21 @@ class Subspace:
         return directions
 
 
-class Forecast(NamedTuple):
-    bits_per_row: torch.Tensor  # with none of the directions, with the first, the first two...
-    strengths: torch.Tensor  # each one's variance, over that of a column that is left
+class RateEstimate(NamedTuple):
+    bits_per_row: torch.Tensor  # at each rank, from 0 up
+    variance_ratios: torch.Tensor  # each direction's variance over a residual column's
 
 
-def forecast(rows: torch.Tensor, directions: torch.Tensor) -> Forecast:
+def estimate_rate(rows: torch.Tensor, directions: torch.Tensor) -> RateEstimate:
     squares = torch.nn.functional.pad((rows @ directions).square_(), (1, 0))
     powers = squares.mean(dim=0)
     others = rows.shape[1] - torch.arange(len(powers), device=rows.device)
     left = rows.square().sum(dim=1, keepdim=True) - squares.cumsum(dim=1)
     left = left.clamp_min_(0).div_(others)
     bits_per_row = others * _bits(left).mean(dim=0) + _bits(powers).cumsum(dim=0)
-    return Forecast(bits_per_row, powers[1:] / (left[:, -1].mean() + 1 / 17))
+    return RateEstimate(bits_per_row, powers[1:] / (left[:, -1].mean() + 1 / 17))
 
 
 def _bits(variance: torch.Tensor) -> torch.Tensor:
-    """About the entropy of a rounded Gaussian."""
+    """Return the approximate entropy, in bits, of a rounded Gaussian with this variance."""
     return torch.log1p(2 * math.pi * math.e * variance) / math.log(4)

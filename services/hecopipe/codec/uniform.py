@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hecopipe.codec.levels import read_levels, write_levels
+from hecopipe.codec.entropy import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.rate import step_for_rate
-from hecopipe.codec.rotation import UNTURNED, Rotator, Unrotator, write_rotated
-from hecopipe.codec.sampling import some_rows, spread
+from hecopipe.codec.rotation import UNROTATED, Rotator, Unrotator, write_rotated
+from hecopipe.codec.sampling import sample_rows, spread_indices
 
 _SAMPLE_VALUES = 8192
 _MEDIAN_ROWS = 47
@@ -33,16 +33,16 @@ _SUBTRACT_ABOVE_STEPS = 0.1
 
 def write_centred(matrix: torch.Tensor, peak: float, bits: float, rotator: Rotator | None) -> bytes:
     rows = len(matrix)
-    centre = some_rows(matrix, _MEDIAN_ROWS).median(dim=0).values
+    centre = sample_rows(matrix, _MEDIAN_ROWS).median(dim=0).values
     if rows < 8:
         centre.zero_()  # it would cost more than it saves
     budget = (bits - _CODER_LOSS_BITS) * rows / (rows + 1)  # the centres cost about one more row
     step = step_for_rate(_sample(matrix, centre), 0.0, budget, min_step(peak))
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()
     scaled = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step)
-    rank, turn = rotator.turn(scaled) if rotator else UNTURNED
+    rank, header = rotator.rotate(scaled) if rotator else UNROTATED
     levels = write_rotated(scaled.round_(), rank)
-    return struct.pack("<f", step) + write_levels(centre) + turn + levels
+    return struct.pack("<f", step) + write_levels(centre) + header + levels
 
 
 def read_centred(
@@ -52,7 +52,7 @@ def read_centred(
     centre = read_levels(reader, 1, columns, device)
     scaled, rotation = unrotator.read(reader, rows, columns, device)
     if rotation:
-        rotation.turn_back(scaled)
+        rotation.rotate_back(scaled)
     return scaled.add_(centre, alpha=1 / _CENTRES_PER_STEP).mul_(step)
 
 
@@ -68,12 +68,12 @@ def write_dithered(
 ) -> bytes:
     step = dithered_step(matrix, peak, bits)
     scaled = matrix / step
-    rank, turn = rotator.turn(scaled) if rotator else UNTURNED
+    rank, header = rotator.rotate(scaled) if rotator else UNROTATED
     subtract = scaled.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS
     flags = np.packbits(subtract.cpu().numpy()).tobytes()
     dither = torch.from_numpy(_dither(seed, matrix.numel())).to(matrix.device).view(matrix.shape)
     levels = write_rotated(dither.add_(scaled).round_(), rank)
-    return struct.pack("<fQ", step, seed) + flags + turn + levels
+    return struct.pack("<fQ", step, seed) + flags + header + levels
 
 
 def read_dithered(
@@ -87,12 +87,12 @@ def read_dithered(
     subtract = torch.from_numpy(flags).to(device, torch.float32).unsqueeze(1)
     scaled.addcmul_(dither, subtract, value=-1)
     if rotation:
-        rotation.turn_back(scaled)
+        rotation.rotate_back(scaled)
     return scaled.mul_(step)
 
 
 def _dither(seed: int, count: int) -> NDArray[np.float32]:
-    """Uniform in (-1/2, 1/2). PCG64's raw stream is the same on every machine and version."""
+    """Return noise uniform in (-1/2, 1/2), from PCG64's raw stream, which is alike everywhere."""
     words = np.random.PCG64(seed).random_raw(-(-count // 4)).astype("<u8", copy=False)
     dither: NDArray[np.float32] = words.view("<i2")[:count].astype(np.float32)
     dither += 0.5
@@ -105,18 +105,18 @@ def peak_of(values: torch.Tensor) -> float:
 
 
 def min_step(peak: float) -> float:
-    """Keeps levels within the integers that fp32 holds exactly."""
+    """Return the finest step that keeps levels within the integers that fp32 holds exactly."""
     return max(peak * 2.0**-21, 1e-36)
 
 
 def _sample(matrix: torch.Tensor, centre: torch.Tensor | None = None) -> NDArray[np.float32]:
-    places = spread(matrix.numel(), _SAMPLE_VALUES, matrix.device)
-    values = matrix.take(places)
-    return (values if centre is None else values - centre[places % len(centre)]).cpu().numpy()
+    indices = spread_indices(matrix.numel(), _SAMPLE_VALUES, matrix.device)
+    values = matrix.take(indices)
+    return (values if centre is None else values - centre[indices % len(centre)]).cpu().numpy()
 
 
 def read_step(reader: Reader) -> float:
     (step,) = reader.unpack("<f")
     if not 0 < step < math.inf:
-        raise PayloadError(f"a step of {step}")
+        raise PayloadError(f"its quantizer step is {step}, and must be finite and positive")
     return float(step)

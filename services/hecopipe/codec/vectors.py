@@ -1,7 +1,7 @@
-"""A whole model's gradient, as one long vector, in pieces.
+"""Compression of a whole model's flattened gradient, in pieces.
 
 Its layers differ in scale by orders of magnitude, and Adam scales the small ones up, so one step
-for all would drown them. Each block of values is divided by its own size first.
+for all would bury them in noise. Each block is divided by its own mean magnitude first.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hecopipe.codec import api
-from hecopipe.codec.levels import read_levels, write_levels
+from hecopipe.codec.entropy import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.core.seeds import derive_seed
 from hecopipe.schema.spec import CodecName
@@ -30,14 +30,14 @@ def pieces_of(vector: torch.Tensor) -> Sequence[torch.Tensor]:
 def paired(vector: torch.Tensor, payloads: Sequence[bytes]) -> Iterator[tuple[torch.Tensor, bytes]]:
     pieces = pieces_of(vector)
     if len(pieces) != len(payloads):
-        raise PayloadError(f"{len(payloads)} pieces, for a model that has {len(pieces)}")
+        raise PayloadError(f"it has {len(payloads)} pieces, but the model has {len(pieces)}")
     return zip(pieces, payloads, strict=True)
 
 
 def encode_gradient(
     vector: torch.Tensor, codec: CodecName, bits: float, seed: int
 ) -> tuple[tuple[bytes, ...], float]:
-    """The pieces, and the rounding noise's share of the scaled values' power."""
+    """Return a payload per piece, and the ratio of rounding noise to the scaled values' power."""
     payloads, noise, power = [], 0.0, 0.0
     for index, piece in enumerate(pieces_of(vector)):
         padded = torch.nn.functional.pad(piece, (0, -len(piece) % _BLOCK_VALUES))
@@ -79,5 +79,5 @@ def _scales(levels: torch.Tensor) -> torch.Tensor:
 def _read_blocks(reader: Reader, count: int, device: torch.device) -> torch.Tensor:
     blocks = api.decode(reader.rest(), device, max(1, count) * _BLOCK_VALUES)
     if blocks.shape != (count, _BLOCK_VALUES):
-        raise PayloadError(f"shape {tuple(blocks.shape)} where {count} blocks belong")
+        raise PayloadError(f"expected {count} blocks, but got the shape {tuple(blocks.shape)}")
     return blocks

@@ -1,1 +1,1 @@
-"""From a user's file to rows of tokens or images."""
+"""Reading a user's files into rows of tokens or labelled images."""

@@ -22,11 +22,11 @@ def steps_for_epochs(rows: int, batch_size: int, epochs: float) -> int:
 
 @dataclass(frozen=True)
 class Partitioning:
-    """Which rows a step trains on: a function of seed and step alone.
+    """Maps a step to the indices of its rows, as a function of the seed and the step alone.
 
-    The rows are dealt at random into one lane for each place in a batch, and a partition is every
-    n-th lane. So partitions are fixed, and together make the same batch however many there are.
-    An epoch shows each row once; its end may be short.
+    The rows are split at random into one lane for each position in a batch, and a partition is
+    every n-th lane. So partitions are fixed, and together make the same batch however many there
+    are. An epoch visits each row once; its last batch may be short.
     """
 
     count: int
@@ -45,13 +45,13 @@ class Partitioning:
         return _present(self._lanes(step)[partition :: self.partitions])
 
     def rows_until(self, partition: int, last_step: int) -> list[int]:
-        """All that the partition shows up to that step, sorted."""
+        """Return the sorted indices of all rows that a partition uses up to `last_step`."""
         first_epoch = _epoch(self.count, min(self.batch_size, self.count), self.seed, 0)
         return sorted(_present(first_epoch[:last_step, partition :: self.partitions].ravel()))
 
     def _lanes(self, step: int) -> NDArray[np.intp]:
-        epoch, place = divmod(step - 1, math.ceil(self.count / self.batch_size))
-        return _epoch(self.count, min(self.batch_size, self.count), self.seed, epoch)[place, :]
+        epoch, offset = divmod(step - 1, math.ceil(self.count / self.batch_size))
+        return _epoch(self.count, min(self.batch_size, self.count), self.seed, epoch)[offset, :]
 
 
 def training_batch(
@@ -74,7 +74,7 @@ def count_targets(batch: Sequence[TokenSequence]) -> int:
 
 
 def split_batch(batch: Sequence[TokenSequence], microbatches: int) -> tuple[Microbatch, ...]:
-    """As even as can be, each padded on the right to its longest row."""
+    """Split a batch as evenly as possible, and right-pad each microbatch to its longest row."""
     count = min(microbatches, len(batch))
     edges = [len(batch) * part // count for part in range(count + 1)]
     return tuple(_pad(batch[edges[part] : edges[part + 1]]) for part in range(count))
@@ -93,13 +93,13 @@ def _pad(rows: Sequence[TokenSequence]) -> Microbatch:
 
 @lru_cache(maxsize=2)
 def _epoch(count: int, lanes: int, seed: int, epoch: int) -> NDArray[np.intp]:
-    """A line for each step, and a column for each lane, with -1 where a lane has run out."""
-    dealt = np.pad(shuffled(count, derive_seed(seed, "lanes")), (0, -count % lanes))
-    dealt[count:] = -1
-    keys = _keys(len(dealt), derive_seed(seed, "order", epoch))
+    """Return an epoch's row indices in the shape (steps, lanes), with -1 where a lane has ended."""
+    assigned = np.pad(shuffled(count, derive_seed(seed, "lanes")), (0, -count % lanes))
+    assigned[count:] = -1
+    keys = _keys(len(assigned), derive_seed(seed, "order", epoch))
     keys[count:] = np.iinfo(keys.dtype).max
     order = keys.reshape(-1, lanes).argsort(axis=0, kind="stable")
-    return np.take_along_axis(dealt.reshape(-1, lanes), order, axis=0)
+    return np.take_along_axis(assigned.reshape(-1, lanes), order, axis=0)
 
 
 def _keys(count: int, seed: int) -> NDArray[np.uint64]:

@@ -1,4 +1,4 @@
-"""A user's data, as one language model reads it."""
+"""Turning a user's data into a tokenized corpus for one language model."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from hecopipe.schema.spec import DEFAULT_SEQ_LEN, DataSpec
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import SETTINGS_PATTERNS
 
-# Without --seq-len. Rows are padded only to the longest beside them, so this costs nothing.
+# The default for --seq-len. Short rows pay nothing, being padded only to their microbatch.
 _MAX_DIALOGUE_TOKENS = 1024
-_NAMED_PLACES = 3
+_MAX_LISTED = 3
 
 
 class DatasetBuilder:
@@ -36,26 +36,23 @@ class DatasetBuilder:
                 f"use {context} or less"
             )
         self._spec, self._cache = spec, cache
-        self.seq_len, self.most_tokens = (
-            spec.seq_len or min(usual, context or usual)
-            for usual in (DEFAULT_SEQ_LEN, _MAX_DIALOGUE_TOKENS)
+        self.seq_len, self._max_tokens = (
+            spec.seq_len or min(default, context or default)
+            for default in (DEFAULT_SEQ_LEN, _MAX_DIALOGUE_TOKENS)
         )
         self.tokenizer = Tokenizer(folder, config.vocab_size)
         paths = {path for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern)}
         self._settings = [FileRef.of(path) for path in sorted(paths)]
 
     def read(self, path: Path, file: FileRef, *, as_chats: bool = False) -> Corpus:
-        """With `as_chats`, prompts go in a template even if the model has none of its own."""
-        spec, most = self._spec, self.most_tokens
-        reading = Reading(path, file.name, spec)
-        write = partial(
-            tokenize, reading, file.name, self.tokenizer, most, raw=spec.raw, as_chats=as_chats
-        )
-        key = file, self._settings, spec.reading_flags(), most, as_chats
+        """Tokenize a file. With `as_chats`, a model without a chat template gets a plain one."""
+        reading, max_tokens = Reading(path, file.name, self._spec), self._max_tokens
+        key = file, self._settings, self._spec.reading_flags(), max_tokens, as_chats
+        write = partial(tokenize, reading, self.tokenizer, max_tokens, as_chats=as_chats)
         return Corpus(cached_corpus(self._cache, key, write), file.name, self.seq_len)
 
     def remarks(self, corpus: Corpus) -> Iterator[str]:
-        """What a user should know of it before a run. Plain UTF-8 text needs no words."""
+        """Yield messages on how the data was read and what was left out, if that is not obvious."""
         counts = corpus.counts
         if counts.kinds != {"plain text": 1}:
             kinds = "; ".join(f"{kind} ({count:,})" for kind, count in counts.kinds.items())
@@ -64,8 +61,8 @@ class DatasetBuilder:
             yield f"in {corpus.name}, {note} ({count:,})"
         if counts.uses_template and not self.tokenizer.has_template:
             yield "the model has no chat template, and gets a plain one"
-        for file, count, fate in ((SKIPPED, counts.skipped, "skipped"), (CUT, counts.cut, "cut")):
-            for each in islice(corpus.remarks(file), _NAMED_PLACES):
-                yield f"{fate} {each['place']}: {each['reason']}"
-            if count > _NAMED_PLACES:
-                yield f"{count:,} are {fate} in all: `hecopipe data` lists them"
+        for file, count, verb in ((SKIPPED, counts.skipped, "skipped"), (CUT, counts.cut, "cut")):
+            for each in islice(corpus.remarks(file), _MAX_LISTED):
+                yield f"{verb} {each['place']}: {each['reason']}"
+            if count > _MAX_LISTED:
+                yield f"{count:,} are {verb} in all: `hecopipe data` lists them"

@@ -1,4 +1,4 @@
-"""Tokenizing a file once."""
+"""A cache of tokenized files, so that each is tokenized once."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from hecopipe.storage.files import sync_folder
 from hecopipe.storage.stored import to_json
 
 _VERSION = 2  # of the files, and of the rules that data is read by
-_KEPT = 4
+_MAX_ENTRIES = 4
 
 
 def cached_corpus(cache: Path, key: object, write: Callable[[Path], Counts]) -> Path:
-    """`key` is all that the tokens depend on. Only the last few that were used are kept."""
+    """Return the folder for `key`, calling `write` on a miss, and evict the least recently used.
+    `key` must hold all that the tokens depend on."""
     folder = cache / hashlib.sha256(repr((_VERSION, key)).encode()).hexdigest()[:32]
     if not (folder / COUNTS).exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -31,6 +32,6 @@ def cached_corpus(cache: Path, key: object, write: Callable[[Path], Counts]) -> 
             raise
     os.utime(folder)
     others = sorted(set(cache.iterdir()) - {folder}, key=os.path.getmtime, reverse=True)
-    for old in others[_KEPT - 1 :]:
+    for old in others[_MAX_ENTRIES - 1 :]:
         shutil.rmtree(old, ignore_errors=True)
     return folder

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from hecopipe.core.errors import TemplateError
 from hecopipe.data.messages import Style, as_messages, styles_for
 from hecopipe.data.samples import ToolCall, Tools, Turn
-from hecopipe.data.vocabulary import NONCE, Vocabulary, escape
+from hecopipe.data.vocabulary import NONCE, escape
+from hecopipe.model.tokenizer import Tokenizer
 
 _MARKER = re.compile(f"{NONCE}_[a-z]+_\\d+_")
 _ANCHOR, _THINK_END = f"{NONCE}_anchor", f"{NONCE}_think_end"
@@ -31,7 +32,7 @@ _MAX_OUTLINES = 1024
 
 
 class Exchange(NamedTuple):
-    """Texts with the user's special tokens escaped. The reply includes the token that ends it."""
+    """Holds a rendered prompt and its reply with the end token. The user's text is escaped."""
 
     prompt: str
     reply: str
@@ -39,7 +40,7 @@ class Exchange(NamedTuple):
 
 
 class _Outline(NamedTuple):
-    """All that a template's branches can see of a turn, but for its words."""
+    """Describes all that a template can branch on in a turn, apart from its text."""
 
     role: str
     has_content: bool
@@ -49,7 +50,7 @@ class _Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class _Layout:
-    """How the template is made to write one kind of chat."""
+    """Holds the settings with which the template renders one kind of chat without loss."""
 
     style: Style
     enables_thinking: bool = False
@@ -59,11 +60,11 @@ class _Layout:
 
 
 class ChatFormat:
-    """One model's template. Its methods raise `TemplateError` for a chat that it cannot write."""
+    """Renders chats in one model's template, and raises `TemplateError` where it cannot."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._layout_of = lru_cache(_MAX_OUTLINES)(self._study)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._layout_of = lru_cache(_MAX_OUTLINES)(self._find_layout)
 
     def prompt(self, turns: Sequence[Turn], tools: Tools = ()) -> Exchange:
         """Return the text after which the model writes its reply to these turns."""
@@ -79,9 +80,9 @@ class ChatFormat:
             reply = reply._replace(reasoning=inline[2].strip(), content=inline[3])
         if not (reply.content.strip() or reply.calls):
             raise TemplateError("its reply has reasoning, and no answer")
-        layout = self._layout([*history, reply], tools, has_reply=True)
-        prompt, text = self._written(history, reply, tools, layout, thoughts)
-        return Exchange(prompt, self._closed(text, layout, bool(reply.calls)), layout.notes)
+        layout = self._layout(turns := [*history, reply], tools, has_reply=True)
+        prompt, text = self._render_exchange(turns, tools, layout, thoughts)
+        return Exchange(prompt, self._terminate(text, layout, bool(reply.calls)), layout.notes)
 
     def _layout(self, turns: Sequence[Turn], tools: Tools, *, has_reply: bool) -> _Layout:
         outline = tuple(
@@ -92,11 +93,11 @@ class ChatFormat:
             raise TemplateError(layout)
         return layout
 
-    def _study(
+    def _find_layout(
         self, outline: tuple[_Outline, ...], has_tools: bool, has_reply: bool
     ) -> _Layout | str:
-        """Return the first layout that loses nothing, or else what is wrong with the plainest."""
-        turns = [_marked(index, each) for index, each in enumerate(outline)]
+        """Return the first layout that loses nothing, or else the plainest style's error text."""
+        turns = [_marked_turn(index, each) for index, each in enumerate(outline)]
         history, problems = turns[:-1] if has_reply else turns, []
         tools = _marked_tools() if has_tools else ()
         for style in styles_for(turns):
@@ -120,10 +121,10 @@ class ChatFormat:
         return replace(layout, notes=tuple(notes))
 
     def _checked_reply(self, turns: Sequence[Turn], tools: Tools, layout: _Layout) -> _Layout:
-        *history, reply = turns
+        reply = turns[-1]
         if reply.reasoning:
-            layout = self._for_reasoning(history, reply, tools, layout)
-        text, notes = self._written(history, reply, tools, layout)[1], layout.notes
+            layout = self._for_reasoning(turns, tools, layout)
+        text, notes = self._render_exchange(turns, tools, layout)[1], layout.notes
         _check_calls(reply, text)
         if reply.content not in text:
             if not reply.calls:
@@ -131,95 +132,87 @@ class ChatFormat:
             notes += ("the template leaves out a reply's text beside its tool calls",)
         return replace(layout, marked_reply=text, notes=notes)
 
-    def _for_reasoning(
-        self, history: Sequence[Turn], reply: Turn, tools: Tools, layout: _Layout
-    ) -> _Layout:
-        """Prefer the template's own place for reasoning, even if that has to be switched on."""
+    def _for_reasoning(self, turns: Sequence[Turn], tools: Tools, layout: _Layout) -> _Layout:
+        """Return a layout that keeps reasoning, if possible in the template's own place for it."""
         note = "the template writes reasoning only with enable_thinking, so it is taught with that"
         switched = replace(layout, enables_thinking=True, notes=(*layout.notes, note))
         for each in (layout, switched):
             with suppress(TemplateError):
-                opening, written = self._tails(history, reply, tools, each)
-                if written.startswith(opening) and reply.reasoning in written:
+                opening, written = self._tails(turns, tools, each)
+                if written.startswith(opening) and turns[-1].reasoning in written:
                     return each
         plain, thinking = (
-            self._render(history, tools, each, opens_reply=True) for each in (layout, switched)
+            self._render(turns[:-1], tools, each, opens_reply=True) for each in (layout, switched)
         )
         opens = _OPEN_THOUGHTS.search(thinking) and not _OPEN_THOUGHTS.search(plain)
         return replace(switched if opens else layout, inserts_reasoning=True)
 
-    def _written(
-        self,
-        history: Sequence[Turn],
-        reply: Turn,
-        tools: Tools,
-        layout: _Layout,
-        thoughts: str = "",
+    def _render_exchange(
+        self, turns: Sequence[Turn], tools: Tools, layout: _Layout, thoughts: str = ""
     ) -> tuple[str, str]:
         """Return the prompt, and all that the template writes after it for the reply."""
+        *history, reply = turns
         reasoning = reply.reasoning * layout.inserts_reasoning
-        # A reply may speak of that tag, at which templates cut off what they take for reasoning.
-        content = escape(reply.content, self._vocabulary.special).replace("</think>", _THINK_END)
+        # Some templates drop all before a </think>, so hide one that the reply only mentions.
+        content = escape(reply.content, self._tokenizer.special).replace("</think>", _THINK_END)
         reply = reply._replace(content=content, reasoning="" if reasoning else reply.reasoning)
         prompt = opening = self._render(history, tools, layout, opens_reply=True)
         written = self._render([*history, reply], tools, layout)
         if not written.startswith(opening):
-            opening, written = self._tails(history, reply, tools, layout)
+            opening, written = self._tails([*history, reply], tools, layout)
         shared = _common_start(opening, written)
         if shared != opening:
             shared = _OPEN_TAG.sub("", shared)
         text = written[len(shared) :]
         if reasoning or shared != opening:
-            text = _EMPTY_THOUGHTS.sub("", text)
-            text = self._thoughts(prompt, reasoning, thoughts) + text.lstrip(" " * bool(reasoning))
+            answer = _EMPTY_THOUGHTS.sub("", text).lstrip(" " * bool(reasoning))
+            text = self._think_block(prompt, reasoning, thoughts) + answer
         return prompt, text.replace(_THINK_END, "</think>")
 
-    def _thoughts(self, prompt: str, reasoning: str, as_in_file: str) -> str:
-        """Return what must stand between a prompt and its answer."""
-        reasoning = escape(reasoning, self._vocabulary.special)
+    def _think_block(self, prompt: str, reasoning: str, as_in_file: str) -> str:
+        """Return the reasoning and think tags that belong between a prompt and its answer."""
+        reasoning = escape(reasoning, self._tokenizer.special)
         if opened := _OPEN_THOUGHTS.search(prompt):
             return f"{reasoning}\n</{opened[1]}>\n\n"
         if reasoning and as_in_file and NONCE not in reasoning:
             return as_in_file
         return f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
 
-    def _tails(
-        self, history: Sequence[Turn], reply: Turn, tools: Tools, layout: _Layout
-    ) -> tuple[str, str]:
-        """Return what follows the last turn's words in the prompt, and in the whole chat."""
-        anchored = [*history[:-1], history[-1]._replace(content=_ANCHOR)]
+    def _tails(self, turns: Sequence[Turn], tools: Tools, layout: _Layout) -> tuple[str, str]:
+        """Return the text after the last prompt turn, rendered without and with the reply."""
+        anchored = [*turns[:-2], turns[-2]._replace(content=_ANCHOR)]
         opening = self._render(anchored, tools, layout, opens_reply=True)
-        written = self._render([*anchored, reply], tools, layout)
+        written = self._render([*anchored, turns[-1]], tools, layout)
         if _ANCHOR not in opening or _ANCHOR not in written:
-            raise TemplateError(f"the model's chat template leaves out a {history[-1].role} turn")
+            raise TemplateError(f"the model's chat template leaves out a {turns[-2].role} turn")
         return opening.rpartition(_ANCHOR)[2], written.rpartition(_ANCHOR)[2]
 
-    def _closed(self, text: str, layout: _Layout, has_calls: bool) -> str:
+    def _terminate(self, text: str, layout: _Layout, has_calls: bool) -> str:
         """Cut a reply after the token that ends it, or add the end token if it has none."""
-        vocabulary, after_words = self._vocabulary, _MARKER.split(layout.marked_reply)[-1]
+        tokenizer, after_words = self._tokenizer, _MARKER.split(layout.marked_reply)[-1]
         trailer = len(text) - len(_common_start(text[::-1], after_words[::-1]))
-        if stop := vocabulary.stops.search(text, trailer):
+        if stop := tokenizer.stops.search(text, trailer):
             return text[: stop.end()]
-        if has_calls:  # a call's own closing tags must not come to stop the model
-            found = text.find(closing := self._usual_closing, trailer)
+        if has_calls:  # a call's own closing tags must not become stop tokens
+            found = text.find(closing := self._default_end_token, trailer)
             return text[: found + len(closing)] if found >= 0 else text.rstrip() + closing
-        special = vocabulary.special.search(text, trailer)
+        special = tokenizer.special.search(text, trailer)
         if special and not text[trailer : special.start()].strip():
             return text[: special.end()]
-        return text[:trailer] + vocabulary.end_text
+        return text[:trailer] + tokenizer.end_text
 
     @cached_property
-    def _usual_closing(self) -> str:
-        """The token that ends a reply of plain words."""
+    def _default_end_token(self) -> str:
+        """Return the text of the token that ends a reply without tool calls."""
         reply = self.exchange([Turn("user", "?"), Turn("assistant", "!")]).reply
-        return "".join(self._vocabulary.special.findall(reply)[-1:])
+        return "".join(self._tokenizer.special.findall(reply)[-1:])
 
     def _render(
         self, turns: Sequence[Turn], tools: Tools, layout: _Layout, *, opens_reply: bool = False
     ) -> str:
-        special = self._vocabulary.special
+        special = self._tokenizer.special
         switches = {"enable_thinking": True, "thinking": True} if layout.enables_thinking else {}
-        return self._vocabulary.render(
+        return self._tokenizer.render(
             as_messages(turns, layout.style, special),
             tools=escape(tools, special) or None,
             add_generation_prompt=opens_reply,
@@ -231,7 +224,7 @@ def _common_start(first: str, second: str) -> str:
     return first if second.startswith(first) else commonprefix([first, second])  # noqa: RUF071
 
 
-def _marked(index: int, outline: _Outline) -> Turn:
+def _marked_turn(index: int, outline: _Outline) -> Turn:
     def marker(kind: str, number: int = index) -> str:
         return f"{NONCE}_{kind}_{number}_"
 
@@ -252,10 +245,7 @@ def _marked_tools() -> Tools:
 
 def _check_calls(turn: Turn, text: str) -> None:
     for call in turn.calls:
+        is_written = call.name in text and call.arguments["key"] in text
         # A template that expects the arguments as text prints them as Python does, not as JSON.
-        if (
-            call.name not in text
-            or call.arguments["key"] not in text
-            or str(call.arguments) in text
-        ):
+        if not is_written or str(call.arguments) in text:
             raise TemplateError("the model's chat template has no place for tool calls")

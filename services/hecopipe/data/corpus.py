@@ -1,4 +1,4 @@
-"""Data as tokens, in a folder of memory-mapped files."""
+"""Tokenized data, in a folder of memory-mapped files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ FILES = STREAM, ROWS, ROW_ENDS, DIALOGUE_ENDS, SKIPPED, CUT
 
 @dataclass(frozen=True)
 class Prompt:
-    """One of the user's prompts, for asking the result."""
+    """Holds a prompt from the data and its expected reply, for trying out the trained model."""
 
     prompt: str
     expected: str
@@ -37,10 +37,10 @@ class Prompt:
 class Counts:
     kinds: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
-    added_tokens: list[int] = field(default_factory=list)  # of those that are taught
+    added_tokens: list[int] = field(default_factory=list)  # the tokenizer's, that occur as targets
     documents: int = 0
     stream_tokens: int = 0
-    # The rest is of dialogues.
+    # The remaining fields describe dialogues.
     dialogues: int = 0
     row_tokens: int = 0
     taught_tokens: int = 0
@@ -54,7 +54,7 @@ class Counts:
 
 
 class Corpus:
-    """Documents are packed into rows of `seq_len`. A dialogue has one row or more."""
+    """Serves tokenized data as rows: documents packed to `seq_len`, then the dialogues' rows."""
 
     def __init__(self, folder: Path, name: str, seq_len: int) -> None:
         self._folder, self.name = folder, name
@@ -70,7 +70,7 @@ class Corpus:
         self.mean_row = max(1.0, (self.tokens - len(self.marked)) / len(self.rows))
 
     def hold_out(self) -> tuple[TokenDataset, TokenDataset]:
-        """Rows to train on, and rows to evaluate on."""
+        """Split the rows into a training set and an evaluation set."""
         if not self.counts.dialogues:
             return self.packed.hold_out(self.name)
         # A chat's rows stay together, since each holds the replies of those before it.
@@ -79,7 +79,7 @@ class Corpus:
         return hold_out_evenly(self.rows, self.mean_row, self.name, sizes)
 
     def remarks(self, file: str) -> Iterator[dict[str, Any]]:
-        """On what was SKIPPED, or CUT."""
+        """Yield the place and reason of each record that is listed in `SKIPPED` or `CUT`."""
         with (self._folder / file).open() as lines:
             yield from map(json.loads, lines)
 

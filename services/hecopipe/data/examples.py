@@ -1,4 +1,4 @@
-"""Rows of either task as byte strings, which is how workers get them."""
+"""Text and image examples as byte strings, the form in which workers receive them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Examples(Protocol):
     def record(self, index: int) -> bytes: ...
 
     def targets(self, index: int) -> int:
-        """How many predictions the row's loss is a sum of."""
+        """Return how many predictions the row's loss sums over."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,15 @@ class TextExamples:
 
 def read_row(record: bytes) -> TokenSequence:
     if not 0 <= zstandard.frame_content_size(record) <= _MAX_ROW_BYTES:
-        raise PeerError(f"a row of the data is over the limit of {_MAX_ROW_BYTES} bytes")
-    return TokenSequence(
-        *np.frombuffer(zstandard.decompress(record), "<i4").reshape(2, -1).tolist()
-    )
+        raise PeerError(f"a row of the data is damaged, or over {_MAX_ROW_BYTES:,} bytes")
+    inputs, targets = np.frombuffer(zstandard.decompress(record), "<i4").reshape(2, -1).tolist()
+    return TokenSequence(inputs, targets)
 
 
 @dataclass(frozen=True)
 class ImageExamples:
     files: Records
-    # For each row, its file's number and its class.
-    rows: Sequence[tuple[int, int]]
+    rows: Sequence[tuple[int, int]]  # each row's file number and class
 
     def __len__(self) -> int:
         return len(self.rows)

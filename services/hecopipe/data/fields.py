@@ -1,4 +1,4 @@
-"""From a record's fields to the sample that they mean."""
+"""Conversion of a record's fields into a document or a dialogue."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from hecopipe.data.turns import holds_turns, is_turn, read_history, read_turns, 
 from hecopipe.data.values import as_text, checked_text, is_missing, is_off, parsed
 
 _BAD_LABELS = {"bad", "rejected", "undesirable"}
-_WAY_OUT = "To teach it anyway, name the columns to use, as with --prompt-column"
+_ADVICE = "To teach it anyway, name the columns to use, as with --prompt-column"
 
 
 def read_sample(shape: Shape, place: Place, record: Mapping[str, Any]) -> tuple[Sample, set[str]]:
@@ -40,14 +40,12 @@ class _Fields:
         self._values = {part: record[name] for part, name in shape.fields.items()}
         self.notes: set[str] = set()
         for name in shape.unused:
-            if name not in record or not is_missing(record[name]):  # Parquet's are not read
-                self._leave_out(name.strip())
+            if name not in record or not is_missing(record[name]):  # Parquet omits unused columns
+                self._note_unused(name.strip())
 
     def document(self) -> Document:
         if is_turn(self._record):
-            raise self._place.error(
-                'it is one turn: put each conversation in a list, as "messages"'
-            )
+            raise self._place.error('it is one turn: list the turns of each chat under "messages"')
         text = checked_text(self._values["text"], self._names["text"], self._place)
         if not text.strip():
             raise Unusable(f"{self._names['text']!r} is empty")
@@ -56,61 +54,61 @@ class _Fields:
         return Document(self._place, [text])
 
     def dialogue(self) -> Dialogue:
-        self._check_wanted()
-        said, joint = self._chat() if "prompt" not in self._names else self._exchange()
+        self._check_usable()
+        turns, joint = self._exchange() if "prompt" in self._names else (self._chat(), None)
         if system := self._text("system", is_needed=False):
-            if said[0].role != "system":
-                said.insert(0, Turn("system", system))
-            elif said[0].content.strip() != system.strip():
-                self._leave_out(self._names["system"])
-        if sum(len(turn.content + turn.reasoning) for turn in said) > MAX_RECORD_CHARACTERS:
+            if turns[0].role != "system":
+                turns.insert(0, Turn("system", system))
+            elif turns[0].content.strip() != system.strip():
+                self._note_unused(self._names["system"])
+        if sum(len(turn.content + turn.reasoning) for turn in turns) > MAX_RECORD_CHARACTERS:
             raise self._place.too_long()
         tools = read_tools(self._values.get("tools"), self._names.get("tools", ""), self._place)
         if not (tools or is_missing(parsed(self._values.get("tools")))):
-            self._leave_out(self._names["tools"])
-        return Dialogue(self._place, teachable(said, self.notes), None if tools else joint, tools)
+            self._note_unused(self._names["tools"])
+        return Dialogue(self._place, teachable(turns, self.notes), None if tools else joint, tools)
 
-    def _check_wanted(self) -> None:
+    def _check_usable(self) -> None:
         label = self._values.get("label")
         if is_off(label) or str(label).strip().lower() in _BAD_LABELS:
             raise Unusable(
                 f"its {self._names['label']!r} is {str(label).strip().lower()}, which marks a "
-                f"bad answer. {_WAY_OUT}"
+                f"bad answer. {_ADVICE}"
             )
         if not is_missing(parsed(self._values.get("pictures"))):
             raise Unusable(
                 f"it depends on its {self._names['pictures']!r}, which a language model cannot "
-                f"be shown. {_WAY_OUT}"
+                f"be shown. {_ADVICE}"
             )
 
-    def _chat(self) -> tuple[list[Turn], None]:
+    def _chat(self) -> list[Turn]:
         part = next((each for each in ("messages", "chat") if each in self._names), None)
-        said = self._turns(part) if part else []
+        turns = self._turns(part) if part else []
         if "chosen" in self._names:
-            return self._answered(said, "chosen" if part else None), None
+            return self._answered(turns, "chosen" if part else None)
         if not is_missing(self._values.get("completion")):
-            if said[-1].role != "assistant":
-                return self._answered(said, "completion"), None
-            self._leave_out(self._names["completion"])
-        return said, None
+            if turns[-1].role != "assistant":
+                return self._answered(turns, "completion")
+            self._note_unused(self._names["completion"])
+        return turns
 
     def _exchange(self) -> tuple[list[Turn], Literal["", "\n"] | None]:
         part = "chosen" if "chosen" in self._names else "completion"
         if holds_turns(self._values["prompt"]):
             for unused in {"context", "history"} & self._names.keys():
-                self._leave_out(self._names[unused])
+                self._note_unused(self._names[unused])
             return self._answered(self._turns("prompt"), part), None
-        question = "\n\n".join(
-            filter(None, (self._text("prompt"), self._text("context", is_needed=False)))
-        )
+        question = self._text("prompt")
+        if context := self._text("context", is_needed=False):
+            question += "\n\n" + context
         earlier = read_history(self._values.get("history"), self._place)
-        said = self._answered([*earlier, Turn("user", question)], part)
+        turns = self._answered([*earlier, Turn("user", question)], part)
         if part == "completion":
-            said[: len(earlier)] = earlier  # Alpaca's history is taught too
-        if len(said) > 2 or said[-1].reasoning or said[-1].calls:
-            return said, None
+            turns[: len(earlier)] = earlier  # Alpaca's history is taught too
+        if len(turns) > 2 or turns[-1].reasoning or turns[-1].calls:
+            return turns, None
         is_verbatim = plain_name(self._names["prompt"]) == "prompt" or question[-1].isspace()
-        return said, "" if is_verbatim else "\n"
+        return turns, "" if is_verbatim else "\n"
 
     def _answered(self, prompt: list[Turn], part: str | None) -> list[Turn]:
         """Return the prompt and its answer. Only the answer is taught: a preference pair's prompt
@@ -134,5 +132,5 @@ class _Fields:
             raise Unusable(f"{self._names[part]!r} is empty")
         return text if text.strip() else ""
 
-    def _leave_out(self, name: str) -> None:
+    def _note_unused(self, name: str) -> None:
         self.notes.add(f"the field {name[:40]!r} is not used")

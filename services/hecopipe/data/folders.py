@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hecopipe.core.errors import InputError
 from hecopipe.data.encodings import declared_encoding
-from hecopipe.data.image_files import CIFAR_LABELS, is_image, is_system_file
+from hecopipe.data.image_files import CIFAR_LABELS, is_image, is_metadata_file
 from hecopipe.data.sources import (
     HEAD_BYTES,
     LEFT_OUT,
@@ -23,7 +23,7 @@ from hecopipe.data.sources import (
 )
 from hecopipe.data.workbooks import is_workbook
 
-_ABOUT_THE_DATA = re.compile(
+_METADATA_NAMES = re.compile(
     r"(readme|licen[cs]e|copying)(\.\w+)?|dataset_infos?\.json|desktop\.ini|~\$.*", re.IGNORECASE
 )
 
@@ -31,28 +31,28 @@ _ABOUT_THE_DATA = re.compile(
 def kinds_in(folder: Path) -> tuple[bool, bool]:
     """Return whether a folder has files that may be text data, and whether it has images."""
     try:
-        names = [name for name in _files_in(folder) if not is_hidden(name.name)]
-    except OSError:  # packing it names the cause
+        names = list(_files_in(folder))
+    except OSError:  # pack_folder will report the cause
         return True, False
-    others = (n for n in names if not is_image(n) and not _ABOUT_THE_DATA.fullmatch(n.name))
+    others = (n for n in names if not is_image(n) and not _METADATA_NAMES.fullmatch(n.name))
     return any(name.name != CIFAR_LABELS for name in others), any(map(is_image, names))
 
 
 def pack_folder(
     folder: Path, archive: Path, *, as_images: bool, reads_workbooks: bool = True
 ) -> None:
-    """Write a tar archive. Of text, a file that is left out is still listed, with the reason."""
-    names = sorted(name for name in _files_in(folder) if not is_hidden(name.name))
+    """Write a folder as a tar archive. A file left out of text data is listed with the reason."""
+    names = sorted(_files_in(folder))
     if not names:
-        raise InputError(f"{folder} is a folder with no files")
+        raise InputError(f"{folder} is a folder with no files: give the one that has the data")
     with tarfile.open(archive, "w") as packed:
         for name in names:
             path, entry = folder / name, tarfile.TarInfo(name.as_posix())
-            if as_images and is_system_file(name):
+            if as_images and is_metadata_file(name):
                 continue
-            path.stat()  # which names a link that leads nowhere
+            path.stat()  # raises for a broken link
             if not path.is_file():
-                raise InputError(f"{path} is a pipe or a device, not a file")
+                raise InputError(f"{path} is a pipe or a device, not a file: move it away")
             with path.open("rb") as file:
                 head = file.read(HEAD_BYTES)
                 if not as_images and (reason := _why_left_out(path, head, reads_workbooks)):
@@ -64,11 +64,11 @@ def pack_folder(
 
 
 def _why_left_out(name: Path, head: bytes, reads_workbooks: bool) -> str:
-    if _ABOUT_THE_DATA.fullmatch(name.name):
+    if _METADATA_NAMES.fullmatch(name.name):
         return "it is about the data"
     if reads_workbooks and is_workbook(Source.of(name, name.name)):
         return ""
-    if head.startswith(ZIP):  # a stored run knows its folder by the archive's bytes, these too
+    if head.startswith(ZIP):  # these reasons are in the archive, whose hash a stored run checks
         return "it is a workbook, a document or a zip archive: save it as CSV or text, or unpack it"
     if kind := why_no_data(head):
         return f"it is {kind}"
@@ -84,4 +84,4 @@ def _files_in(folder: Path) -> Iterator[Path]:
         here = Path(parent)
         above = {each.resolve() for each in (here, *here.parents)}  # a link may lead back up
         folders[:] = [f for f in folders if not is_hidden(f) and (here / f).resolve() not in above]
-        yield from ((here / name).relative_to(root) for name in files)
+        yield from ((here / name).relative_to(root) for name in files if not is_hidden(name))

@@ -1,4 +1,4 @@
-"""What the folders around an image say: its class, and whether it is held out."""
+"""Deriving each image's class and split from the folders that it is in."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hecopipe.core.errors import InputError
 
 # The first of these that a data set has is held out.
 HELD_OUT_SPLITS = ("val", "test")
-_WORDS = {
+_SPLIT_NAMES = {
     "train": {"train", "training"},
     "val": {"val", "valid", "validation", "dev", "eval"},
     "test": {"test", "testing"},
@@ -54,4 +54,4 @@ def label_by_folder(paths: Sequence[PurePosixPath]) -> list[Entry]:
 
 def _split_of(folder: str) -> str:
     words = set(re.findall("[a-z]+", folder.lower()))
-    return next((split for split, names in _WORDS.items() if words & names), "")
+    return next((split for split, names in _SPLIT_NAMES.items() if words & names), "")

@@ -15,7 +15,7 @@ from hecopipe.core.errors import InputError, describe
 from hecopipe.data import pictures
 from hecopipe.data.batches import shuffled
 from hecopipe.data.examples import ImageExamples
-from hecopipe.data.image_files import CIFAR_LABELS, CIFAR_SUFFIX, is_system_file
+from hecopipe.data.image_files import CIFAR_LABELS, CIFAR_SUFFIX, is_metadata_file
 from hecopipe.data.image_folders import HELD_OUT_SPLITS, Entry, label_by_folder
 from hecopipe.data.records import write_records
 
@@ -26,26 +26,26 @@ _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 1000
 
 
 class ImageSet:
+    """Loads labelled images into the file `scratch`, shrunk to suit `wanted_side` pixels."""
+
     def __init__(self, path: Path, name: str, wanted_side: int, scratch: Path) -> None:
         self.name, self._wanted_side = name, wanted_side
         self._places: list[PurePosixPath | tuple[str, int]] = []
         self._cifar_labels: list[str] = []
         self._files = write_records(scratch, enumerate(self._read(path)))
         if not self._places:
-            raise InputError(f"{name} has no images")
+            raise InputError(f"{name} has no images: give a folder of images for each class")
         self._entries = self._label()
         self.labels = list(self._cifar_labels) or sorted(
             {entry.label for entry in self._entries if entry.split == "train"}
         )
 
     def split(self, *, holds_out: bool) -> tuple[ImageExamples, ImageExamples | None]:
-        """What to train on, and what to evaluate on unless that comes from elsewhere."""
+        """Return the training examples and, if `holds_out`, the evaluation examples."""
         if len(self.labels) < 2:
             raise InputError(f"{self.name} needs two classes or more, each a folder of images")
-        train, held_out = (
-            self._examples("train", self.labels),
-            self._examples(self._held_out_split, self.labels),
-        )
+        train = self._examples("train", self.labels)
+        held_out = self._examples(self._held_out_split, self.labels)
         if not len(train):
             raise InputError(f"{self.name} has only test images, and none to train on")
         if len(held_out) or not holds_out:
@@ -55,7 +55,8 @@ class ImageSet:
         return ImageExamples(self._files, rows[count:]), ImageExamples(self._files, rows[:count])
 
     def all_held_out(self, trained: ImageSet) -> ImageExamples:
-        """For a set that is only evaluated on. A test file alone has numbers, and no names."""
+        """Return this set for evaluation, with the classes of `trained`.
+        A CIFAR test file has only class numbers, so it takes the names from there too."""
         if self._cifar_labels and trained._cifar_labels:
             self._cifar_labels[: len(trained._cifar_labels)] = trained._cifar_labels
         return self._examples(self._held_out_split or "train", trained.labels)
@@ -71,9 +72,7 @@ class ImageSet:
         for number, entry in enumerate(self._entries):
             if entry.split != split:
                 continue
-            label = entry.label
-            if self._cifar_labels:
-                label = self._cifar_labels[int(label)]
+            label = self._cifar_labels[int(entry.label)] if self._cifar_labels else entry.label
             if label not in classes:
                 raise InputError(f"{self.name} holds out the class {label!r}, which is not trained")
             rows.append((number, classes[label]))
@@ -93,7 +92,7 @@ class ImageSet:
             with tarfile.open(path) as archive:
                 for member in archive:
                     place = PurePosixPath(member.name)
-                    if not is_system_file(place) and (content := self._open(archive, member)):
+                    if not is_metadata_file(place) and (content := self._open(archive, member)):
                         yield from self._read_member(content, place, member.size)
         except (tarfile.TarError, EOFError, zlib.error) as error:
             raise InputError(f"{self.name} is a damaged archive: {describe(error)}") from None
@@ -102,11 +101,11 @@ class ImageSet:
         try:
             return archive.extractfile(member)
         except (KeyError, RecursionError):
-            raise InputError(f"{member.name} in {self.name} is a link that leads out") from None
+            raise InputError(f"{member.name} in {self.name} links outside the archive") from None
 
     def _read_member(self, file: IO[bytes], place: PurePosixPath, size: int) -> Iterator[bytes]:
         if size > MAX_FILE_BYTES:
-            raise InputError(f"{place} is over the limit of {MAX_FILE_BYTES >> 20} MB")
+            raise InputError(f"{place} is over the limit of {MAX_FILE_BYTES >> 20} MB: remove it")
         if place.name == CIFAR_LABELS:
             lines = file.read().decode("utf-8-sig", "replace").splitlines()
             self._cifar_labels = [line.strip() for line in lines if line.strip()]

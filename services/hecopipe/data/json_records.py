@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, a record at a time."""
+"""Streaming reader for JSON Lines, JSON arrays and concatenated JSON values."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from hecopipe.data.samples import MAX_RECORD_CHARACTERS, Place
 from hecopipe.data.values import Number
 
-_BETWEEN = re.compile(r"[\s,]*")
+_SEPARATORS = re.compile(r"[\s,]*")
 _OPENS_WITH_A_TURN = re.compile(
     r'\[\s*\{\s*("(content|value)"\s*:\s*"([^"\\]|\\.)*"\s*,\s*)?'
     r'"(role|from)"\s*:\s*"(system|user|human|assistant|gpt)"',
@@ -26,12 +26,12 @@ class _Cursor:
         self.text, self.at, self.line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that counts; nothing at the end."""
+        """Skip whitespace and commas, and return the next character, or "" at the end."""
         while True:
-            gap = _BETWEEN.match(self.text, self.at)
+            gap = _SEPARATORS.match(self.text, self.at)
             assert gap is not None
             self.move_to(gap.end())
-            if len(self.text) - self.at > _LOOK_AHEAD or not self._read_on():
+            if len(self.text) - self.at > _LOOK_AHEAD or not self._refill():
                 return self.text[self.at : self.at + 1]
 
     def take(self, record: int) -> tuple[Place, Any]:
@@ -43,10 +43,10 @@ class _Cursor:
                 is_open = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
                 if is_open and len(self.text) - self.at > MAX_RECORD_CHARACTERS:
                     raise place.too_long("give JSON Lines, or a plain array") from None
-                if not (is_open and self._read_on()):
+                if not (is_open and self._refill()):
                     raise place.error(self._explain(error)) from None
             except (RecursionError, ValueError):
-                raise place.error("this JSON is nested too deeply, or has a vast number") from None
+                raise place.error("this JSON is nested too deeply, or has a huge number") from None
             else:
                 if end - self.at > MAX_RECORD_CHARACTERS:
                     raise place.too_long()
@@ -57,9 +57,8 @@ class _Cursor:
         self.line += self.text.count("\n", self.at, at)
         self.at = at
 
-    def _read_on(self) -> bool:
-        piece = next(self._pieces, None)
-        if piece is not None:
+    def _refill(self) -> bool:
+        if (piece := next(self._pieces, None)) is not None:
             self.text, self.at = self.text[self.at :] + piece, 0
         return piece is not None
 
@@ -71,8 +70,7 @@ class _Cursor:
 
 
 def json_records(pieces: Iterator[str], name: str) -> Iterator[tuple[Place, Any]]:
-    """The values one after another, and in place of an array its elements. An array of turns
-    is one conversation."""
+    """Yield each top-level value, or an array's elements unless they are one chat's turns."""
     cursor = _Cursor(pieces, name)
     while first := cursor.peek():
         if first != "[" or _OPENS_WITH_A_TURN.match(cursor.text, cursor.at):
@@ -82,8 +80,7 @@ def json_records(pieces: Iterator[str], name: str) -> Iterator[tuple[Place, Any]
         count = 0
         while (first := cursor.peek()) != "]":
             if not first:
-                raise Place(name, cursor.line).error(
-                    "the file ends inside an array: is it cut short?"
-                )
+                end = Place(name, cursor.line)
+                raise end.error("the file ends inside an array: is it cut short?")
             yield cursor.take(count := count + 1)
         cursor.move_to(cursor.at + 1)

@@ -14,7 +14,7 @@ from hecopipe.data.vocabulary import escape
 
 
 class Style(NamedTuple):
-    """How turns are handed to one template. The default is transformers' convention."""
+    """Selects how turns are passed to a template. The default is transformers' convention."""
 
     joins_system: bool = False  # to the next user turn, for a template that has no such role
     short_ids: bool = False  # Mistral's templates demand nine letters or digits
@@ -46,10 +46,8 @@ def as_messages(
             call_id = _id(call.id or f"call_{index}_{number}", style)
             unanswered[call_id] = call.name
             text = json.dumps(call.arguments, ensure_ascii=False)
-            function = {
-                "name": call.name,
-                "arguments": text if style.text_arguments else call.arguments,
-            }
+            arguments = text if style.text_arguments else call.arguments
+            function = {"name": call.name, "arguments": arguments}
             message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
         if turn.role == "tool":
             answered = _id(turn.call_id, style) if turn.call_id else next(iter(unanswered), "")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hecopipe.data.rows import TokenDataset, TokenSequence
 
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2^64
-_ROWS_AT_ONCE = 4096
+_BATCH_ROWS = 4096
 _WINDOW_TOKENS = 64
 
 
@@ -53,9 +53,9 @@ def _as_bytes(row: TokenSequence) -> bytes:
 def _count_windows(wanted: NDArray[np.uint64], length: int, trained: TokenDataset) -> int:
     is_seen = np.zeros(len(wanted), bool)
     tokens: list[int] = []
-    for start in range(0, len(trained), _ROWS_AT_ONCE):
+    for start in range(0, len(trained), _BATCH_ROWS):
         tokens = tokens[-length:]
-        for index in range(start, min(start + _ROWS_AT_ONCE, len(trained))):
+        for index in range(start, min(start + _BATCH_ROWS, len(trained))):
             tokens += trained[index].targets
         if len(found := np.sort(_hashes(tokens, length))):
             is_seen |= found[found.searchsorted(wanted) % len(found)] == wanted

@@ -1,4 +1,4 @@
-"""One image file, as people save it, to an upright, opaque JPEG or PNG of a useful size."""
+"""Normalizing an image file to an upright, opaque JPEG or PNG that is no larger than needed."""
 
 from __future__ import annotations
 
@@ -12,21 +12,20 @@ from hecopipe.core.errors import InputError, describe
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-# Left for the model's own processor, so that its way of resizing still decides the result.
-_SPARE_SIZE = 1.5
+# Images stay this much too large, so that the model's own processor does the last resizing.
+_SIZE_MARGIN = 1.5
 
 
 def tidy(content: bytes, name: str, wanted_side: int) -> bytes:
     Image.init()
+    formats = [each for each in _FORMATS if each in Image.OPEN]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about sizes that are refused here, and odd metadata
-            image = Image.open(
-                io.BytesIO(content), formats=[f for f in _FORMATS if f in Image.OPEN]
-            )
+            image = Image.open(io.BytesIO(content), formats=formats)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _tidy(image, content, round(wanted_side * _SPARE_SIZE))
+            return _tidy(image, content, round(wanted_side * _SIZE_MARGIN))
     except Image.DecompressionBombError:
         raise InputError(f"{name} has over {MAX_PIXELS:,} pixels: make it smaller") from None
     except UnidentifiedImageError:
@@ -46,17 +45,17 @@ def open_tidy(content: bytes, channels: int) -> Image.Image:
     return image.convert("L" if channels == 1 else "RGB")
 
 
-def _tidy(image: Image.Image, content: bytes, most_side: int) -> bytes:
-    is_large = min(image.size) > most_side
+def _tidy(image: Image.Image, content: bytes, max_side: int) -> bytes:
+    is_large = min(image.size) > max_side
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if image.format == "JPEG" and image.mode in ("RGB", "L") and is_upright and not is_large:
         image.load()
         return content
     is_photo = image.format in ("JPEG", "MPO")
-    image.draft(None, (2 * most_side, 2 * most_side))
+    image.draft(None, (2 * max_side, 2 * max_side))
     image = _opaque(ImageOps.exif_transpose(image))
     if is_large:
-        image = ImageOps.cover(image, (most_side, most_side), Image.Resampling.LANCZOS)
+        image = ImageOps.cover(image, (max_side, max_side), Image.Resampling.LANCZOS)
     image.info.clear()
     return _saved(image, format="JPEG", quality=95) if is_photo else as_png(image)
 

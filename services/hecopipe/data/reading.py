@@ -1,10 +1,10 @@
-"""From what a user gave to samples: telling each file's format, and reading it in that."""
+"""Detecting each data file's format, and reading it as samples."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain, dropwhile, islice
@@ -31,14 +31,14 @@ _MAX_KINDS = 100
 
 
 class Reading:
-    """The samples of a file or a packed folder, as a stream.
+    """Iterates over the samples of a file or a packed folder, without loading it whole.
 
     `kinds` counts the samples so far by their format and shape, and `notes` by what was left out of
-    them or assumed about them. Both are in words for the user.
+    them or assumed about them. The keys of both are messages for the user.
     """
 
     def __init__(self, path: Path, name: str, spec: DataSpec) -> None:
-        self._path, self._name, self._spec = path, name, spec
+        self._path, self.name, self.spec = path, name, spec
         self.kinds: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self._shape_of = lru_cache(_MAX_KINDS)(self._find_shape)
@@ -47,20 +47,21 @@ class Reading:
         first_skipped = None
         self.kinds.clear()
         self.notes.clear()
-        for source in sources_in(self._path, self._name):
+        for source in sources_in(self._path, self.name):
             for sample in self._samples(source):
                 if isinstance(sample, Skipped):
                     first_skipped = first_skipped or sample
                 yield sample
         if not self.kinds:
-            raise nothing_left(self._name, first_skipped)
+            raise nothing_left(self.name, first_skipped)
 
     def note(self, notes: Iterable[str]) -> None:
-        """Count notes on one sample."""
+        """Count one sample under each of these notes."""
         for note in sorted(notes):
             _count(self.notes, note)
 
     def check(self) -> None:
+        """Read all the data, to raise any error in it."""
         for sample in self:
             for _ in sample.pieces if isinstance(sample, Document) else ():
                 pass
@@ -68,7 +69,7 @@ class Reading:
     def _samples(self, source: Source) -> Iterator[Sample]:
         if source.left_out:
             return iter([Skipped(Place(source.name), source.left_out)])
-        start, spec = source.head(), self._spec
+        start, spec = source.head(), self.spec
         if start.startswith(PARQUET) and b"\0" in start:
             return self._of_parquet(source)
         if is_workbook(source):
@@ -93,20 +94,19 @@ class Reading:
         return self._of_text(source, whole, f"plain text{saved_as}")
 
     def _format(self, source: Source, head: str, header: tables.Header | None) -> str:
-        """By the content where that is clear, and else by the name."""
-        is_named = self._spec.names_columns
+        """Return "json", "csv" or "text", by the content if that is clear, or else by the name."""
+        is_named = self.spec.names_columns
         if _OPENS_AS_JSON.match(head):
             fields = list(dict.fromkeys(_FIELD_NAME.findall(head)))
-            is_known = known_fields(fields, self._spec) or "role" in fields
+            is_known = known_fields(fields, self.spec) or "role" in fields
             if is_known or is_named or source.suffix in _TABLE_SUFFIXES:
                 return "json"
         if header and tables.is_regular(head, header):
             return "csv"
         if source.suffix in _JSON_SUFFIXES:
             return "json"
-        return (
-            "csv" if source.suffix in _TABLE_SUFFIXES or (is_named and source.is_alone) else "text"
-        )
+        is_table = source.suffix in _TABLE_SUFFIXES or (is_named and source.is_alone)
+        return "csv" if is_table else "text"
 
     def _of_text(self, source: Source, pieces: Iterator[str], kind: str) -> Iterator[Sample]:
         rest = dropwhile(lambda piece: not piece.strip(), between_words(pieces))
@@ -116,7 +116,7 @@ class Reading:
         elif not source.is_alone:
             yield Skipped(Place(source.name), "it is empty")
 
-    def _of_json(self, records: Iterator[tuple[Place, Any]], kind: str) -> Iterator[Sample]:
+    def _of_json(self, records: Iterable[tuple[Place, Any]], kind: str) -> Iterator[Sample]:
         for place, value in records:
             if isinstance(value, str | list):
                 value = {"text" if isinstance(value, str) else "messages": value}
@@ -124,22 +124,22 @@ class Reading:
                 raise place.error('a record must be an object, such as {"text": "..."}')
             if not value:
                 yield Skipped(place, "it is empty")
-            elif found := self._shape_of(tuple(value)):
-                yield self._sample(found[0], place, value, f"{kind}: {found[1]}")
+            elif shape := self._shape_of(tuple(value)):
+                yield self._sample(shape, place, value, kind)
             elif (inner := _wrapped_records(value)) and is_turn(inner[0]):
-                yield from self._of_json(iter([(place, inner)]), kind)
+                yield from self._of_json([(place, inner)], kind)
             elif inner and not place.record:
                 numbered = ((place._replace(record=n), each) for n, each in enumerate(inner, 1))
                 yield from self._of_json(numbered, kind)
             else:
-                find_shape(list(value), self._spec, place)
+                find_shape(list(value), self.spec, place)
 
     def _of_table(
         self, pieces: Iterator[str], name: str, header: tables.Header, saved_as: str
     ) -> Iterator[Sample]:
-        shape = find_shape(header.names, self._spec, Place(name, header.line))
+        shape = find_shape(header.names, self.spec, Place(name, header.line))
         separators = tables.SEPARATORS.get(header.separator)
-        kind = f"a table{f' with {separators}' if separators else ''}{saved_as}: {shape}"
+        kind = f"a table{f' with {separators}' if separators else ''}{saved_as}"
         for line in header.rows_above:
             yield Skipped(Place(name, line), "it is above the header")
         yield from self._of_rows(tables.table_rows(pieces, name, header), header.names, shape, kind)
@@ -154,19 +154,19 @@ class Reading:
                 yield self._sample(shape, place, dict(zip(names, cells, strict=True)), kind)
 
     def _of_workbook(self, source: Source) -> Iterator[Sample]:
-        """Yield the rows of each sheet that has a header. One such sheet is enough."""
+        """Yield the rows of each sheet that has a header, and report the others as skipped."""
         problems, has_table = [], False
         for sheet in sheets_in(source):
             place = Place(f"{source.name}, sheet {sheet.name!r}", unit="row")
             top = list(islice(sheet.rows, tables.TITLE_LINES))
-            counts = [known_fields(cells, self._spec) for _, cells in top]
+            counts = [known_fields(cells, self.spec) for _, cells in top]
             if any(counts):
                 has_table = True
                 index = next(i for i, count in enumerate(counts) if count >= min(2, max(counts)))
                 yield from self._of_sheet(sheet._replace(rows=chain(top, sheet.rows)), place, index)
             elif top:
                 number, names = max(top, key=lambda row: min(2, tables.filled(row[1])))
-                problems.append(no_shape(names, self._spec, place._replace(line=number)))
+                problems.append(no_shape(names, self.spec, place._replace(line=number)))
                 yield Skipped(place, "it has no header that names the columns")
             elif sheet.is_hidden:
                 yield Skipped(place, "it is hidden")
@@ -179,33 +179,24 @@ class Reading:
         for title, cells in titles:
             if tables.filled(cells) >= max(2, tables.filled(names)):
                 yield Skipped(title, "it is above the header")
-        shape = find_shape(names, self._spec, header_place)
-        yield from self._of_rows(rows, names, shape, f"a workbook: {shape}")
+        shape = find_shape(names, self.spec, header_place)
+        yield from self._of_rows(rows, names, shape, "a workbook")
 
     def _of_parquet(self, source: Source) -> Iterator[Sample]:
         from hecopipe.data.parquet import parquet_rows  # pyarrow is slow to import
 
-        shapes: list[Shape] = []
+        for shape, place, row in parquet_rows(source, self.spec):
+            yield self._sample(shape, place, row, "Parquet")
 
-        def choose(names: Sequence[str]) -> list[str]:
-            shapes.append(find_shape(names, self._spec, Place(source.name)))
-            return list(shapes[0].fields.values())
-
-        kind = ""
-        for place, row in parquet_rows(source, choose):
-            kind = kind or f"Parquet: {shapes[0]}"
-            yield self._sample(shapes[0], place, row, kind)
-
-    def _find_shape(self, names: tuple[str, ...]) -> tuple[Shape, str] | None:
-        with suppress(InputError):  # which is raised again with the record's place
-            shape = find_shape(names, self._spec, Place(""))
-            return shape, str(shape)
+    def _find_shape(self, names: tuple[str, ...]) -> Shape | None:
+        with suppress(InputError):  # the caller raises it again, with the record's place
+            return find_shape(names, self.spec, Place(""))
         return None
 
     def _sample(self, shape: Shape, place: Place, record: Mapping[str, Any], kind: str) -> Sample:
         sample, notes = read_sample(shape, place, record)
         if not isinstance(sample, Skipped):
-            _count(self.kinds, kind)
+            _count(self.kinds, f"{kind}: {shape.description}")
             self.note(notes)
         return sample
 
@@ -213,7 +204,7 @@ class Reading:
         header = tables.find_header(head, lambda names: 2 * (sum(map(bool, names)) > 1))
         header = header or tables.find_header(head, any)
         names, line = (header.names, header.line) if header else ([], 1)
-        problem = no_shape(names, self._spec, Place(name, line))
+        problem = no_shape(names, self.spec, Place(name, line))
         return InputError(f"{problem}. If it is plain text, add --data-format text")
 
 
@@ -230,7 +221,7 @@ def _count(counts: Counter[str], words: str) -> None:
 
 
 def _wrapped_records(value: dict[str, Any]) -> list[Any]:
-    """As in {"version": 1, "data": [...]}."""
+    """Return the one list of objects in a wrapper such as {"version": 1, "data": [...]}, or []."""
     lists = [each for each in value.values() if isinstance(each, list) and each]
     lists = [each for each in lists if isinstance(each[0], dict)]
     return lists[0] if len(lists) == 1 else []

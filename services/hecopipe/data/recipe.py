@@ -1,7 +1,7 @@
 """How long and how fast to train, and whether to hold rows out, where the user has not said.
 
 A small file is there to be learned by heart, which takes many passes at a high rate. A large one
-gets one pass. docs/training.md has the runs that the constants rest on.
+gets one pass. docs/guides/training.md has the runs that the constants rest on.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _RATE_FACTOR, _WIDTH = 4.0, 576
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a job settled before its first step. It is stored, so that a resumed job keeps it."""
+    """Holds the defaults chosen before a job's first step. It is stored, for resuming."""
 
     holds_out: bool = True
     epochs: float = 1.0  # without --steps and --epochs

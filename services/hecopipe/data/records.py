@@ -15,7 +15,7 @@ from hecopipe.core.errors import PeerError
 
 
 def write_records(path: Path, records: Iterable[tuple[int, bytes]]) -> Records:
-    """The numbers must rise."""
+    """Write (number, bytes) pairs, whose numbers must increase, and return the file opened."""
     numbers, ends = array("Q"), array("Q")
     with path.open("wb") as file:
         for number, record in records:
@@ -43,10 +43,10 @@ class Records:
         return map(self._at, range(len(self)))
 
     def __getitem__(self, number: int) -> bytes:
-        place = int(self._numbers.searchsorted(np.uint64(number)))
-        if place == len(self) or self._numbers[place] != number:
+        index = int(self._numbers.searchsorted(np.uint64(number)))
+        if index == len(self) or self._numbers[index] != number:
             raise PeerError(f"a shard of the data lacks row {number}")
-        return self._at(place)
+        return self._at(index)
 
-    def _at(self, place: int) -> bytes:
-        return self._bytes[self._ends[place - 1] if place else 0 : self._ends[place]].tobytes()
+    def _at(self, index: int) -> bytes:
+        return self._bytes[self._ends[index - 1] if index else 0 : self._ends[index]].tobytes()

@@ -14,14 +14,13 @@ from hecopipe.core.errors import InputError
 from hecopipe.data.text import read_text
 from hecopipe.pipeline.messages import NO_TARGET
 
-TAUGHT = 1 << 31  # set in a token that the loss falls on
+TAUGHT = 1 << 31  # the bit that flags a token as a target
 _HELD_OUT_SHARE = 0.05
-# Enough to compare runs; more would only make them wait.
-_HELD_OUT_TOKENS = 8192
+_MAX_HELD_OUT_TOKENS = 8192  # enough to compare runs; more would only slow them
 
 
 class TokenSequence(NamedTuple):
-    """`targets[i]` is the token to predict after `inputs[i]`, or NO_TARGET."""
+    """Holds one row: `targets[i]` is the token to predict after `inputs[i]`, or NO_TARGET."""
 
     inputs: Sequence[int]
     targets: Sequence[int]
@@ -35,7 +34,7 @@ class TokenDataset(Protocol):
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Every token but the first is the target in exactly one row. The last row may be short."""
+    """Cuts a token stream into rows of `seq_len` targets each. The last row may be short."""
 
     tokens: NDArray[np.uint32]
     seq_len: int
@@ -54,13 +53,13 @@ class PackedRows:
         return [row.inputs[0], *row.targets], [False] + [True] * len(row.targets)
 
     def hold_out(self, name: str) -> tuple[PackedRows, PackedRows]:
-        """Rows to train on, and the end of the text to evaluate on."""
+        """Split the rows into a training set, and the end of the text for evaluation."""
         if len(self) < 2:
             raise InputError(
                 f"{name} has only {len(self.tokens)} tokens, too few to hold any out: "
                 "add text, lower --seq-len, or give --eval-data"
             )
-        held = min(round(len(self) * _HELD_OUT_SHARE), _HELD_OUT_TOKENS // self.seq_len)
+        held = min(round(len(self) * _HELD_OUT_SHARE), _MAX_HELD_OUT_TOKENS // self.seq_len)
         # Counted in whole rows, so that a stub of a last row is never all there is.
         cut = max(1, (len(self.tokens) - 1) // self.seq_len - max(1, held)) * self.seq_len
         train, held_out = self.tokens[: cut + 1], self.tokens[cut:]
@@ -69,7 +68,7 @@ class PackedRows:
 
 @dataclass(frozen=True)
 class MarkedRows:
-    """One after another in `tokens`, each with its own length."""
+    """Serves rows of varying length, which lie end to end in `tokens` with targets flagged."""
 
     tokens: NDArray[np.uint32]
     ends: NDArray[np.uint64]
@@ -79,10 +78,8 @@ class MarkedRows:
 
     def __getitem__(self, index: int) -> TokenSequence:
         tokens, flags = self.marked_tokens(index)
-        targets = zip(tokens[1:], flags[1:], strict=True)
-        return TokenSequence(
-            tokens[:-1], [token if is_taught else NO_TARGET for token, is_taught in targets]
-        )
+        targets = [token if flag else NO_TARGET for token, flag in zip(tokens, flags, strict=True)]
+        return TokenSequence(tokens[:-1], targets[1:])
 
     def marked_tokens(self, index: int) -> tuple[list[int], list[bool]]:
         row = self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
@@ -105,13 +102,13 @@ class JoinedRows:
 @dataclass(frozen=True)
 class _ChosenRows:
     rows: TokenDataset
-    places: NDArray[np.intp]
+    indices: NDArray[np.intp]
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
     def __getitem__(self, index: int) -> TokenSequence:
-        return self.rows[int(self.places[index])]
+        return self.rows[int(self.indices[index])]
 
 
 def hold_out_evenly(
@@ -123,8 +120,8 @@ def hold_out_evenly(
     """
     if (count := len(sizes)) < 2:
         raise InputError(f"{name} has only one example, too few to hold any out: give --eval-data")
-    most = int(_HELD_OUT_TOKENS / (mean_tokens * (len(rows) / count)))
-    held = max(1, min(round(count * _HELD_OUT_SHARE), most))
+    max_held = int(_MAX_HELD_OUT_TOKENS / (mean_tokens * (len(rows) / count)))
+    held = max(1, min(round(count * _HELD_OUT_SHARE), max_held))
     is_held = np.zeros(count, bool)
     is_held[np.arange(1, held + 1) * (count // held) - 1] = True
     is_held = is_held.repeat(sizes)
@@ -132,8 +129,8 @@ def hold_out_evenly(
 
 
 def sample_evenly(rows: TokenDataset, mean_tokens: float) -> TokenDataset:
-    """Return as many rows as would be held out at most, for measuring the loss on taught rows."""
-    count = max(1, min(len(rows), int(_HELD_OUT_TOKENS / mean_tokens)))
+    """Return evenly spaced rows, as many as could be held out, to measure the training loss."""
+    count = max(1, min(len(rows), int(_MAX_HELD_OUT_TOKENS / mean_tokens)))
     return _ChosenRows(rows, np.arange(count) * len(rows) // count)
 
 

@@ -1,4 +1,4 @@
-"""What a data file holds, whatever its format."""
+"""The types of what a data file holds, whatever its format."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
 
 class Unusable(Exception):
-    """The record is well formed, and cannot be taught. It is skipped, and reported."""
+    """Signals a well-formed record that cannot be trained on. It is skipped and reported."""
 
 
 class ToolCall(NamedTuple):
@@ -43,7 +43,7 @@ class ToolCall(NamedTuple):
 class Turn(NamedTuple):
     role: str
     content: str
-    is_taught: bool = False
+    is_taught: bool = False  # whether its tokens count in the loss
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's turn answers
@@ -51,7 +51,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Document:
-    """Running text, all of which is taught."""
+    """Holds running text, all of which counts in the loss."""
 
     place: Place
     pieces: Iterable[str]
@@ -60,7 +60,7 @@ class Document:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """A chat, or a prompt and its completion. Its last turn is taught."""
+    """Holds a chat, or a prompt and its completion. Its last turn counts in the loss."""
 
     place: Place
     turns: tuple[Turn, ...]

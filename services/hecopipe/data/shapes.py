@@ -1,10 +1,11 @@
-"""Which of a record's fields hold what, judged by their names."""
+"""Matching a record's field names to a shape: a text, a chat, or a prompt and its answer."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from hecopipe.core.errors import InputError
 from hecopipe.data.samples import Place
@@ -27,17 +28,17 @@ _NAMES = {
     "label": ("label", "kto_tag"),
     "pictures": ("images", "image", "videos", "video", "audios", "audio"),
 }
-_OF_A_CHAT = "system", "tools", "label", "pictures"
-_OF_A_PROMPT = "context", "history", "reasoning", *_OF_A_CHAT
-# The first that a record has is its shape: what it needs, and what it may have as well.
+_CHAT_EXTRAS = "system", "tools", "label", "pictures"
+_PROMPT_EXTRAS = "context", "history", "reasoning", *_CHAT_EXTRAS
+# The required and optional parts of each shape. A record has the first shape that fits.
 _SHAPES: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...] = (
-    (("messages", "chosen", "rejected"), _OF_A_CHAT),
-    (("messages",), ("completion", *_OF_A_CHAT)),
-    (("prompt", "chosen", "rejected"), _OF_A_PROMPT),
-    (("prompt", "completion"), _OF_A_PROMPT),
-    (("chosen", "rejected"), _OF_A_CHAT),
-    (("chat",), _OF_A_CHAT),
-    (("prompt", "chosen"), _OF_A_PROMPT),
+    (("messages", "chosen", "rejected"), _CHAT_EXTRAS),
+    (("messages",), ("completion", *_CHAT_EXTRAS)),
+    (("prompt", "chosen", "rejected"), _PROMPT_EXTRAS),
+    (("prompt", "completion"), _PROMPT_EXTRAS),
+    (("chosen", "rejected"), _CHAT_EXTRAS),
+    (("chat",), _CHAT_EXTRAS),
+    (("prompt", "chosen"), _PROMPT_EXTRAS),
     (("text",), ()),
 )
 _SHOWN_NAMES = 12
@@ -45,10 +46,13 @@ _SHOWN_NAMES = 12
 
 @dataclass(frozen=True)
 class Shape:
-    fields: Mapping[str, str]  # for each part, its name in the file
+    """Maps the parts of a record, such as its prompt, to the names of their fields."""
+
+    fields: Mapping[str, str]
     unused: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
+    @cached_property
+    def description(self) -> str:
         return ", ".join(
             part if plain_name(name) == part else f"{part} from {name.strip()!r}"
             for part, name in self.fields.items()
@@ -69,10 +73,8 @@ def find_shape(names: Sequence[str], spec: DataSpec, place: Place) -> Shape:
         del candidates["completion"]
     for part, found in candidates.items():
         if len(found) > 1 and part != "pictures":
-            way_out = f"--{part}-column" if part in _flags(spec) else "another name for one"
-            raise place.error(
-                f"both {found[0]!r} and {found[1]!r} could be the {part}: give {way_out}"
-            )
+            advice = f"give --{part}-column" if part in _flags(spec) else "rename one"
+            raise place.error(f"both {found[0]!r} and {found[1]!r} could be the {part}: {advice}")
     fields = {part: found[0] for part, found in candidates.items()}
     unused = tuple(name for name in names if name.strip() and name not in fields.values())
     answers = [name for name in unused if plain_name(name) in _NAMES["completion"]]
@@ -115,7 +117,7 @@ def _candidates(names: Sequence[str], spec: DataSpec) -> dict[str, list[str]] | 
             return [name for name in free if name == given[part]]
         first, *others = [plain_name(given[part])] if part in given else _NAMES[part]
         if part == "prompt" and "input" in others and len({*map(plain.get, free)} & {*others}) > 1:
-            others.remove("input")  # it is then Alpaca's
+            others.remove("input")  # it is then Alpaca's context field
         if part == "completion" and "q" in plain.values() and part not in given:
             others.append("a")  # which is otherwise one of several choices
         exact = [name for name in free if plain[name] == first]

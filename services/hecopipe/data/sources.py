@@ -1,4 +1,4 @@
-"""The files in what a user gave, whatever they are packed in. Bytes decide, and not names."""
+"""Access to the files in a user's data, whose compression is detected by content, not by name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
@@ -21,7 +21,7 @@ import zstandard
 
 from hecopipe.core.errors import InputError
 
-# In the header of a folder's file that was left out of its archive: why.
+# The tar header that holds the reason why a folder's file was left out of its archive.
 LEFT_OUT = "HECOPIPE.left_out"
 HEAD_BYTES = 4096
 PARQUET, ZIP, OLD_OFFICE = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -33,13 +33,13 @@ _NOT_DATA = {
     b"{\\rtf": "rich text: save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer: fetch the file with `git lfs pull`",
 }
-_DAMAGE = EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError
+_CORRUPTION = EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, tarfile.TarError
 _PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _ZSTD_FEED_BYTES = 1024  # which can grow 32,000-fold
 
 
 class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
+    """Decompresses zstd and detects truncation, which zstandard's own reader does not."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._ready = file, memoryview(b"")
@@ -74,7 +74,7 @@ _UNPACKERS: dict[bytes | tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
 
 @dataclass(frozen=True)
 class Source:
-    """One file, which can be read any number of times."""
+    """Stands for one file, which can be opened, decompressed, any number of times."""
 
     name: str
     open_stored: Callable[[], IO[bytes]]
@@ -107,7 +107,7 @@ class Source:
                         yield unpacked
                 else:
                     yield unpack(stored) if unpack else stored
-            except (*_DAMAGE, OSError) as error:
+            except (*_CORRUPTION, OSError) as error:
                 if isinstance(error, OSError) and (error.errno or not unpack):
                     raise
                 if "too much memory" in str(error):  # zstd's window, past 128 MiB
@@ -128,7 +128,7 @@ def is_hidden(name: str) -> bool:
 
 
 def sources_in(path: Path, name: str) -> Iterator[Source]:
-    """A folder comes as a tar archive. Each is good until the next is taken."""
+    """Yield the file itself, or a tar archive's files. Each is valid until the next is taken."""
     whole = Source.of(path, name)
     if whole.head()[257:263] not in (b"ustar\0", b"ustar "):
         yield whole
@@ -139,5 +139,5 @@ def sources_in(path: Path, name: str) -> Iterator[Source]:
             inner = PurePath(entry.name.encode(errors="replace").decode())
             if entry.isfile() and not any(map(is_hidden, inner.parts)):
                 extract: Any = partial(archive.extractfile, entry)
-                source = Source(f"{name}/{inner}", extract, is_alone=False)
-                yield replace(source, left_out=entry.pax_headers.get(LEFT_OUT, ""))
+                left_out = entry.pax_headers.get(LEFT_OUT, "")
+                yield Source(f"{name}/{inner}", extract, left_out, is_alone=False)

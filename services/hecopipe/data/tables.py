@@ -18,15 +18,15 @@ TITLE_LINES, _SAMPLED_ROWS = 30, 20
 
 @dataclass(frozen=True)
 class Header:
-    line: int  # its last
+    line: int  # the header's last line, counted from 1
     separator: str
     names: list[str]
-    is_spaced: bool  # after each separator
-    rows_above: tuple[int, ...]  # the lines of a title that are as wide as it is
+    is_spaced: bool  # whether a space follows each separator
+    rows_above: tuple[int, ...]  # the lines above it that have as many cells
 
 
 def find_header(head: str, fields_in: Callable[[Sequence[str]], int]) -> Header | None:
-    """The first line that names the columns. One known word may also be a title, or a cell."""
+    """Return the first line that names the columns. One known name alone may be a title or cell."""
     found = None
     for header in _rows_as_headers(head):
         if (fields := fields_in(header.names)) > 1:
@@ -59,7 +59,7 @@ def filled(cells: Sequence[str]) -> int:
 
 
 def is_regular(head: str, header: Header) -> bool:
-    """Whether a table follows, and not prose that happens to begin like one, or Markdown."""
+    """Return whether a table follows the header, and not Markdown or prose that starts like one."""
     rows = table_rows(iter([head[: head.rfind("\n") + 1] or head]), "", header, padded=False)
     widths: list[int] = []
     try:
@@ -77,7 +77,7 @@ def is_regular(head: str, header: Header) -> bool:
 def table_rows(
     pieces: Iterator[str], name: str, header: Header, *, padded: bool = True
 ) -> Iterator[tuple[Place, list[str]]]:
-    """Those below the header that have anything in them."""
+    """Yield the place and cells of each row below the header that is not blank."""
     lines, width = _Lines(pieces, name), len(header.names)
     for _ in range(header.line):
         lines.begin_row()
@@ -92,7 +92,11 @@ def table_rows(
         except StopIteration:
             return
         except csv.Error:
-            cells = _unquoted(lines.keep_first_only(), header, place)
+            # Tab-separated files are often written unquoted, and a cell may begin with a quote.
+            cells = lines.keep_first_only().removesuffix("\n").split("\t")
+            if header.separator != "\t" or len(cells) != width:
+                problem = 'a quoted cell is not closed, or has a " that is not doubled'
+                raise place.error(problem) from None
         if header.separator == "\t" and lines.are_rows(width):
             raise place.error('a cell opens with ", and takes in whole rows: double that quote')
         if any(cell.strip() for cell in cells[width:]):
@@ -104,16 +108,8 @@ def table_rows(
             yield place, cells[:width] + [""] * (width - len(cells)) * padded
 
 
-def _unquoted(line: str, header: Header, place: Place) -> list[str]:
-    """Tab-separated files are often written with no quoting, and a cell may begin with a quote."""
-    cells = line.removesuffix("\n").split(header.separator)
-    if header.separator == "\t" and len(cells) == len(header.names):
-        return cells
-    raise place.error('a quoted cell is not closed, or has a " that is not doubled')
-
-
 class _Lines:
-    """For csv.reader. It knows the lines of the row that is being read."""
+    """Feeds lines to csv.reader, limits a row's size, and can put a row's lines back."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces, self._name = pieces, name
@@ -145,7 +141,7 @@ class _Lines:
         return Place(self._name, self._row_line)
 
     def are_rows(self, width: int) -> bool:
-        """Whether this row's lines would each make a row, and no doubled quote says otherwise."""
+        """Return whether each line of this row could be a whole row, and has no doubled quote."""
         fit = (line.count("\t") == width - 1 and '""' not in line for line in self._row)
         return min(len(self._row), width) > 1 and all(fit)
 

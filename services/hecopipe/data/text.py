@@ -30,7 +30,7 @@ def decode_text(path: Path, name: str) -> Iterator[str]:
 
 
 def between_words(pieces: Iterable[str]) -> Iterator[str]:
-    """The same text, cut where tokenizers start a new word anyway: before a run of spaces."""
+    """Yield the same text in pieces cut before a run of spaces, where tokenizers split anyway."""
     rest = ""
     for piece in pieces:
         rest += piece
@@ -42,7 +42,7 @@ def between_words(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def decoded(source: Source, encoding: str) -> Iterator[str]:
-    """In pieces of any size, without byte-order marks, and with "\\n" for every line end."""
+    """Yield a file's text in pieces, without byte-order marks and with "\\n" for line ends."""
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line, name = 1, source.name

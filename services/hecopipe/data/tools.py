@@ -9,8 +9,7 @@ from hecopipe.data.values import as_json, is_missing, parsed
 
 
 def read_tools(value: Any, name: str, place: Place) -> Tools:
-    """Return the JSON schemas of the tools that a chat may call. Words under that name are some
-    other column."""
+    """Return the JSON schemas of a chat's tools. Plain text is taken for an unrelated column."""
     return tuple(
         {"type": "function", "function": _function(each, f"{name!r} is not a list of tools")}
         for each in _listed(value, name, place)

@@ -33,14 +33,14 @@ def is_turn(value: Any) -> bool:
 
 
 def holds_turns(value: Any) -> bool:
-    """Whether a prompt or a completion is given as one turn, or as a list of them."""
+    """Return whether a prompt or a completion is given as a turn, or as a list of turns."""
     if isinstance(value, str) and value.lstrip().startswith(("[{", "[\n", "[ ")):
         value = parsed(value)
     return is_turn(value[0] if isinstance(value, list) and value else value)
 
 
 def read_history(value: Any, place: Place) -> list[Turn]:
-    """Return Alpaca's earlier exchanges. Text under that name is some other column."""
+    """Return the turns in Alpaca's `history`. Plain text is taken for an unrelated column."""
     turns = []
     for pair in value if isinstance(value := parsed(value), list) else ():
         if not isinstance(pair, list) or len(pair) != 2:
@@ -83,8 +83,8 @@ def teachable(turns: list[Turn], notes: set[str]) -> tuple[Turn, ...]:
     return tuple(turns[: taught[-1] + 1])
 
 
-def _turn(said: dict[Any, Any], path: str, place: Place, notes: set[str]) -> Turn:
-    fields = {str(key).strip().lower(): value for key, value in said.items()}
+def _turn(record: dict[Any, Any], path: str, place: Place, notes: set[str]) -> Turn:
+    fields = {str(key).strip().lower(): value for key, value in record.items()}
 
     def first(names: tuple[str, ...]) -> Any:
         return next((fields[name] for name in names if not is_missing(fields.get(name))), None)

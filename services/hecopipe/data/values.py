@@ -17,7 +17,7 @@ _NO = {"false", "no", "0", "0.0"}
 
 
 class Number(float):
-    """A JSON number that remembers its spelling, so that a price of 1.50 stays 1.50."""
+    """Keeps a JSON number's spelling, so that a price of 1.50 stays 1.50."""
 
     spelling: str
 
@@ -28,14 +28,14 @@ class Number(float):
 
 
 def is_missing(value: Any) -> bool:
-    """Whether a field is empty. pandas writes an empty cell as NaN."""
+    """Return whether a field is empty. NaN counts, since pandas writes empty cells that way."""
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
 def is_off(flag: Any) -> bool:
-    """Whether a flag or a weight says no. One that is missing does not."""
+    """Return whether a flag or a weight is false or zero. A missing one is not."""
     return str(flag).strip().lower() in _NO
 
 

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks, a row at a time."""
+"""Streaming reader for Excel and OpenDocument workbooks."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _OLD_SUFFIXES = ".doc", ".dot", ".ppt", ".pps", ".msg", ".db", ".msi", ".pub", "
 class Sheet(NamedTuple):
     name: str
     is_hidden: bool
-    rows: Iterator[tuple[int, list[str]]]  # those with anything in them, and their numbers
+    rows: Iterator[tuple[int, list[str]]]  # the number and cells of each row that is not blank
 
 
 def is_workbook(source: Source) -> bool:
-    """Whether a file is a workbook, and not some other zip archive or Office document."""
+    """Return whether a file is a workbook, and not another zip archive or Office document."""
     if (head := source.head()).startswith(OLD_OFFICE):
         return source.suffix not in _OLD_SUFFIXES
     if head.startswith(ZIP):
@@ -39,7 +39,7 @@ def is_workbook(source: Source) -> bool:
 
 
 def sheets_in(source: Source) -> Iterator[Sheet]:
-    """Yield a workbook's sheets. Each is good until the next is taken."""
+    """Yield a workbook's sheets. Each is valid until the next is taken."""
     with tempfile.TemporaryFile() as copy:
         with source.open() as file:
             shutil.copyfileobj(file, copy)
