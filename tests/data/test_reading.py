@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import re
+import tarfile
 from pathlib import Path
 
 import pyarrow
@@ -326,6 +327,16 @@ def test_any_cell_survives(read, pairs, separator):
 )
 def test_records_that_straddle_the_pieces_of_a_large_file(read, write):
     assert read(write(RECORDS * 9000)) == TURNS * 9000
+
+
+def test_a_link_in_an_archive_is_reported(tmp_path):
+    (tmp_path / "a.txt").write_text("A")
+    (tmp_path / "b.txt").symlink_to("a.txt")
+    with tarfile.open(tmp_path / "notes.tar", "w") as archive:
+        for name in ("a.txt", "b.txt"):
+            archive.add(tmp_path / name, name)
+    reading = Reading(tmp_path / "notes.tar", "notes.tar", parse_spec({}))
+    assert [plain(each) for each in reading][1:] == ["notes.tar/b.txt: it is a link"]
 
 
 def test_a_folder(tmp_path):

@@ -5,10 +5,15 @@ from hypothesis import strategies as st
 
 from hecopipe.core.errors import InputError
 from hecopipe.data.batches import Partitioning, steps_for_epochs, training_batch
+from hecopipe.data.reading import Reading
 from hecopipe.data.rows import PackedRows
-from hecopipe.data.text import read_text
+from hecopipe.schema.spec import DataSpec
 
 TEXT = "Grüße, 世界\n\n  second  line\n"
+
+
+def read_text(path, name):
+    return [piece for document in Reading(path, name, DataSpec()) for piece in document.pieces]
 
 
 def read(tmp_path, raw):

@@ -53,6 +53,12 @@ def pixels(content):
     return np.asarray(pictures.open_tidy(pictures.tidy(content, "f", 32), 1)).astype(int)
 
 
+def test_an_unlabelled_test_set_is_left_out_when_there_is_no_other_to_hold_out(tmp_path):
+    names = "train/a/1.png", "train/a/2.png", "train/b/1.png", "train/b/2.png", "test/1.png"
+    images = read(lay_out(tmp_path / "contest", dict.fromkeys(names, saved())))
+    assert list(map(len, images.split(holds_out=True))) == [3, 1]
+
+
 def test_a_folder_as_people_have_it(tmp_path):
     decomposed = unicodedata.normalize("NFD", "café")
     files = {

@@ -14,7 +14,7 @@ from pathlib import Path
 import typer
 
 from hecopipe.bench.runs import print_header, print_row
-from hecopipe.data.text import read_text
+from hecopipe.bench.text import read_text
 
 _RECORD_CHARACTERS = 1000
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from hecopipe.bench import mini
 from hecopipe.bench.runs import IN_FP32
+from hecopipe.bench.text import pack_text, read_text
 from hecopipe.core.errors import InputError
-from hecopipe.data.rows import PackedRows, pack_text
-from hecopipe.data.text import read_text
+from hecopipe.data.rows import PackedRows
 from hecopipe.schema.spec import TrainSpec
 
 if TYPE_CHECKING:

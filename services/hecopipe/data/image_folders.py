@@ -20,7 +20,7 @@ _SPLIT_NAMES = {
 
 
 class Entry(NamedTuple):
-    split: str  # empty for an image that is not used
+    split: str  # "unused" for an image that is left out
     label: str
 
 
@@ -42,7 +42,7 @@ def label_by_folder(paths: Sequence[PurePosixPath]) -> list[Entry]:
                 "rename it, or move it away"
             )
         if split != "train" and split not in with_classes:  # a contest's unlabelled test set
-            entries.append(Entry("", ""))
+            entries.append(Entry("unused", ""))
         elif len(each) <= has_splits:
             raise InputError(f"{path} has no class: put it in a folder named after its class")
         else:

@@ -64,7 +64,9 @@ class _Cursor:
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         further = self.text.count("\n", self.at, error.pos)
-        where = f"line {self.line + further}" if further else f"column {error.colno}"
+        where = (
+            f"line {self.line + further}" if further else f"its character {error.pos - self.at + 1}"
+        )
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         return f"this is not valid JSON ({problem[0].lower()}{problem[1:]}, at {where})"
 

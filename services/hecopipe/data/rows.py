@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hecopipe.core.errors import InputError
-from hecopipe.data.text import read_text
 from hecopipe.pipeline.messages import NO_TARGET
 
 TAUGHT = 1 << 31  # the bit that flags a token as a target
@@ -132,17 +130,3 @@ def sample_evenly(rows: TokenDataset, mean_tokens: float) -> TokenDataset:
     """Return evenly spaced rows, as many as could be held out, to measure the training loss."""
     count = max(1, min(len(rows), int(_MAX_HELD_OUT_TOKENS / mean_tokens)))
     return _ChosenRows(rows, np.arange(count) * len(rows) // count)
-
-
-def pack_text(
-    path: Path, name: str, encode: Callable[[str], list[int]], seq_len: int, token_file: Path
-) -> PackedRows:
-    count = 0
-    with token_file.open("wb") as file:
-        for piece in read_text(path, name):
-            tokens = np.array(encode(piece), np.uint32)
-            file.write(tokens.tobytes())
-            count += tokens.size
-    if count < 2:
-        raise InputError(f"{name} has fewer than two tokens: there is nothing to predict")
-    return PackedRows(np.memmap(token_file, np.uint32, "r"), seq_len)

@@ -137,7 +137,7 @@ def sources_in(path: Path, name: str) -> Iterator[Source]:
         while entry := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
             inner = PurePath(entry.name.encode(errors="replace").decode())
-            if entry.isfile() and not any(map(is_hidden, inner.parts)):
+            if not (entry.isdir() or any(map(is_hidden, inner.parts))):
                 extract: Any = partial(archive.extractfile, entry)
-                left_out = entry.pax_headers.get(LEFT_OUT, "")
+                left_out = entry.pax_headers.get(LEFT_OUT, "" if entry.isfile() else "it is a link")
                 yield Source(f"{name}/{inner}", extract, left_out, is_alone=False)

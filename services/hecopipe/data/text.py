@@ -15,15 +15,6 @@ _READ_BYTES = 1 << 18
 _DOS_END_OF_FILE = "\x1a"
 
 
-def read_text(path: Path, name: str) -> Iterator[str]:
-    has_text = False
-    for piece in between_words(decode_text(path, name)):
-        has_text = has_text or bool(piece.strip())
-        yield piece
-    if not has_text:
-        raise InputError(f"{name} is empty: there is no text to train on")
-
-
 def decode_text(path: Path, name: str) -> Iterator[str]:
     source = Source.of(path, name)
     return decoded(source, find_encoding(source))

@@ -47,10 +47,10 @@ class Tokenizer:
         self.start_text, self.end_text = inner.bos_token or "", inner.eos_token or ""
         self.has_template = bool(inner.chat_template)
         added = inner.added_tokens_decoder
-        self.added = frozenset({*added, *self.end_ids})
+        self.added = frozenset({*added, *self.end_ids})  # on top of the trained vocabulary
         stops = {added[each].content for each in end_tokens(folder) if each in added}
         special = (each.content for each in added.values() if each.special)
-        self.stops = _any_of({*stops, self.end_text})
+        self.stops = _any_of({*stops, self.end_text})  # the tokens that end generation
         self.special = _any_of({*special, *stops, *inner.all_special_tokens})
         self._named_tokens = inner.special_tokens_map
         start = "bos_token" if self._start else "''"

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from hecopipe.bench.coding.trials import WORKERS, Trial
+from hecopipe.bench.text import pack_text
 from hecopipe.core.errors import InputError
 from hecopipe.data.batches import Partitioning, shuffled
 from hecopipe.data.examples import TextExamples, read_labelled_image
 from hecopipe.data.pictures import as_png
-from hecopipe.data.rows import pack_text
 from hecopipe.model import classifier, hub
 from hecopipe.model.config import parse_any_config, parse_config
 from hecopipe.model.executor import StageExecutor
