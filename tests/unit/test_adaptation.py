@@ -24,7 +24,7 @@ class Loop:
     """One shared channel, where waiting grows with the load. Flows across `wired` cuts are free."""
 
     def __init__(self, seed=0, wired=(), fixed=(), saved_bits=0):
-        self.policy, self.chance = policy.Policy(VALUES, fixed), random.Random(seed)
+        self.policy, self.chance = policy.PrecisionPolicy(VALUES, fixed), random.Random(seed)
         self.now, self.bits, self.wired, self.saved_bits = 0.0, dict(FLOORS), wired, saved_bits
 
     def sent_bits(self, flow):

@@ -1,6 +1,7 @@
 """When checkpoints are taken and copied, and which are kept."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -15,11 +16,13 @@ from hecopipe.scheduler.checkpointing.manager import CheckpointManager
 from hecopipe.scheduler.state.cadence import PACE, CheckpointCadence
 from hecopipe.scheduler.state.catalog import CheckpointCatalog
 from hecopipe.scheduler.state.job import Job
+from hecopipe.scheduler.state.recorder import MetricsRecorder, StepResult
 from hecopipe.scheduler.state.store import JobStore, StoredJob
 from hecopipe.scheduler.state.totals import Totals
+from hecopipe.scheduler.training.trainer import Trainer
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.spec import TrainSpec
-from hecopipe.schema.status import JobStatus, WorkAtRisk
+from hecopipe.schema.status import JobStatus, LinkStats, WorkAtRisk
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import ModelRef
 from hecopipe.storage.scratch import own_scratch
@@ -92,6 +95,26 @@ async def test_a_job_that_ends_while_pruning_names_the_checkpoint_that_it_will_r
     with pytest.raises(asyncio.CancelledError):
         await saving
     assert job.status.exposure.checkpoint_step == job.catalog.furthest_step == 4
+
+
+async def test_a_pause_that_keeps_the_plan_counts_no_queue_time_twice(tmp_path):
+    totals = Totals(evaluations=[{"step": 0, "loss": 1.0}])
+    stored = StoredJob(REQUEST, JobStatus(JOB, "model"), totals, [])
+    job = Job(stored, JobStore(tmp_path), CheckpointStore(tmp_path), tmp_path)
+
+    async def one_step(steps):
+        number = next(steps).number
+        links = {("a", "b"): LinkStats(queue_message_s=number)}
+        yield StepResult(number, 1.0, 1, 0.0, 0.0, {}, links, (), "")
+
+    checkpoints = CheckpointManager(job, ["a"], FailureSignal())
+    sync = SimpleNamespace(checkpoints=checkpoints, wire_bytes=0, train=one_step)
+    workload = SimpleNamespace(steps=9, spec=TrainSpec())
+    trainer = Trainer(job, workload, MetricsRecorder(totals, "activations"), sync)
+    for _ in range(3):
+        assert not await trainer.run()
+    await job.flush()
+    assert (job.status.step, totals.queue_message_s) == (3, 3)
 
 
 async def test_few_are_kept_and_among_them_those_that_an_absent_node_could_complete(tmp_path):

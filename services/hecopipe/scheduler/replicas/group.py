@@ -9,7 +9,7 @@ from typing import Generic
 
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import HecopipeError
-from hecopipe.core.tasks import FailureSignal, gather_or_cancel
+from hecopipe.core.tasks import FailureSignal, gather_or_cancel, run_guarded
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import Failure
@@ -83,4 +83,5 @@ class ReplicaGroup(Generic[Client]):
             member.plan_id = 0
         with suppress(HecopipeError, asyncio.TimeoutError):
             calls = gather_or_cancel(self.nodes[name].close(self.plan_id) for name in reachable)
-            await asyncio.wait_for(calls, _CLOSE_TIMEOUT_S)
+            # In a task of its own, since before Python 3.12 wait_for can swallow a cancellation.
+            await run_guarded(asyncio.wait_for(calls, _CLOSE_TIMEOUT_S))

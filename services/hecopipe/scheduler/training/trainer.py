@@ -24,37 +24,39 @@ class Trained(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, job: Job, workload: Workload, recorder: MetricsRecorder) -> None:
-        self._job, self._workload, self.recorder = job, workload, recorder
-        self._steps = workload.steps
+    def __init__(
+        self, job: Job, workload: Workload, recorder: MetricsRecorder, sync: SyncStrategy
+    ) -> None:
+        self._job, self._workload, self.recorder, self._sync = job, workload, recorder, sync
+        self._steps, totals = workload.steps, job.totals
         self._eval_every = workload.spec.eval_every or self._steps
-
-    async def run(self, sync: SyncStrategy, save_at: int = 0) -> bool:
-        """Train from the job's current step, and also save a checkpoint at step `save_at`.
-
-        Return True at the end, and False if `sync` paused. No step is then in flight.
-        """
-        job, totals = self._job, self._job.totals
-        self.recorder.begin(sync.wire_bytes)
+        recorder.begin(sync.wire_bytes)
         if job.status.step < self._steps:  # the last evaluation must be of the exported weights
             totals.evaluations = [each for each in totals.evaluations if each["step"] < self._steps]
+
+    async def run(self, save_at: int = 0) -> bool:
+        """Train from the job's current step, and also save a checkpoint at step `save_at`.
+
+        Return True at the end, and False if the strategy paused. No step is then in flight.
+        """
+        job, sync = self._job, self._sync
         while True:
-            if self._is_evaluation_due() and not await self._evaluate(sync):
+            if self._is_evaluation_due() and not await self._evaluate():
                 return False
             if (done := job.status.step) == self._steps:
                 return True
             until = min(self._steps, (done // self._eval_every + 1) * self._eval_every)
             until = min(until, save_at) if done < save_at else until
-            await self._train(sync, until)
+            await self._train(until)
             if job.status.step < until:
                 return False
             if until == save_at:
                 await sync.checkpoints.save_now(sync.snapshot)
 
-    async def save(self, sync: SyncStrategy) -> None:
+    async def save(self) -> None:
         """Save a checkpoint after `run` has paused."""
         self._job.enter(JobState.TRAINING, f"saving a checkpoint of step {self._job.status.step}")
-        await sync.checkpoints.save_now(sync.snapshot)
+        await self._sync.checkpoints.save_now(self._sync.snapshot)
 
     def summary(self, spec: TrainSpec) -> dict[str, Any]:
         """Return the fields of summary.json that every layout has."""
@@ -74,8 +76,8 @@ class Trainer:
             "spec": spec.model_dump(),
         }
 
-    async def _train(self, sync: SyncStrategy, until: int) -> None:
-        job, spec = self._job, self._workload.spec
+    async def _train(self, until: int) -> None:
+        job, spec, sync = self._job, self._workload.spec, self._sync
 
         def steps() -> Iterator[Step]:
             for number in range(job.status.step + 1, until + 1):
@@ -96,12 +98,12 @@ class Trainer:
         is_known = any(each["step"] == step for each in self._job.totals.evaluations)
         return not is_known and (step == self._steps or not step % self._eval_every)
 
-    async def _evaluate(self, sync: SyncStrategy) -> bool:
+    async def _evaluate(self) -> bool:
         job, totals, step = self._job, self._job.totals, self._job.status.step
         when = {0: "before training", self._steps: "after training"}.get(step, f"at step {step}")
         what = f"{loss_name(len(self._workload.held_out), self._workload.seen_rows)} {when}"
         job.enter(JobState.EVALUATING, f"measuring {what}")
-        if (evaluation := await sync.evaluate()) is None:
+        if (evaluation := await self._sync.evaluate()) is None:
             return False
         if not math.isfinite(loss := evaluation.loss_sum / evaluation.targets):
             raise HecopipeError(f"training diverged: the {what} is {loss}. Try a lower --lr")
@@ -113,5 +115,5 @@ class Trainer:
         job.note(text)
         totals.evaluations = sorted([*totals.evaluations, result], key=lambda each: each["step"])
         totals.eval_tokens = evaluation.targets
-        self.recorder.resume(sync.wire_bytes, evaluation.links)
+        self.recorder.resume(self._sync.wire_bytes, evaluation.links)
         return True

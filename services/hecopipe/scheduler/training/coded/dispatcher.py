@@ -31,6 +31,7 @@ class TaskDispatcher:
     ) -> None:
         """`version` is the one that the worker has, if it is one of the scheduler's."""
         self.name, self._exchange, self._compute, self._version = name, exchange, compute, version
+        self.link = exchange.connect(name)
         self._next: asyncio.Queue[tuple[WorkRequest, WeightVersion]] = asyncio.Queue(1)
         self._acked = asyncio.Event()
         self._notice: asyncio.Future[None] | None = None
@@ -55,8 +56,7 @@ class TaskDispatcher:
         if reply.round not in self._sent:
             return None
         sent_at, down_bytes = self._sent.pop(reply.round)
-        rtt_s = self._exchange.connect(self.name).empty_rtt_s
-        link_s = max(0.0, time.monotonic() - sent_at - reply.held_s - rtt_s)
+        link_s = max(0.0, time.monotonic() - sent_at - reply.held_s - self.link.empty_rtt_s)
         return Trip(link_s, down_bytes, sum(map(len, reply.pieces)), reply.held_s)
 
     def take_update_sizes(self) -> list[int]:
@@ -76,6 +76,6 @@ class TaskDispatcher:
                 self._sent = dict([*self._sent.items()][-1:])
                 self._sent[request.round] = time.monotonic(), size
             self._acked.clear()
-            self._exchange.connect(self.name).set_channel_full(request.channel_is_full)
+            self.link.set_channel_full(request.channel_is_full)
             self._exchange.send(self.name, request)
             await self._acked.wait()

@@ -24,8 +24,6 @@ class CodedJob:
     ) -> None:
         self._job, self._setup, self._supervisor, self._compute = job, setup, supervisor, compute
         self._sync = GradientCodingSync(job, setup, supervisor.endpoint, compute)
-        recorder = MetricsRecorder(job.totals, "weights", self._sync.damage)
-        self._trainer = Trainer(job, setup.workload, recorder)
 
     async def run(self) -> Trained:
         from hecopipe.training.snapshot import read_parts
@@ -44,22 +42,22 @@ class CodedJob:
             await sync.close()
 
     async def _train(self) -> Trained:
-        setup, sync = self._setup, self._sync
+        job, setup, sync, workload = self._job, self._setup, self._sync, self._setup.workload
         for remark in remarks(setup):
-            self._job.note(remark)
+            job.note(remark)
         await sync.pool.wait_until_loaded()
         sync.wire_bytes = sync.sent_bytes
-        if not await self._trainer.run(sync):
-            await self._trainer.save(sync)
+        trainer = Trainer(job, workload, MetricsRecorder(job.totals, "weights", sync.damage), sync)
+        if not await trainer.run():
+            await trainer.save()
             raise sync.pool.error or StopRequested
-        return Trained(
-            self._summary(), partial(setup.workload.export_parameter_server, setup.server)
-        )
+        export = partial(workload.export_parameter_server, setup.server)
+        return Trained(self._summary(trainer), export)
 
-    def _summary(self) -> dict[str, Any]:
+    def _summary(self, trainer: Trainer) -> dict[str, Any]:
         sync, totals, usage = self._sync, self._job.totals, self._sync.usage.latest
         held = {each.node: each.partitions for each in sync.pool.holdings()}
-        return self._trainer.summary(self._setup.spec) | {
+        return trainer.summary(self._setup.spec) | {
             "wire_bytes": totals.wire_bytes + sync.sent_bytes - sync.wire_bytes,
             "staleness_max": totals.staleness_max,
             "staleness_mean": totals.staleness_sum / totals.steps_run,
@@ -70,7 +68,7 @@ class CodedJob:
                     "partitions": held.get(name, ()),
                     "gradients": sum(u.gradients for each, u in usage.items() if each.name == name),
                     "straggled_steps": totals.straggled_steps.get(name, 0),
-                    "busy_share": self._trainer.recorder.busy_share(name),
+                    "busy_share": trainer.recorder.busy_share(name),
                 }
                 for name in dict.fromkeys((*held, *(replica.name for replica in usage)))
             ],

@@ -26,22 +26,24 @@ from hecopipe.scheduler.training.coded.setup import CodedSetup
 from hecopipe.schema.status import HeldPartitions, JobState, size
 from hecopipe.storage.files import FileStore
 
+_Group = ReplicaGroup[WorkerClient]
+
 _POLL_S = 0.1
 _MIN_GRACE_S = 10.0
 
 
 @dataclass(eq=False)
 class Replica:
-    """One worker, from its loading until it is lost."""
+    """One worker. This outlives it, so only the dispatcher may refer to its links or weights."""
 
     name: str
-    group: ReplicaGroup[WorkerClient]
+    member: Member
     dispatcher: TaskDispatcher | None = None  # while it is loaded
     shards: set[Shard] = field(default_factory=set)
 
     @property
     def is_present(self) -> bool:
-        return self.dispatcher is not None and self.group.members[0].state != "silent"
+        return self.dispatcher is not None and self.member.state != "silent"
 
 
 class WorkerPool:
@@ -105,9 +107,9 @@ class WorkerPool:
             if self.holdings() != self._job.status.holdings:
                 self._job.update(holdings=self.holdings())
 
-    async def _run_replica(self, group: ReplicaGroup[WorkerClient]) -> None:
+    async def _run_replica(self, group: _Group) -> None:
         (client,), setup, workload = group.nodes.values(), self._setup, self._setup.workload
-        self.replicas.append(replica := Replica(client.name, group))
+        self.replicas.append(replica := Replica(client.name, group.members[0]))
         try:
             files = FileStore(self._job.folder / "received")
             receive = partial(self._on_message, replica)
@@ -119,21 +121,22 @@ class WorkerPool:
             known = version if loaded.checksum == version.checksum else None
             replica.dispatcher = TaskDispatcher(client.name, group.exchange, self._compute, known)
             del version, known  # the dispatcher keeps a version for only as long as it needs it
-            await gather_or_cancel([replica.dispatcher.run(), self._take_ranks(replica, loaded)])
+            taking_ranks = self._take_ranks(replica, group, loaded)
+            await gather_or_cancel([replica.dispatcher.run(), taking_ranks])
         finally:
             replica.dispatcher = None
             self.replicas.remove(replica)
             self.ranks = {rank: each for rank, each in self.ranks.items() if each is not replica}
             self._withdraw_promises(replica)
 
-    async def _take_ranks(self, replica: Replica, loaded: Loaded) -> NoReturn:
+    async def _take_ranks(self, replica: Replica, group: _Group, loaded: Loaded) -> NoReturn:
         while True:
             promised = [rank for rank, name in self._promised.items() if name == replica.name]
             rank = next((rank for rank in promised if self.ranks.get(rank) is not replica), None)
             if rank is None:
                 await asyncio.sleep(_POLL_S)
                 continue
-            await self._send_shards(replica, rank)
+            await self._send_shards(replica, group, rank)
             if self._promised.get(rank) != replica.name:
                 continue
             held = HeldPartitions(replica.name, tuple(self._setup.scheme.holds(rank)))
@@ -146,8 +149,8 @@ class WorkerPool:
             self._job.update(holdings=self.holdings())
             self._on_change()
 
-    async def _send_shards(self, replica: Replica, rank: int) -> None:
-        shards, group = self._setup.shards, replica.group
+    async def _send_shards(self, replica: Replica, group: _Group, rank: int) -> None:
+        shards = self._setup.shards
         needed = [shard for shard in shards.of(rank) if shard not in replica.shards]
         for file in (shard.file for shard in needed):
             await group.exchange.send_file(replica.name, shards.folder / file.name, file)

@@ -24,7 +24,7 @@ class WorkerUsage:
     def links(self) -> Links:
         """Return the links of the workers that are present. A lost one's queue means nothing."""
         present = [replica for replica in self.latest if replica.is_present]
-        down = {(SCHEDULER, k.peer): k for each in present for k in each.group.exchange.stats()}
+        down = {(SCHEDULER, r.name): r.dispatcher.link.stats() for r in present if r.dispatcher}
         return down | {(r.name, k.peer): k for r in present if (k := self.latest[r].link)}
 
     def take_compute_s(self) -> dict[str, float]:

@@ -37,7 +37,7 @@ class PipelineJob:
         self._job, self._workload, self._planning = job, workload, planning
         self._supervisor = supervisor
         self._policy = RollbackPolicy(job, supervisor.registry, planning, workload.model.blocks)
-        self._trainer = Trainer(job, workload, MetricsRecorder(job.totals, "activations"))
+        self._recorder = MetricsRecorder(job.totals, "activations")
         self._better_plan: Plan | None = None
         self._has_warned = False
 
@@ -48,13 +48,14 @@ class PipelineJob:
         """Train on these nodes. Return None once a checkpoint is saved for the next plan."""
         job = self._job
         sync, loader = await self._deploy(model, group)
+        trainer = Trainer(job, self._workload, self._recorder, sync)
         # A failure that keeps coming back at the same step then costs no more work.
         save_at = job.totals.steps if self._policy.is_failing_again else 0
-        while not await self._trainer.run(sync, save_at):
+        while not await trainer.run(save_at):
             if change := self._policy.membership_change():
                 job.note(f"{change}: planning again")
             if change or job.should_stop.is_set() or await self._finds_better_plan(sync, loader):
-                await self._trainer.save(sync)
+                await trainer.save()
                 if self._must_pause() and job.cadence.air_s < _QUICK_COPY_S:
                     await sync.backup.copy_now()
                 job.totals.replans += not job.should_stop.is_set()
@@ -63,7 +64,7 @@ class PipelineJob:
             await sync.checkpoints.save_now(sync.snapshot)  # collecting will take a while
         job.enter(JobState.EXPORTING, "collecting the trained weights")
         export = partial(self._workload.export, loader.plan, await loader.collect())
-        return Trained(self._summary(loader), export)
+        return Trained(self._summary(trainer, loader), export)
 
     async def _deploy(
         self, model: ModelRef, group: ReplicaGroup[StageClient]
@@ -138,10 +139,10 @@ class PipelineJob:
         self._better_plan = plan if decision.moves else None
         return decision.moves
 
-    def _summary(self, loader: StageLoader) -> dict[str, Any]:
+    def _summary(self, trainer: Trainer, loader: StageLoader) -> dict[str, Any]:
         spec = self._workload.spec.model_copy(update={"stages": len(loader.stages)})
-        busy_share = self._trainer.recorder.busy_share
-        return self._trainer.summary(spec) | {
+        busy_share = self._recorder.busy_share
+        return trainer.summary(spec) | {
             "replans": self._job.totals.replans,
             "microbatches": loader.plan.microbatches,
             "recompute": loader.plan.recompute,
