@@ -1,4 +1,4 @@
-"""Child processes for work whose time and memory a user's file decides.
+"""Child processes with time and memory limits, for work whose cost depends on a user's file.
 
 A chat template is a program, and a workbook can name a cell a billion places away. Neither can be
 interrupted inside the process that runs it.
@@ -32,12 +32,12 @@ def start(module: str, stdin: int | IO[bytes] = subprocess.PIPE) -> subprocess.P
 
 
 def limit_memory(size_bytes: int) -> None:
-    """Make this process's allocations fail beyond that size."""
+    """Make this process's allocations fail beyond `size_bytes` in all, and turn off core dumps."""
     with suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (size_bytes, size_bytes))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def limit_time(seconds: float) -> None:
-    """End this process after so much more processor time. A busy machine does not count."""
+    """Kill this process after `seconds` more of CPU time, not wall time. 0 lifts the limit."""
     signal.setitimer(signal.ITIMER_PROF, seconds)

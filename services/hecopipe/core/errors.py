@@ -8,12 +8,12 @@ _NO_SPACE = ("no space left", "disk is full", "quota exceeded")
 
 
 class HecopipeError(Exception):
-    """The job failed."""
+    """An expected failure, which is reported without a traceback."""
 
     exit_status = 1
 
     def __init__(self, message: str, node: str = "") -> None:
-        """`node` is the one to suspect, if any."""
+        """`node` names the node that probably caused the failure, if one did."""
         super().__init__(message)
         self.node = node
 
@@ -25,7 +25,7 @@ class InputError(HecopipeError):
 
 
 class LimitError(InputError):
-    """More than a service takes."""
+    """A request exceeds one of a service's limits on size or number."""
 
 
 class TemplateError(InputError):
@@ -41,7 +41,7 @@ class PeerError(HecopipeError):
 
 
 def describe(error: BaseException) -> str:
-    """One line about any exception."""
+    """Return a one-line message for any exception, with advice if memory or disk ran out."""
     if isinstance(error, HecopipeError):
         return str(error)
     if is_out_of_memory(error):

@@ -12,12 +12,10 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
-
 
 @cache
 def identity() -> str:
-    """The same in all of a machine's containers."""
+    """Return an ID that is equal for processes, in any container, that share the same cores."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     name = boot.read_text() if boot.exists() else os.uname().nodename
     return hashlib.sha256(f"{name}{_own_cores()}".encode()).hexdigest()[:16]
@@ -30,7 +28,7 @@ def cores() -> int:
 def free_memory_bytes() -> int:
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
-        limit = int((_CGROUP / "memory.max").read_text())
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, max(0, limit - own_memory_bytes()))
     return free
 

@@ -1,4 +1,4 @@
-"""Randomness that depends on what it is for, and not on where or when it is drawn."""
+"""Seeds derived from their purpose, so that results do not depend on placement or timing."""
 
 import hashlib
 

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """As gather, but the first failure cancels the rest."""
+    """Await all of `work` like `asyncio.gather`, but cancel the rest at the first failure."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -20,7 +20,7 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def run_guarded(work: Awaitable[T], *guards: Awaitable[Any]) -> T:
-    """The result of `work`, unless one of the guards, which only ever raise, ends first."""
+    """Return the result of `work`, or cancel it if a guard raises first. Guards never return."""
     main = asyncio.ensure_future(work)
     tasks = [main, *map(asyncio.ensure_future, guards)]
     try:
@@ -55,7 +55,7 @@ class Notifier:
 
 
 class FailureSignal:
-    """The first error that callbacks report, for a coroutine to raise."""
+    """Keeps the first error that a callback reports, so that a coroutine can raise it."""
 
     def __init__(self) -> None:
         self._error: BaseException | None = None

@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 
 class ComputeThread:
-    """Runs tasks in order. When there is none it calls `background`, for as long as that returns
-    True. It is a daemon, so a long task never holds up the service's exit."""
+    """Runs tasks in order, on a daemon thread so that a long one never delays the service's exit.
+
+    While no task is queued, it calls `background` again and again until that returns False."""
 
     def __init__(self, background: Callable[[], bool] = lambda: False) -> None:
         self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -28,12 +29,11 @@ class ComputeThread:
         threading.Thread(target=self._run, name="compute", daemon=True).start()
 
     async def failure(self) -> HecopipeError:
-        """Wait until the thread has died, and return why. Only a new process cures that, as after
-        a CUDA error."""
+        """Wait until the thread dies, as after a CUDA error, and return why. Restart to recover."""
         return await asyncio.wrap_future(self._failure)
 
     def post(self, task: Callable[[], object]) -> None:
-        """For a task that does not raise."""
+        """Queue a task without waiting for it. If it raises, the thread dies."""
         self._tasks.put(task)
 
     async def call(self, task: Callable[[], T]) -> T:

@@ -1,1 +1,1 @@
-"""Messages between services. Knows the network, and no tensors."""
+"""Reliable messages and files between services, over UDP or gRPC. It never imports torch."""

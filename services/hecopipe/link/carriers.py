@@ -1,8 +1,8 @@
-"""Keeping a sender's packets moving, on whichever carrier works.
+"""Choosing the carrier for a link's packets, UDP or a gRPC stream, and migrating when it stalls.
 
 Silence can mean that the radio is out, or only this carrier: a blocked port, a stale NAT entry, a
 TCP connection deep in back-off. So when feedback stops, new gRPC connections are tried while the
-old carrier stays in use. One that is welcomed proves that the network is there:
+old carrier stays in use. A completed handshake proves that the network is up:
 
     on gRPC          it replaces the old stream
     on UDP, `auto`   if UDP is still silent a moment later, the link falls back to it; UDP is then
@@ -33,7 +33,7 @@ from hecopipe.v1 import link_pb2
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
-_MIN_PATIENCE_S, _MAX_PATIENCE_S = 1.0, 5.0
+_MIN_TIMEOUT_S, _MAX_TIMEOUT_S = 1.0, 5.0
 _DIAL_EVERY_S = 0.3
 _UDP_GRACE_S = 0.6
 _UDP_TRIES = 5
@@ -42,6 +42,8 @@ _FIRST_UDP_RETRY_S, _LAST_UDP_RETRY_S = 2.0, 30.0
 
 
 class Carriers:
+    """Sends one link's packets on the carrier that works now, and passes its feedback on."""
+
     def __init__(
         self,
         address: Address,
@@ -71,19 +73,19 @@ class Carriers:
             self._on_wire(self._stream.send(packets, stream_write_bytes))
 
     async def run(self) -> NoReturn:
-        """Raises when the link cannot go on."""
-        seeker = None
+        """Connect, and replace carriers that stall. Raise when the link cannot go on."""
+        prober = None
         try:
             await self._connect()
             if self._wanted == "auto":
-                seeker = asyncio.create_task(self._seek_udp())
+                prober = asyncio.create_task(self._probe_udp())
             while True:
                 await asyncio.sleep(_TICK_S)
                 if self._needs_stream():
                     await self._recover()
         finally:
-            if seeker:
-                seeker.cancel()
+            if prober:
+                prober.cancel()
             for carrier in (self._stream, self._socket):
                 if carrier:
                     carrier.close()
@@ -102,11 +104,11 @@ class Carriers:
         self._use("udp" if self._wanted == "udp" else "grpc")
 
     @property
-    def _patience_s(self) -> float:
-        return min(max(3 * self._flight.rtt_s, _MIN_PATIENCE_S), _MAX_PATIENCE_S)
+    def _timeout_s(self) -> float:
+        return min(max(3 * self._flight.rtt_s, _MIN_TIMEOUT_S), _MAX_TIMEOUT_S)
 
     def _is_silent(self) -> bool:
-        return self._flight.silent_s(self._loop.time()) > self._patience_s
+        return self._flight.silent_s(self._loop.time()) > self._timeout_s
 
     def _needs_stream(self) -> bool:
         return self._stream is None or self._stream.has_ended or self._is_silent()
@@ -128,13 +130,13 @@ class Carriers:
         if self.current == "grpc":
             self._use("grpc")
         elif self._is_silent():
-            await self._doubt_udp()
+            await self._validate_udp()
         # Feedback on the new carrier takes a round trip.
-        give_up_at = self._loop.time() + self._patience_s
+        give_up_at = self._loop.time() + self._timeout_s
         while self._is_silent() and self._loop.time() < give_up_at:
             await asyncio.sleep(_TICK_S)
 
-    async def _doubt_udp(self) -> None:
+    async def _validate_udp(self) -> None:
         welcomed_at = self._loop.time()
         await asyncio.sleep(_UDP_GRACE_S + 2 * self._flight.rtt_s)
         if self._udp_heard_at > welcomed_at:
@@ -150,7 +152,7 @@ class Carriers:
             )
         await self._open_socket()
 
-    async def _seek_udp(self) -> NoReturn:
+    async def _probe_udp(self) -> NoReturn:
         wait_s = _FIRST_UDP_RETRY_S
         while True:
             await self._open_socket()
@@ -177,17 +179,15 @@ class Carriers:
         self._on_path(DATAGRAMS if carrier == "udp" else STREAM)
 
     async def _open_socket(self) -> None:
-        """From a new port, which a NAT has no stale entry for."""
-        with suppress(OSError):  # then there is silence, which is handled
+        """Move to a new local UDP port, for which no NAT has a stale entry."""
+        with suppress(OSError):  # a failure shows as silence, which `run` handles
             family, self._where = await asyncio.to_thread(resolve, self._address)
             loopback = "::1" if family == socket.AF_INET6 else "127.0.0.1"
             local = loopback if self._address.is_loopback else ""
-            old, self._socket = (
-                self._socket,
-                udp.UdpSocket(bind_udp(family, (local, 0)), self._on_datagrams),
-            )
-            if old:
-                old.close()
+            opened = udp.UdpSocket(bind_udp(family, (local, 0)), self._on_datagrams)
+            if self._socket:
+                self._socket.close()
+            self._socket = opened
 
     def _send_datagrams(self, packets: list[bytes]) -> None:
         if self._socket and self._seal:

@@ -33,7 +33,7 @@ _MAX_SESSIONS, _MAX_STREAMS = 4096, 1024
 _MAX_HELD_BYTES = 16 << 30
 _EXPIRE_S = 10 * GIVE_UP_S
 
-# The sender's name, the message, and what to call, on any thread, once that takes up no room.
+# Gets the sender's name, the message, and a thread-safe callback that frees its buffer space.
 OnMessage = Callable[[str, bytearray, Callable[[], None]], None]
 
 
@@ -43,7 +43,7 @@ class _Session:
         self.welcome = link_pb2.Welcome(udp_token=token, udp_salt=secrets.token_bytes(16))
         self.seal = Seal(self.secret, self.welcome.udp_salt, token, is_sender=False)
         self.receiver = Receiver(self.number)
-        self.released: deque[int] = deque()  # sizes, until the receiver next has to answer
+        self.released: deque[int] = deque()  # freed sizes that the receiver has yet to count
         self.streams = 0
         self.heard_at = 0.0
 
@@ -54,7 +54,7 @@ class _Session:
 
 
 class Endpoint:
-    """`routes` names peers to reach at other addresses than their own: through the emulator."""
+    """Serves hecopipe.v1.Link. `routes` overrides peers' addresses, to go through the emulator."""
 
     def __init__(
         self, name: str, server: Server, routes: Mapping[str, Address] | None = None
@@ -67,7 +67,7 @@ class Endpoint:
         self._links, self._link_numbers = WeakValueDictionary[int, Link](), count()
         self._sessions: dict[int, _Session] = {}
         self._by_token: dict[int, _Session] = {}
-        self._held_at_most = 0  # counted exactly only when it is over the limit
+        self._held_bytes_bound = 0  # counted exactly only when it is over the limit
         self._streams = Quota(_MAX_STREAMS, "link streams")
         self._socket = udp.UdpSocket(server.udp, self._on_datagrams, gathers=True)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
@@ -82,7 +82,7 @@ class Endpoint:
         return link
 
     def stats(self) -> tuple[LinkStats, ...]:
-        """Of the oldest open link to each peer: a newer one only measures."""
+        """Return statistics of the oldest open link to each peer; newer ones are only probes."""
         newest_first = (link.stats() for link in reversed([*self._links.values()]) if link.is_open)
         return tuple(reversed({each.peer: each for each in newest_first}.values()))
 
@@ -124,7 +124,7 @@ class Endpoint:
         if known or hello.resumes:
             raise NotFoundError("it has restarted, or has dropped this link: see its log")
         if len(self._sessions) >= _MAX_SESSIONS:
-            raise LimitError(f"it has {_MAX_SESSIONS} links already")
+            raise LimitError(f"it has {_MAX_SESSIONS} links already: try again in a few minutes")
         while (token := secrets.randbits(8 * TOKEN_BYTES)) in self._by_token:
             pass
         self._sessions[hello.session] = self._by_token[token] = session = _Session(hello, token)
@@ -141,7 +141,7 @@ class Endpoint:
         for session, packets in arrived.items():
             replies = [udp.PONG] if udp.PING in packets else []
             try:
-                self._receive(session, packets)  # to the engine a ping is a damaged packet
+                self._receive(session, packets)  # the HARQ receiver ignores a ping as damaged
             except PeerError:
                 continue
             if feedback := session.receiver.feedback():
@@ -168,11 +168,11 @@ class Endpoint:
             raise PeerError(describe(error)) from error
 
     def _check_held_bytes(self, added: int) -> None:
-        self._held_at_most += added
-        if self._held_at_most > _MAX_HELD_BYTES:
-            self._held_at_most = sum(each.count_held_bytes() for each in self._sessions.values())
-            if added and self._held_at_most > _MAX_HELD_BYTES:
-                raise PeerError(f"over {_MAX_HELD_BYTES >> 30} GiB would be queued there")
+        self._held_bytes_bound += added
+        if self._held_bytes_bound > _MAX_HELD_BYTES:
+            self._held_bytes_bound = sum(map(_Session.count_held_bytes, self._sessions.values()))
+            if added and self._held_bytes_bound > _MAX_HELD_BYTES:
+                raise PeerError(f"over {_MAX_HELD_BYTES >> 30} GiB would be queued at the receiver")
 
     def _expire_sessions(self) -> None:
         for session in list(self._sessions.values()):

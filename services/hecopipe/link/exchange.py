@@ -1,4 +1,4 @@
-"""One plan epoch's traffic, as one service sees it: typed messages and files, by peer name."""
+"""One plan's traffic at one service: typed messages and files, addressed by peer name."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _PACED_PIECE_S, _MIN_PIECE_BYTES, _PACED_PIECES_AHEAD = 0.1, 16 << 10, 2
 
 
 class Exchange:
-    """`on_message` gets the sender, the message, and what to call once it takes up no memory."""
+    """Calls `on_message` with the sender, the message, and a callback that frees its buffer."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Exchange:
 
     @property
     def is_full(self) -> bool:
-        """Whether a link holds so much that the sender should pause. Any thread may ask."""
+        """Whether any link has so much queued that the sender should pause. It is thread-safe."""
         return any(link.is_full for link in tuple(self._links.values()))
 
     @property
@@ -68,7 +68,7 @@ class Exchange:
         return self._links[peer]
 
     def send(self, peer: str, body: Body) -> asyncio.Future[None]:
-        """The future ends on delivery. A failure is also reported as an error."""
+        """Send a message, and return a future for its delivery. A failure also calls `on_error`."""
         delivered = self.connect(peer).send(encode_envelope(self._plan_id, body), _priority(body))
         delivered.add_done_callback(self._check_delivery)
         return delivered
@@ -77,8 +77,8 @@ class Exchange:
         await self._send_pieces(peer, path, FilePiece(file, 0, b""), 0.0)
 
     async def send_parts(self, peer: str, files: Iterable[FileRef], rate_mbit: float = 0.0) -> None:
-        """Of a checkpoint, at no more than that rate if one is given. One that is gone or damaged
-        here just does not appear there."""
+        """Send a checkpoint's files, paced to `rate_mbit` unless that is 0. A missing or damaged
+        file raises no error: it just does not appear at the peer."""
         assert self._checkpoint_store is not None
         for file in files:
             blank = FilePiece(file, 0, b"", of_checkpoint=True)

@@ -1,4 +1,4 @@
-"""Putting files together from the pieces that arrive over links."""
+"""Reassembly of files from the pieces that arrive over links."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ class FileInbox:
         self._store, self._on_error = store, on_error
         self._arrived: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._disk = ThreadPoolExecutor(1, "disk")
-        self._partials: dict[str, PartialFile] = {}  # the disk thread's
+        self._partials: dict[str, PartialFile] = {}  # used only on the disk thread
 
     def accept(self, piece: FilePiece, release: Callable[[], None]) -> None:
         def written(future: asyncio.Future[bool]) -> None:
             release()
             if error := future.exception():
                 self._on_error(error)
-            elif future.result() and not piece.of_checkpoint:  # those are not waited for singly
+            elif future.result() and not piece.of_checkpoint:  # `settle` waits for those
                 self._arrived[piece.file.sha256].set()
 
         loop = asyncio.get_running_loop()
@@ -37,7 +37,7 @@ class FileInbox:
         return self._store.path(file)
 
     async def settle(self) -> None:
-        """Until all that has been delivered is written. What is then unfinished is dropped."""
+        """Wait until all delivered pieces are on disk, and delete the files that are incomplete."""
         await asyncio.get_running_loop().run_in_executor(self._disk, self._drop_partials)
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class FileInbox:
         self._disk.shutdown(wait=False)
 
     def _write(self, piece: FilePiece) -> bool:
-        """Whether that completed the file."""
+        """Write a piece, and return whether its file is now complete."""
         key = piece.file.sha256
         if self._store.path(piece.file).exists():
             return True

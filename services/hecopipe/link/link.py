@@ -20,18 +20,19 @@ from hecopipe.schema.spec import CarrierName
 from hecopipe.schema.status import LinkStats
 from hecopipe.v1 import link_pb2
 
-# Longer than the scheduler waits by default for a silent node, whose
-# absence is the better explanation.
+# Longer than the scheduler's default wait for a silent node, which gives the clearer error.
 GIVE_UP_S = 60.0
 _TROUBLE_S = 5.0
 _FULL_BYTES = 32 << 20
 
 
 class LinkError(RetryableError):
-    """Messages that were not confirmed may or may not have arrived, and none arrives twice."""
+    """A link has failed. Unacknowledged messages may have arrived, but none arrives twice."""
 
 
 class Link:
+    """Delivers messages to one peer: exactly once, intact, and in any order."""
+
     def __init__(
         self,
         sender: str,
@@ -65,21 +66,21 @@ class Link:
 
     @property
     def is_full(self) -> bool:
-        """Whether to wait for a delivery before sending more. Any thread may ask."""
+        """Whether to wait for a delivery before sending more. It is thread-safe."""
         return self._sender.queued_bytes > _FULL_BYTES
 
     @property
     def empty_rtt_s(self) -> float:
-        """The round trip without a queue; 0 until one has been seen."""
-        least_s = self._sender.flight.congestion.min_rtt_s
-        return least_s if least_s < math.inf else 0.0
+        """The minimum RTT, which excludes queueing delay, or 0 before the first sample."""
+        min_rtt_s = self._sender.flight.congestion.min_rtt_s
+        return min_rtt_s if min_rtt_s < math.inf else 0.0
 
     def set_channel_full(self, is_full: bool) -> None:
         self._sender.channel_is_full = is_full
 
     def send(self, message: Buffer, priority: Priority) -> asyncio.Future[None]:
-        """The future ends on delivery, or with a LinkError. Cancelling it withdraws the message,
-        unless all of that has been sent."""
+        """Queue a message, and return a future that ends on delivery or with a LinkError.
+        Cancelling the future withdraws the message, unless all of it has been sent."""
         delivered = self._loop.create_future()
         if self._error:
             delivered.set_exception(self._error)
@@ -113,7 +114,7 @@ class Link:
         )
 
     def close(self) -> None:
-        """Drops what is not delivered."""
+        """Close the link, and cancel the messages that are not delivered yet."""
         self._stop("it was closed")
         for future in self._futures.values():
             future.cancel()
@@ -130,7 +131,7 @@ class Link:
         if packets := self._sender.packets(self._loop.time()):
             self._carriers.send(packets, self._sender.stream_write_bytes)
         deadline = self._sender.deadline()
-        # A timer that is too early only looks again, which is cheaper than moving it each time.
+        # Only move the timer earlier: firing too soon is cheaper than moving it each time.
         if deadline < (self._timer.when() if self._timer else math.inf):
             if self._timer:
                 self._timer.cancel()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from functools import partial
 
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.link import Link, LinkError
@@ -21,7 +20,7 @@ USELESS = PathSpeed(_FIRST_BYTES * 8e-6 / _TIMEOUT_S, _TIMEOUT_S)
 
 
 async def probe(link: Link) -> PathSpeed:
-    """A link that does not work comes out as useless, since a plan may do without it."""
+    """Measure a link's rate and RTT. Return USELESS if it fails, as a plan may not need it."""
     try:
         return await asyncio.wait_for(_time_messages(link), _TIMEOUT_S)
     except (asyncio.TimeoutError, LinkError):
@@ -29,20 +28,19 @@ async def probe(link: Link) -> PathSpeed:
 
 
 def send_filler(link: Link, size: int) -> asyncio.Future[None]:
-    """The receiver drops it."""
+    """Send `size` random bytes in a message of no plan, which the receiver drops."""
     filler = TensorMessage(0, 0, 0, False, os.urandom(size))
     return link.send(encode_envelope(_NO_PLAN, filler), Priority.ACTIVATION)
 
 
 async def _time_messages(link: Link) -> PathSpeed:
-    """Sends ever larger messages, until one takes long enough to time."""
-    send = partial(send_filler, link)
+    """Send ever larger messages, until one takes long enough to time."""
     for _ in range(2):  # the first pays for connecting
-        await send(0)
+        await send_filler(link, 0)
     size = _FIRST_BYTES
     while True:
         start = time.monotonic()
-        await send(size)
+        await send_filler(link, size)
         took_s = time.monotonic() - start
         on_air_s = max(took_s - link.empty_rtt_s, took_s / 8)
         if on_air_s > _LONG_ENOUGH_S or size >= _MAX_BYTES:

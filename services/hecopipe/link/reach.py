@@ -1,4 +1,4 @@
-"""Whether this service can reach another, and if not, what is in the way."""
+"""Checking whether this service can reach another, and if not, what is in the way."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FULL_PACKETS_BYTES = 4096
 
 async def reach(endpoint: Endpoint, peer: str, address: Address, *, by_udp: bool) -> PathCheck:
     ends, started = (endpoint.name, peer, str(address)), time.monotonic()
-    if problem := await _call(peer, endpoint.route(peer, address)):
+    if problem := await _check_grpc(peer, endpoint.route(peer, address)):
         return PathCheck(*ends, grpc_problem=problem)
     if not by_udp:
         return PathCheck(*ends, rtt_s=time.monotonic() - started)
@@ -37,8 +37,8 @@ async def reach(endpoint: Endpoint, peer: str, address: Address, *, by_udp: bool
         return PathCheck(*ends, rtt_s=link.empty_rtt_s)
 
 
-async def _call(peer: str, address: Address) -> str:
-    """A Docker bridge's address may be another container's on each machine."""
+async def _check_grpc(peer: str, address: Address) -> str:
+    """Call `peer` over gRPC, and return what went wrong, or "" if nothing did."""
     try:
         async with open_channel(address) as channel:
             if peer == SCHEDULER:
@@ -56,4 +56,5 @@ async def _call(peer: str, address: Address) -> str:
         if "resol" in details or "lookup" in details:
             return "the name is unknown"
         return "the certificates differ" if hints_at_certs(error) else "no answer"
+    # On another machine, the same Docker bridge address may belong to another container.
     return "" if found.name == peer else f"node {found.name[:100]} answers there"

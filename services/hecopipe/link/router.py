@@ -16,7 +16,7 @@ class Recipient(Protocol):
 
 
 class Router:
-    """Several plans can share a service's links. Messages of a plan that has ended are dropped."""
+    """Lets several plans share a service's links, and drops messages of plans that have ended."""
 
     def __init__(self) -> None:
         self.recipients: dict[int, Recipient] = {}  # by plan ID

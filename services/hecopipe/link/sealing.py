@@ -1,4 +1,4 @@
-"""Datagrams that nobody else can read, forge or replay: token | counter | AES-GCM(packet)."""
+"""Packet protection against reading, forgery and replay: token | counter | AES-GCM(packet)."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ TOKEN_BYTES = 4
 _HEADER = struct.Struct("<IQ")
 _TAG_BYTES = 16
 SEAL_BYTES = _HEADER.size + _TAG_BYTES
-# How far behind the newest a datagram may arrive and still be taken, once.
+# How far behind the newest a datagram may arrive and still be accepted, once.
 _REPLAY_WINDOW = 1024
 _REPLAY_MASK = (1 << _REPLAY_WINDOW) - 1
 
@@ -24,7 +24,7 @@ def token_of(datagram: bytes) -> int:
 
 
 class Seal:
-    """One end of a session. The header is the nonce; each direction has its own key."""
+    """Protects one end's datagrams. The header is the nonce; each direction has its own key."""
 
     def __init__(self, secret: bytes, salt: bytes, token: int, *, is_sender: bool) -> None:
         keys = HKDF(hashes.SHA256(), 64, salt, b"hecopipe link v1").derive(secret)
@@ -32,7 +32,7 @@ class Seal:
         self._out, self._in = (forward, back) if is_sender else (back, forward)
         self._token = token
         self._sent = self._newest = 0
-        self._seen = 1  # bit i: the counter `_newest - i` has been taken
+        self._seen = 1  # bit i: the counter `_newest - i` has been accepted
 
     def close(self, packet: bytes) -> bytes:
         self._sent += 1
@@ -40,7 +40,7 @@ class Seal:
         return header + self._out.encrypt(header, packet, None)
 
     def open(self, datagram: bytes) -> bytes | None:
-        """None for anything damaged, forged or seen before."""
+        """Decrypt a datagram. Return None if it is damaged, forged or replayed."""
         if len(datagram) <= SEAL_BYTES:
             return None
         counter = _HEADER.unpack_from(datagram)[1]

@@ -1,4 +1,4 @@
-"""The gRPC carrier, at the sender: one stream, and getting a new one."""
+"""The sending end of the gRPC carrier: one stream, and dialling a new one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hecopipe.rpc.errors import error_from_status
 from hecopipe.v1 import link_pb2, link_pb2_grpc
 
 _HANDSHAKE_TIMEOUT_S = 8.0
-_WORTH_ANOTHER_TRY = (
+_RETRYABLE_CODES = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,
@@ -25,8 +25,8 @@ _WORTH_ANOTHER_TRY = (
 
 
 class Stream:
-    """A connection of its own. `welcome` ends with None if it could not be made, and with an
-    error if the receiver refuses the session."""
+    """A gRPC stream on its own TCP connection. The future `welcome` holds the handshake's answer:
+    None if connecting failed, or an error if the receiver refused the session."""
 
     def __init__(
         self, address: Address, hello: link_pb2.Hello, on_packet: Callable[[bytes], None]
@@ -70,7 +70,7 @@ class Stream:
                 for packet in response.packets:
                     on_packet(packet)
         except grpc.RpcError as error:
-            if error.code() not in _WORTH_ANOTHER_TRY and not self.welcome.done():
+            if error.code() not in _RETRYABLE_CODES and not self.welcome.done():
                 self.welcome.set_exception(error_from_status(error))
         finally:
             writer.cancel()
@@ -98,10 +98,10 @@ class Stream:
 async def dial(
     start: Callable[[], Stream], every_s: float, is_needed: Callable[[], bool]
 ) -> Stream | None:
-    """The first stream to be welcomed, or None once there is no need.
+    """Start a stream every `every_s`; return the first to connect, or None if none is needed.
 
     Tries overlap. After an outage TCP waits seconds to repeat a segment or a SYN, so the quickest
-    way back is a connection that starts afterwards; yet a slow handshake must be let finish.
+    way back is a connection that starts afterwards; yet a slow handshake needs time to finish.
     """
     tries: list[Stream] = []
     try:

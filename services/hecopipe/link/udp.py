@@ -14,17 +14,17 @@ from itertools import groupby, islice
 from hecopipe.harq.packets import MAX_PACKET_BYTES
 from hecopipe.rpc.udp_port import Where
 
-# A carrier's own packets start with a zero, which none of the engine's does. The ping has a full
-# packet's size, so that a path that drops those is found out.
+# A carrier's own packets start with a zero, which no HARQ packet does. The ping has a full
+# packet's size, to detect a path that drops those.
 PING = bytes(MAX_PACKET_BYTES)
 PONG = bytes(1)
 
 _IP_AND_UDP_HEADER_BYTES = 28
 _MAX_PER_BATCH = 256
-# Linux can take and give a run of equal datagrams in one call. On the wire they stay apart.
+# With GSO and GRO, Linux sends or receives a run of equal-sized datagrams in one system call.
 _UDP_SEGMENT, _UDP_GRO = 103, 104
 _MAX_PER_RUN = 48
-_RUN_BYTES, _NOTE_BYTES = 1 << 16, socket.CMSG_SPACE(4)
+_RUN_BYTES, _CMSG_BYTES = 1 << 16, socket.CMSG_SPACE(4)
 _NO_SEGMENTATION = (errno.EIO, errno.EINVAL, errno.ENOPROTOOPT, errno.EMSGSIZE)
 # Waking up costs more than a datagram does, so while they trickle in they are read on a timer.
 _GATHER_S = 0.004
@@ -43,10 +43,10 @@ class UdpSocket:
     ) -> None:
         self._socket, self._gathers = bound, gathers
         self._on_batch, self._loop = on_batch, asyncio.get_running_loop()
-        self._sends_runs = False
+        self._has_gso = False
         with suppress(OSError):
             bound.setsockopt(socket.SOL_UDP, _UDP_SEGMENT, 0)
-            self._sends_runs = True
+            self._has_gso = True
             bound.setsockopt(socket.SOL_UDP, _UDP_GRO, 1)
         self._timer: asyncio.TimerHandle | None = None
         self._read_at = -math.inf
@@ -57,10 +57,10 @@ class UdpSocket:
         return int(self._socket.getsockname()[1])
 
     def send(self, datagrams: Iterable[bytes], where: Where) -> int:
-        """Returns the bytes on the wire. What the kernel refuses is lost like any other packet."""
+        """Send datagrams, and return the bytes on the wire. Refused ones count as lost."""
         size = 0
         for _, alike in groupby(datagrams, len):
-            while run := list(islice(alike, _MAX_PER_RUN if self._sends_runs else 1)):
+            while run := list(islice(alike, _MAX_PER_RUN if self._has_gso else 1)):
                 size += self._send_run(run, where)
         return size
 
@@ -78,7 +78,7 @@ class UdpSocket:
         except OSError as error:
             if len(run) == 1 or error.errno not in _NO_SEGMENTATION:
                 return 0
-            self._sends_runs = False  # as with many Wi-Fi drivers
+            self._has_gso = False  # as with many Wi-Fi drivers
             return self.send(run, where)
         return size + len(run) * _IP_AND_UDP_HEADER_BYTES
 
@@ -101,9 +101,9 @@ class UdpSocket:
         receive = self._socket.recvmsg
         with suppress(OSError):
             while len(batch) < _MAX_PER_BATCH:
-                run, notes, _, source = receive(_RUN_BYTES, _NOTE_BYTES)
-                if notes:
-                    size = int.from_bytes(notes[0][2], sys.byteorder)
+                run, cmsgs, _, source = receive(_RUN_BYTES, _CMSG_BYTES)
+                if cmsgs:
+                    size = int.from_bytes(cmsgs[0][2], sys.byteorder)
                     batch += [(run[at : at + size], source) for at in range(0, len(run), size)]
                 else:
                     batch.append((run, source))

@@ -1,1 +1,1 @@
-"""The node service: one process per device, which does what the current plan says."""
+"""The node service: one process per device, which runs its part of the current plan."""

@@ -1,5 +1,5 @@
-"""Everything in a node that needs torch. It is imported, and used, on the compute thread only:
-the import takes seconds, during which the node must answer health checks."""
+"""Everything in a node that needs torch. Import and use it only on the compute thread: the
+import takes seconds, during which the node must answer health checks."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ from hecopipe.training.coded.text import TextLearner
 
 
 class Hardware:
+    """Measures a node's torch device, and loads models onto it."""
+
     def __init__(self, device: str, threads: int | None, budget_bytes: int) -> None:
         process.tune_allocator(frugal=bool(budget_bytes))
         process.yield_to_the_network()
@@ -48,22 +50,15 @@ class Hardware:
     def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
         costs = measure_costs(*_architecture(config_json), spec, self.device)
         self.free_memory()
-        costs = replace(
-            costs, budget_bytes=self._budget_bytes, idle_bytes=machine.own_memory_bytes()
-        )
+        idle, free = machine.own_memory_bytes(), machine.free_memory_bytes()
+        costs = replace(costs, budget_bytes=self._budget_bytes, idle_bytes=idle)
         if self.device.type == "cuda":
-            # Where the GPU shares the system's memory, the page cache counts as used.
             gpu = torch.cuda.get_device_properties(self.device)
-            free = (
-                machine.free_memory_bytes() if gpu.is_integrated else torch.cuda.mem_get_info()[0]
-            )
+            if not gpu.is_integrated:  # on shared memory, CUDA counts the page cache as used
+                free = torch.cuda.mem_get_info()[0]
             return replace(costs, machine=f"{machine.identity()}/{gpu.uuid}", memory_bytes=free)
-        return replace(
-            costs,
-            machine=machine.identity(),
-            memory_bytes=machine.free_memory_bytes(),
-            slots=max(1, machine.cores() // self.threads),
-        )
+        slots = max(1, machine.cores() // self.threads)
+        return replace(costs, machine=machine.identity(), memory_bytes=free, slots=slots)
 
     def load_stage(self, folder: Path, plan: Plan, node: str, spec: TrainSpec) -> StageExecutor:
         process.tune_allocator(frugal=plan.frugal)
@@ -82,7 +77,7 @@ class Hardware:
     def load_learner(self, folder: Path, spec: TrainSpec, dataset: DatasetInfo) -> Learner:
         if not dataset.labels:
             config, structure = _structure_in(folder)
-            self._check_room(count_weights(config, structure), spec)
+            self._check_fits(count_weights(config, structure), spec)
             whole = folder, config, structure, Plan.whole(structure.blocks).segments
             executor = StageExecutor.load(*whole, spec, self.device, recompute=spec.recompute)
             return TextLearner(executor)
@@ -97,22 +92,23 @@ class Hardware:
         return str(Precision.for_training(self.device, spec))
 
     def free_memory(self) -> None:
-        gc.collect()  # the gates on a model's blocks make cycles
+        gc.collect()  # the wrappers on a model's blocks form reference cycles
         process.tune_allocator(frugal=bool(self._budget_bytes))
         machine.give_memory_back()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _check_room(self, weights: Weights, spec: TrainSpec) -> None:
-        """For a worker, which nothing has planned. It counts the weights and their gradient."""
+    def _check_fits(self, weights: Weights, spec: TrainSpec) -> None:
+        """Raise unless the weights and their gradient fit. No planner checks this for a worker."""
         values = weights.held(Plan.whole(weights.blocks).segments)
         need = values * (8 if spec.full else FORMS.get(spec.frozen, torch.float32).itemsize)
-        is_gpu = self.device.type == "cuda"  # which says so itself, and is not killed for it
-        room = min(self._budget_bytes or need, need if is_gpu else machine.free_memory_bytes())
-        if need > room:
+        # A full GPU raises a clear error by itself, whereas full RAM gets the process killed.
+        is_gpu = self.device.type == "cuda"
+        available = min(self._budget_bytes or need, need if is_gpu else machine.free_memory_bytes())
+        if need > available:
             raise HecopipeError(
                 f"the model does not fit: a worker needs over {size(need)} and there is "
-                f"{size(room)} to use. Split it, with --stages"
+                f"{size(available)} to use. Split it, with --stages"
             )
 
 

@@ -1,4 +1,4 @@
-"""A node's registration with its scheduler, and the health that follows from it."""
+"""A node's heartbeat, which registers it with its scheduler and sets its health status."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from hecopipe.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 log = logging.getLogger(__name__)
 
-_EVERY_S = 1.0
+_INTERVAL_S = 1.0
 _TIMEOUT_S = 4.0
 
 
 class Heartbeat:
-    """`describe_node` gets the address to advertise. `on_answer` gets what was said, the epoch that
-    the scheduler has the node in, the checkpoints that it may discard, and the manifests that it
-    should keep."""
+    """Sends `describe_node(advertised_address)` to the scheduler every second.
+
+    `on_response` gets what was sent, and the scheduler's response to it."""
 
     def __init__(
         self,
@@ -39,11 +39,11 @@ class Heartbeat:
         server: Server,
         endpoint: Endpoint,
         describe_node: Callable[[Address], NodeInfo],
-        on_answer: Callable[[NodeInfo, int, set[str], list[bytes]], None],
+        on_response: Callable[[NodeInfo, scheduler_pb2.HeartbeatResponse], None],
     ) -> None:
         self._scheduler, self._advertise = scheduler, advertise
         self._server, self._endpoint = server, endpoint
-        self._describe_node, self._on_answer = describe_node, on_answer
+        self._describe_node, self._on_response = describe_node, on_response
         self.is_registered: bool | None = None  # until the first try
         self._is_stuck = False
         self._scheduler_socket: tuple[socket.AddressFamily, Where] | None = None
@@ -59,15 +59,15 @@ class Heartbeat:
                         log.info("registered as %s with the scheduler at %s", name, scheduler)
                     self.is_registered = True
                     await self._server.set_health(ready=not self._is_stuck, live=not self._is_stuck)
-                    await asyncio.sleep(_EVERY_S)
+                    await asyncio.sleep(_INTERVAL_S)
             if self.is_registered is not False:
                 log.warning("no scheduler answers at %s (%s); waiting for it", scheduler, problem)
             self.is_registered = False
             await self._server.set_health(ready=False, live=not self._is_stuck)
-            await asyncio.sleep(_EVERY_S / 4)
+            await asyncio.sleep(_INTERVAL_S / 4)
 
     async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
-        """What went wrong, if it is worth another try."""
+        """Send one heartbeat. Return None, or what went wrong if another try may succeed."""
         try:
             info = self._describe_node(await self._advertised())
             request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
@@ -78,17 +78,17 @@ class Heartbeat:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise error_from_status(error, "the scheduler refuses this node: ") from None
             if hints_at_certs(error) and not self.is_registered:
-                return "the connection is not accepted: have both the same --certs?"
+                return "the connection is not accepted: do both use the same --certs?"
             return error.code().name.lower().replace("_", " ")
         self._is_stuck = response.is_stuck
-        self._on_answer(info, response.epoch, set(response.discard), list(response.manifests))
+        self._on_response(info, response)
         return None
 
     async def _advertised(self) -> Address:
         listening = self._server.address
         if self._advertise or not listening.is_wildcard:
             return self._advertise or listening
-        # Not for each heartbeat: a name server that is out of reach must not silence the node.
+        # Cached, so that an unreachable DNS server does not stop the heartbeats.
         if self._scheduler_socket is None or not self.is_registered:
             try:
                 self._scheduler_socket = await asyncio.to_thread(resolve, self._scheduler)
@@ -99,7 +99,7 @@ class Heartbeat:
 
 
 def _own_host_towards(family: socket.AddressFamily, where: Where) -> str:
-    """Connecting a UDP socket sends nothing, but makes the kernel choose the route."""
+    """Return the local IP address that routes to `where`. Connecting by UDP sends no packet."""
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(where)
         return str(probe.getsockname()[0])

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import RetryableError
 from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
-from hecopipe.node.session import Assignment, NodeResources, Session
+from hecopipe.node.session import Assignment, Session
 from hecopipe.node.watchdog import ComputeWatchdog
 from hecopipe.rpc.address import Address, Trust
 from hecopipe.schema.status import SCHEDULER
@@ -20,10 +20,10 @@ from hecopipe.storage.files import FileStore
 if TYPE_CHECKING:
     from hecopipe.node.hardware import Hardware
 
-S = TypeVar("S", bound=Session)
+S = TypeVar("S", bound=Session[Any])
 
-# A scheduler counts up from a random number, so one that is far lower is another scheduler's.
-_PLAN_IDS_OF_A_SCHEDULER = 1 << 20
+# Plan IDs count up from a random number, so a far lower one comes from another scheduler.
+_MAX_PLANS_PER_SCHEDULER = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -44,43 +44,35 @@ class NodeSettings:
 
 
 class SessionHost:
-    """What a node's gRPC services work on. Opening a plan ends the session of any other."""
+    """Holds the state that a node's gRPC services share. Joining a plan ends any other session."""
 
     def __init__(self, settings: NodeSettings, endpoint: Endpoint) -> None:
         self.settings, self.endpoint = settings, endpoint
-        self._store = FileStore(settings.state / "files", settings.model_dirs)
+        self.store = FileStore(settings.state / "files", settings.model_dirs)
         self.checkpoint_store, self.watchdog = CheckpointStore(settings.state), ComputeWatchdog()
         self._newest_plan_id = self.progress = 0
         self._hardware: Hardware | None = None
-        self.current: Session | None = None
+        self.current: Session[Any] | None = None
         self.compute = ComputeThread(self._advance)
 
     @property
     def hardware(self) -> Hardware:
         if self._hardware is None:
-            raise RetryableError("the node is still starting")
+            raise RetryableError("the node is still starting: try again in a few seconds")
         return self._hardware
 
     def address_of(self, peer: str, text: str) -> Address:
         return self.settings.scheduler if peer == SCHEDULER else self.settings.trust.parse(text)
 
-    def join(self, assignment: Assignment, begin: Callable[[NodeResources], Session]) -> Session:
+    def join(self, assignment: Assignment, begin: Callable[[], Session[Any]]) -> Session[Any]:
         plan_id = assignment.plan_id
-        if 0 < self._newest_plan_id - plan_id < _PLAN_IDS_OF_A_SCHEDULER:
-            raise RetryableError(f"plan {plan_id} is over")
+        if 0 < self._newest_plan_id - plan_id < _MAX_PLANS_PER_SCHEDULER:
+            raise RetryableError(f"plan {plan_id} is over: this node has joined a later one")
         if self.current is None or self.current.plan_id != plan_id:
             self.leave()
             self._newest_plan_id = plan_id
-            self.watchdog.take_on((assignment.model, assignment.spec))
-            parts = (
-                self.endpoint,
-                self.compute,
-                self.hardware,
-                self._store,
-                self.checkpoint_store,
-                self.watchdog,
-            )
-            self.current = begin(NodeResources(*parts))
+            self.watchdog.set_job((assignment.model, assignment.spec))
+            self.current = begin()
         return self.current
 
     def session(self, plan_id: int, kind: type[S]) -> S:
@@ -103,5 +95,4 @@ class SessionHost:
         session = self.current
         worked = session is not None and session.advance()
         self.progress += worked
-        self.watchdog.has_trained |= session is not None and session.has_trained
         return worked

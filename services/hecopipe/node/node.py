@@ -1,4 +1,4 @@
-"""A node as a service: its gRPC server, its heartbeat, and its life from start to exit."""
+"""A node as a service: its gRPC server, its heartbeat, its start-up and its shutdown."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import NoReturn
 from hecopipe.checkpoint.manifest import Manifest
 from hecopipe.core import machine
 from hecopipe.core.errors import HecopipeError, describe
+from hecopipe.core.tasks import run_guarded
 from hecopipe.link import endpoint
 from hecopipe.node.heartbeat import Heartbeat
 from hecopipe.node.host import NodeSettings, SessionHost
@@ -23,6 +24,7 @@ from hecopipe.node.worker_service import WorkerService
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.server import Server
 from hecopipe.schema.status import NodeInfo, check_node_name
+from hecopipe.v1.scheduler_pb2 import HeartbeatResponse
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +37,8 @@ class Node:
         name = check_node_name(settings.name or f"{socket.gethostname()}-{server.address.port}")
         self._host = host = SessionHost(settings, endpoint.Endpoint(name, server, settings.routes))
         ends = settings.scheduler, settings.advertise, server, host.endpoint
-        self._heartbeat = Heartbeat(*ends, self._info, self._on_answer)
-        self._tidying: asyncio.Future[None] | None = None
+        self._heartbeat = Heartbeat(*ends, self._info, self._on_response)
+        self._pruning: asyncio.Future[None] | None = None
         self._incarnation, self._is_leaving = secrets.randbits(53), False
         self._services = [endpoint.SERVICE, NodeService(host, server).NAME]
         stage_service = StageService(host, server)  # a worker is measured through it too
@@ -46,19 +48,13 @@ class Node:
             self._services.append(WorkerService(host, server).NAME)
 
     async def run(self, on_listening: Callable[[Address], None]) -> None:
-        """Serve until cancelled."""
+        """Serve until cancelled, or until the compute thread dies."""
         await self._server.start(self._services)
         on_listening(self._server.address)
-        working, failure = map(asyncio.ensure_future, (self._work(), self._host.compute.failure()))
         try:
-            await asyncio.wait([working, failure], return_when=asyncio.FIRST_COMPLETED)
-            if working.done():
-                working.result()
-            working.cancel()
-            await self._server.fail(await failure)
+            failure = await run_guarded(self._host.compute.failure(), self._work())
+            await self._server.fail(failure)
         finally:
-            working.cancel()
-            failure.cancel()
             self._host.leave()
             await self._server.stop()
 
@@ -67,7 +63,7 @@ class Node:
         await self._heartbeat.run()
 
     async def wind_down(self) -> None:
-        """A stage lets its job save a checkpoint first."""
+        """Announce that the node is leaving. On a stage, wait for the job to save a checkpoint."""
         self._is_leaving = True
         if isinstance(self._host.current, StageSession):
             log.info("leaving once the job has saved; a second signal does not wait for that")
@@ -77,27 +73,23 @@ class Node:
                 return
             await asyncio.sleep(0.05)
 
-    def _on_answer(
-        self, info: NodeInfo, plan_id: int, discard: set[str], manifests: list[bytes]
-    ) -> None:
-        if plan_id != info.epoch:
+    def _on_response(self, info: NodeInfo, response: HeartbeatResponse) -> None:
+        if response.epoch != info.epoch:
             self._host.leave(info.epoch)
-        needless = discard.intersection(info.checkpoints)
-        if (needless or manifests) and (self._tidying is None or self._tidying.done()):
-            self._tidying = asyncio.ensure_future(
-                asyncio.to_thread(self._tidy, manifests, needless)
-            )
+        stale, manifests = set(response.discard) & set(info.checkpoints), list(response.manifests)
+        if (stale or manifests) and (self._pruning is None or self._pruning.done()):
+            self._pruning = asyncio.ensure_future(asyncio.to_thread(self._prune, manifests, stale))
 
-    def _tidy(self, manifests: list[bytes], needless: set[str]) -> None:
-        """Manifests first, so that the newer checkpoints can be found before the older ones go."""
+    def _prune(self, manifests: list[bytes], stale: set[str]) -> None:
+        """Delete stale checkpoints, but first write the manifests that commit the newer ones."""
         try:
             for manifest in map(Manifest.unpacked, manifests):
                 if self._host.checkpoint_store.folder(manifest.name).is_dir():
                     self._host.checkpoint_store.write_manifest(manifest)
         except (OSError, HecopipeError) as error:  # on a full disk, deleting is what helps
-            log.warning("a checkpoint's manifest is not kept here: %s", describe(error))
-        if needless:
-            self._host.checkpoint_store.discard(needless)
+            log.warning("cannot store a checkpoint's manifest on this node: %s", describe(error))
+        if stale:
+            self._host.checkpoint_store.discard(stale)
 
     def _info(self, address: Address) -> NodeInfo:
         host, session = self._host, self._host.current
@@ -118,10 +110,10 @@ class Node:
             failure_is_setback=session is not None and session.failure.is_setback,
             busy_s=host.watchdog.busy_s,
             longest_s=host.watchdog.longest_s,
-            chore_s=host.watchdog.chore_s,
+            chore_s=host.watchdog.long_operation_s,
             is_leaving=self._is_leaving,
-            checkpoints=tuple(self._host.checkpoint_store.names()),
-            committed=tuple(self._host.checkpoint_store.committed()),
+            checkpoints=tuple(host.checkpoint_store.names()),
+            committed=tuple(host.checkpoint_store.committed()),
             versions=machine.versions(),
             budget_bytes=host.settings.budget_bytes,
             advice=host.hardware.advice,

@@ -1,4 +1,4 @@
-"""hecopipe.v1.Node: where protobuf messages end."""
+"""The gRPC handlers of hecopipe.v1.Node, which every node serves; see node.proto."""
 
 from __future__ import annotations
 

@@ -13,8 +13,9 @@ _COMPUTE_NICENESS = 5
 
 
 def tune_allocator(*, frugal: bool) -> None:
-    """If glibc hands large blocks back at once, each pass faults all its tensors in again. If it
-    keeps them, they lie so scattered that activations take twice their size."""
+    """Make glibc return large freed blocks to the system at once if `frugal`, or else keep them.
+
+    Returning them costs page faults in every pass; keeping them doubles what activations take."""
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 128 << 10 if frugal else 32 << 20)
@@ -23,7 +24,7 @@ def tune_allocator(*, frugal: bool) -> None:
 
 
 def yield_to_the_network() -> None:
-    """For the compute thread: where cores are few, a packet should not wait for its time slice."""
+    """Lower the calling thread's priority, so that on few cores packets do not wait for it."""
     if sys.platform == "linux":  # elsewhere a priority is the whole process's
         thread = threading.get_native_id()
         with suppress(OSError):

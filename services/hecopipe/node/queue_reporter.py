@@ -1,4 +1,4 @@
-"""A node's side of adaptation: it times its tensors, tells the scheduler, and takes advice."""
+"""A node's side of rate adaptation: it reports its tensors' delays, and applies the advice."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ class QueueReporter:
         self._flows = OutgoingFlows()
         self.bits = self._flows.bits
 
-    def time(self, tensor: TensorMessage, delivered: asyncio.Future[None]) -> None:
+    def on_sent(self, tensor: TensorMessage, delivered: asyncio.Future[None]) -> None:
         flow, flows, clock = tensor.flow, self._flows, self._loop.time
         flows.on_sent(clock(), flow, delivered, len(tensor.payload))
         delivered.add_done_callback(lambda _: flows.on_delivered(clock(), flow, delivered))
 
-    def take(self, advice: RateAdvice) -> None:
+    def on_advice(self, advice: RateAdvice) -> None:
         self._flows.on_advice(self._loop.time(), advice)
         for receiver in self._receivers.values():
             self._exchange.connect(receiver).set_channel_full(advice.channel_is_full)

@@ -1,4 +1,4 @@
-"""A node's session as a stage that generates."""
+"""A node's session as a pipeline stage for inference."""
 
 from __future__ import annotations
 
@@ -16,38 +16,28 @@ from hecopipe.schema.status import SCHEDULER
 from hecopipe.storage.files import FileRef
 
 if TYPE_CHECKING:
-    from hecopipe.inference.stage import ServingStage
+    from hecopipe.inference.stage import ServingStage  # noqa: F401 (a type argument)
 
 log = logging.getLogger(__name__)
 
 
-class ServingSession(Session):
-    state_bytes = 0
-
+class ServingSession(Session["ServingStage"]):
     def __init__(
         self, assignment: Assignment, node: NodeResources, plan: Plan, adapter: FileRef | None
     ) -> None:
         super().__init__(assignment, node)
         self._adapter = adapter
-        place = plan.nodes.index(self._name)
-        self._segment, self._next = plan.segments[place], [*plan.nodes, SCHEDULER][place + 1]
-        self._stage: ServingStage | None = None  # the compute thread's
-        self._questions: deque[tuple[Question, Callable[[], None]]] = deque()
-
-    @property
-    def has_trained(self) -> bool:
-        """Requests differ too much for one's time to say what another may take."""
-        return False
-
-    async def load(self) -> str:
-        return await self._once(self._load)
+        index = plan.nodes.index(self._name)
+        self._segment, self._next = plan.segments[index], [*plan.nodes, SCHEDULER][index + 1]
+        self._requests: deque[tuple[Question, Callable[[], None]]] = deque()
 
     def advance(self) -> bool:
-        if (stage := self._stage) is None or not self._questions:
+        # The watchdog stays unarmed: one request's time says little about another's.
+        if (stage := self._runner) is None or not self._requests:
             return False
-        question, release = self._questions.popleft()
-        if reply := self._guarded(lambda: stage.answer(question)):
-            self._loop.call_soon_threadsafe(self._send, reply)
+        request, release = self._requests.popleft()
+        if result := self._guarded(lambda: stage.answer(request)):
+            self._loop.call_soon_threadsafe(self._send, result)
         release()
         return True
 
@@ -56,8 +46,8 @@ class ServingSession(Session):
         adapter = await self.exchange.files.wait(self._adapter) if self._adapter else None
 
         def load() -> None:
-            self._stage = self._hardware.load_serving(folder, self._segment, self._spec, adapter)
-            self.weight_bytes = self._stage.weight_bytes
+            self._runner = self._hardware.load_serving(folder, self._segment, self._spec, adapter)
+            self.weight_bytes = self._runner.weight_bytes
 
         for peer in (SCHEDULER, self._next):
             self.exchange.connect(peer)
@@ -69,18 +59,15 @@ class ServingSession(Session):
     async def _expire(self) -> NoReturn:
         while True:
             await asyncio.sleep(SEQUENCE_LIFE_S / 2)
-            self._compute.post(lambda: self._stage.expire() if self._stage else None)
+            self._node.compute.post(lambda: self._runner.expire() if self._runner else None)
 
-    def _send(self, reply: Decode | Answer) -> None:
+    def _send(self, result: Decode | Answer) -> None:
         if not self._ended:
-            self.exchange.send(self._next if isinstance(reply, Decode) else SCHEDULER, reply)
+            self.exchange.send(self._next if isinstance(result, Decode) else SCHEDULER, result)
 
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
         if isinstance(body, Question):
-            self._questions.append((body, release))
+            self._requests.append((body, release))
             self._wake_compute()
         else:
             release()
-
-    def _drop_model(self) -> None:
-        self._stage = None

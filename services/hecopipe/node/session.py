@@ -1,4 +1,4 @@
-"""A node's part in one epoch of a job: the bridge between its links and its compute thread."""
+"""The base of a node's sessions, which connect its links to its compute thread."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import HecopipeError, RetryableError, describe, is_out_of_memory
@@ -32,41 +32,42 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Runner = TypeVar("Runner")
 
 
-@dataclass(frozen=True)
-class NodeResources:
-    """What a node lends its session."""
+class NodeResources(Protocol):
+    """The parts of a node that a session uses, and that outlive it."""
 
     endpoint: Endpoint
     compute: ComputeThread
-    hardware: Hardware
     store: FileStore
     checkpoint_store: CheckpointStore
     watchdog: ComputeWatchdog
 
+    @property
+    def hardware(self) -> Hardware: ...
+
 
 @dataclass(frozen=True)
 class Assignment:
+    """What the scheduler's Open call gives every kind of session."""
+
     plan_id: int
     model: ModelRef
     spec: TrainSpec
     addresses: Mapping[str, Address]
 
 
-class Session(ABC):
+class Session(ABC, Generic[Runner]):
+    """A node's part in one plan. Its `Runner` holds the model, and runs on the compute thread."""
+
     def __init__(self, assignment: Assignment, node: NodeResources) -> None:
+        self._node, self._hardware, self._name = node, node.hardware, node.endpoint.name
         self.plan_id, self._spec = assignment.plan_id, assignment.spec
         self._model = replace(assignment.model, files=tuple(usable(assignment.model.files)))
-        self._name, self._store, self._checkpoint_store = (
-            node.endpoint.name,
-            node.store,
-            node.checkpoint_store,
-        )
-        self._watchdog = node.watchdog
-        self._compute, self._hardware = node.compute, node.hardware
+        self._runner: Runner | None = None
         self._loop = asyncio.get_running_loop()
-        self._folder = Path(tempfile.mkdtemp(prefix="epoch-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="plan-"))
         self.exchange = Exchange(
             node.endpoint,
             assignment.plan_id,
@@ -77,76 +78,78 @@ class Session(ABC):
             self._receive,
             self._fail,
         )
-        self.weight_bytes, self.failure = 0, Failure("")
+        self.weight_bytes, self.state_bytes, self.failure = 0, 0, Failure("")
         self._found: dict[str, Path] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._ended = self._has_layers = False
         self.different_copy = ""
 
     async def find_files(self) -> list[FileRef]:
-        """The model's files that are not to be had here."""
-        return await self._once(self._find_files)
+        """Look for the model's files on this node, and return those that are missing."""
+        return await self._once("search", lambda: self._node.compute.call(self._search))
 
     async def take_layers(self, layers: Sequence[FileRef]) -> list[FileRef]:
-        """In place of the model's weights. Returns what is still missing."""
+        """Use per-layer files in place of the model's weights, and return the missing files."""
         await self.find_files()
         settings = (file for file in self._model.files if file.name == "config.json")
         own = (file for file in usable(layers) if file.name.endswith(".safetensors"))
         self._model, self._has_layers = replace(self._model, files=(*settings, *own)), True
-        await self._compute.call(self._search)
-        return self._missing()
+        return await self._node.compute.call(self._search)
 
-    @property
-    @abstractmethod
-    def has_trained(self) -> bool: ...
+    async def load(self) -> str:
+        """Load the model, and return the precision that it computes in."""
+        return await self._once("load", self._load)
 
     @abstractmethod
     def advance(self) -> bool:
-        """On the compute thread: do one piece of work, if there is any and the links have room."""
+        """Do one piece of work on the compute thread. Return False if none can be done now."""
 
     def close(self) -> None:
         self._ended = True
         for task in self._tasks.values():
             task.cancel()
         self.exchange.close()
-        self._compute.post(self._unload)
+        self._node.compute.post(self._unload)
 
     @abstractmethod
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None: ...
 
     @abstractmethod
-    def _drop_model(self) -> None:
-        """On the compute thread."""
+    async def _load(self) -> str: ...
 
-    async def _once(self, work: Callable[[], Coroutine[Any, Any, T]], key: str = "") -> T:
-        """The scheduler calls again when a connection breaks; the work goes on and is shared."""
-        key = key or work.__name__
+    def _loaded(self) -> Runner:
+        if self._runner is None:
+            raise HecopipeError("no model is loaded: this node's log says whether it failed")
+        return self._runner
+
+    def _drop_model(self) -> None:
+        self._runner = None
+
+    async def _once(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run `work` once per `key`, so that a retried RPC awaits the first call's result."""
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(work())
         result: T = await asyncio.shield(self._tasks[key])
         return result
 
-    async def _find_files(self) -> list[FileRef]:
-        await self._compute.call(self._search)
-        return self._missing()
-
-    def _search(self) -> None:
-        """It downloads nothing: the whole model would cross the same Wi-Fi as its own layers."""
+    def _search(self) -> list[FileRef]:
+        """Search local disks only: a download would move the whole model, not just these layers."""
         from hecopipe.model import hub
 
         model = self._model
         folders = hub.cached(model.name, model.revision) if model.revision else []
-        paths = {file.name: self._store.find(file, *folders) for file in model.files}
+        paths = {file.name: self._node.store.find(file, *folders) for file in model.files}
         self._found = {name: path for name, path in paths.items() if path}
-        if self._missing() and (different := self._store.different_copy(model.files)):
-            log.warning("%s is not this model's, and is not used", different)
+        if self._missing() and (different := self._node.store.different_copy(model.files)):
+            log.warning("%s differs from this model's file, and is not used", different)
             self.different_copy = different
+        return self._missing()
 
     def _missing(self) -> list[FileRef]:
         return [file for file in self._model.files if file.name not in self._found]
 
     async def _model_folder(self) -> Path:
-        """Once all its files are here."""
+        """Wait until all of the model's files have arrived, and return a folder of them."""
         await self.find_files()
         for file in self._missing():
             self._found[file.name] = await self.exchange.files.wait(file)
@@ -157,10 +160,10 @@ class Session(ABC):
         return folder
 
     async def _run_long(self, work: Callable[[], T]) -> T:
-        return await self._compute.call(lambda: self._watchdog.run_long(work))
+        return await self._node.compute.call(lambda: self._node.watchdog.run_long(work))
 
     def _wake_compute(self) -> None:
-        self._compute.post(lambda: None)
+        self._node.compute.post(lambda: None)
 
     def _unload(self) -> None:
         self._drop_model()
@@ -168,8 +171,9 @@ class Session(ABC):
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _guarded(self, work: Callable[[], T]) -> T | None:
+        """Run `work` under the watchdog. If it raises, fail the session and return None."""
         try:
-            with self._watchdog.operation():
+            with self._node.watchdog.operation():
                 return work()
         except Exception as error:
             self._drop_model()

@@ -1,4 +1,4 @@
-"""hecopipe.v1.Stage: where protobuf messages end."""
+"""The gRPC handlers of hecopipe.v1.Stage, for pipelines; see stage.proto."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hecopipe.core.errors import HecopipeError, InputError, RetryableError
 from hecopipe.link.probe import probe
 from hecopipe.node.host import SessionHost
 from hecopipe.node.serving_session import ServingSession
-from hecopipe.node.session import Assignment, NodeResources, Session
+from hecopipe.node.session import Assignment, Session
 from hecopipe.node.stage_session import StageSession
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
@@ -69,30 +69,24 @@ class StageService:
 
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
-            settings = self._host.settings
+            host, settings = self._host, self._host.settings
             if settings.role == "worker":
-                raise HecopipeError("it has --role worker")
-            addresses = {
-                name: settings.trust.parse(text) for name, text in request.addresses.items()
-            }
+                raise HecopipeError("it has --role worker: start it without that to use it here")
+            peers = {name: settings.trust.parse(text) for name, text in request.addresses.items()}
             assignment = Assignment(
                 request.epoch,
                 from_message(ModelRef, request.model),
                 from_message(TrainSpec, request.spec),
-                addresses | {SCHEDULER: settings.scheduler},
+                peers | {SCHEDULER: settings.scheduler},
             )
             plan = from_message(Plan, request.plan)
             parts = [from_message(FileRef, each) for each in request.parts]
             adapter = (
                 from_message(FileRef, request.adapter) if request.HasField("adapter") else None
             )
-
-            def begin(node: NodeResources) -> Session:
-                if request.serves:
-                    return ServingSession(assignment, node, plan, adapter)
-                return StageSession(assignment, node, plan, parts)
-
-            session = self._host.join(assignment, begin)
+            serve = partial(ServingSession, assignment, host, plan, adapter)
+            train = partial(StageSession, assignment, host, plan, parts)
+            session = host.join(assignment, serve if request.serves else train)
             if layers := [from_message(FileRef, each) for each in request.layers]:
                 return pb.OpenResponse(missing=to_fields(await session.take_layers(layers)))
             missing = await session.find_files()
@@ -102,7 +96,7 @@ class StageService:
         async with answering(context):
             session = self._host.session(request.epoch, Session)  # type: ignore[type-abstract]
             if not isinstance(session, StageSession | ServingSession):
-                raise RetryableError(f"plan {request.epoch} is a worker's")
+                raise RetryableError(f"this node is a worker in plan {request.epoch}, not a stage")
             compute = await session.load()
             return pb.LoadResponse(
                 weight_bytes=session.weight_bytes, compute=compute, state_bytes=session.state_bytes

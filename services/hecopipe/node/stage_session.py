@@ -1,4 +1,4 @@
-"""A node's session as a stage of a pipeline."""
+"""A node's session as a pipeline stage for training."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hecopipe.core.errors import HecopipeError
 from hecopipe.node.queue_reporter import QueueReporter
 from hecopipe.node.session import Assignment, NodeResources, Session
 from hecopipe.pipeline.messages import (
@@ -25,12 +24,12 @@ from hecopipe.storage.files import FileRef
 
 if TYPE_CHECKING:
     from hecopipe.training.snapshot import Snapshot
-    from hecopipe.training.stage import PipelineStage
+    from hecopipe.training.stage import PipelineStage  # noqa: F401 (a type argument)
 
 log = logging.getLogger(__name__)
 
 
-class StageSession(Session):
+class StageSession(Session["PipelineStage"]):
     def __init__(
         self, assignment: Assignment, node: NodeResources, plan: Plan, parts: Sequence[FileRef]
     ) -> None:
@@ -38,35 +37,26 @@ class StageSession(Session):
         self._plan, self._parts = plan, parts
         self._reporter = QueueReporter(plan, self._name, self.exchange)
         self._reported_wire_bytes = self.exchange.wire_bytes
-        self._stage: PipelineStage | None = None  # the compute thread's
-        self.state_bytes = 0
-
-    @property
-    def has_trained(self) -> bool:
-        stage = self._stage
-        return stage is not None and stage.has_trained
 
     async def find_files(self) -> list[FileRef]:
         return await super().find_files() if self._name in self._plan.nodes else []
 
-    async def load(self) -> str:
-        """Returns the precision that the stage computes in."""
-        return await self._once(self._load)
-
     async def send_parts(self, peer: str, files: Sequence[FileRef], rate_mbit: float) -> None:
-        """It takes the place of an earlier transfer to that peer."""
+        """Send a checkpoint's files to `peer`, cancelling any earlier transfer to it."""
         key = f"parts {peer}/{files[0].name if files else ''}"
         for old in [k for k in self._tasks if k != key and k.startswith(f"parts {peer}/")]:
             self._tasks.pop(old).cancel()
-        await self._once(lambda: self.exchange.send_parts(peer, files, rate_mbit), key)
+        await self._once(key, lambda: self.exchange.send_parts(peer, files, rate_mbit))
 
     async def export(self) -> FileRef:
-        return await self._once(self._export)
+        return await self._once("export", self._export)
 
     def advance(self) -> bool:
-        if self._stage is None or self.exchange.is_full:
+        if (stage := self._runner) is None or self.exchange.is_full:
             return False
-        return bool(self._guarded(self._stage.advance))
+        worked = self._guarded(stage.advance)
+        self._node.watchdog.has_trained |= stage.has_trained
+        return bool(worked)
 
     async def _load(self) -> str:
         folder = await self._model_folder()
@@ -82,8 +72,8 @@ class StageSession(Session):
                 executor, *place, send=self._send, advised_bits=bits, save=self._save
             )
             if self._parts:
-                stage.optimizer.restore(read_parts(self._checkpoint_store, self._parts))
-            self._stage = stage
+                stage.optimizer.restore(read_parts(self._node.checkpoint_store, self._parts))
+            self._runner = stage
             self.weight_bytes, self.state_bytes = executor.weight_bytes, stage.state_bytes
             return self._hardware.precision(self._spec)
 
@@ -107,36 +97,29 @@ class StageSession(Session):
         return file
 
     def _save(self, snapshot: Snapshot) -> None:
+        watchdog, store = self._node.watchdog, self._node.checkpoint_store
+
         def write() -> None:
             try:
-                parts = self._watchdog.run_long(lambda: snapshot.write(self._checkpoint_store))
+                parts = watchdog.run_long(lambda: snapshot.write(store))
                 self._send(SCHEDULER, CheckpointSaved(snapshot.checkpoint, parts))
             except Exception as error:
                 self._loop.call_soon_threadsafe(self._fail, error)
-            self._wake_compute()  # it may be waiting for its tensors
+            self._wake_compute()  # the optimizer may be waiting for the snapshot's tensors
 
         self._loop.call_soon_threadsafe(self._loop.run_in_executor, None, write)
 
-    def _loaded(self) -> PipelineStage:
-        if self._stage is None:
-            raise HecopipeError("no stage is loaded")
-        return self._stage
-
-    def _drop_model(self) -> None:
-        self._stage = None
-
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
         def accept() -> None:
-            stage = self._stage
-            if stage is not None and isinstance(body, StageInput):
+            if (stage := self._runner) is not None and isinstance(body, StageInput):
                 self._guarded(lambda: stage.accept(body))
             release()
 
         if isinstance(body, RateAdvice):
-            self._reporter.take(body)
+            self._reporter.on_advice(body)
             release()
         else:
-            self._compute.post(accept)
+            self._node.compute.post(accept)
 
     def _send(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
@@ -150,7 +133,7 @@ class StageSession(Session):
             body.links = tuple(each for each in self.exchange.stats() if each.peer != SCHEDULER)
         delivered = self.exchange.send(peer, body)
         if isinstance(body, TensorMessage) and self._spec.adapts:
-            self._reporter.time(body, delivered)
+            self._reporter.on_sent(body, delivered)
         if self.exchange.is_full:
-            # The compute thread pauses now, and has to look again.
+            # The compute thread pauses while a link is full.
             delivered.add_done_callback(lambda _: self._wake_compute())

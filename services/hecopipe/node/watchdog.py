@@ -1,4 +1,4 @@
-"""How long the compute thread's operations take, by which the scheduler tells stuck from slow."""
+"""Timing of the compute thread's operations, by which the scheduler tells stuck from slow."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ class ComputeWatchdog:
         self._longest_s = 0.0
         self._since: float | None = None
 
-    def take_on(self, job: object) -> None:
-        """What was learnt under one plan holds for the job's next."""
+    def set_job(self, job: object) -> None:
+        """Forget the timings if `job` is a new one. They carry over between the plans of a job."""
         if job != self._job:
             self._job, self._longest_s, self.has_trained = job, 0.0, False
 
     @property
     def longest_s(self) -> float:
-        """0 until a whole step has shown it."""
+        """The duration of the job's longest operation, or 0 until it has trained a whole step."""
         return self._longest_s if self.has_trained else 0.0
 
     @property
     def busy_s(self) -> float:
-        """Any thread may ask."""
+        """The time spent in the current operation, or 0 when idle. Safe to read on any thread."""
         since = self._since
         return 0.0 if since is None else time.monotonic() - since
 
@@ -45,19 +45,19 @@ class ComputeWatchdog:
             self._since = None
 
     def tick(self) -> None:
-        """A long operation is getting on."""
-        # One stall must not excuse the next.
-        most_s = 2 * self._longest_s if self.has_trained else math.inf
-        self._longest_s = max(self._longest_s, min(self.busy_s, most_s))
+        """Record progress within an operation, which restarts `busy_s`."""
+        # Grow slowly, or one stall would raise the threshold for detecting the next.
+        max_s = 2 * self._longest_s if self.has_trained else math.inf
+        self._longest_s = max(self._longest_s, min(self.busy_s, max_s))
         self._since = time.monotonic()
 
     @property
-    def chore_s(self) -> float:
+    def long_operation_s(self) -> float:
         now = time.monotonic()
         return now - min(self._long_since.copy(), default=now)
 
     def run_long(self, work: Callable[[], T]) -> T:
-        """On any thread: loading, measuring or saving, whose time nothing foretells."""
+        """Run a load, measurement or save on any thread, timed apart as it has no usual length."""
         self._long_since.append(started := time.monotonic())
         try:
             return work()

@@ -1,4 +1,4 @@
-"""hecopipe.v1.Worker: where protobuf messages end."""
+"""The gRPC handlers of hecopipe.v1.Worker, for gradient coding; see worker.proto."""
 
 from __future__ import annotations
 
@@ -31,18 +31,16 @@ class WorkerService:
                 from_message(TrainSpec, request.spec),
                 {SCHEDULER: self._host.settings.scheduler},
             )
-            dataset = from_message(DatasetInfo, request.lesson)
-            session = self._host.join(
-                assignment, lambda node: WorkerSession(assignment, node, dataset)
-            )
+            host, dataset = self._host, from_message(DatasetInfo, request.lesson)
+            session = host.join(assignment, lambda: WorkerSession(assignment, host, dataset))
             return pb.WorkerOpenResponse(missing=to_fields(await session.find_files()))
 
     async def Load(self, request: pb.WorkerLoadRequest, context: Context) -> pb.WorkerLoadResponse:
         async with answering(context):
             session = self._host.session(request.epoch, WorkerSession)
-            compute, checksum = await session.load()
+            compute = await session.load()
             return pb.WorkerLoadResponse(
-                weight_bytes=session.weight_bytes, compute=compute, checksum=checksum
+                weight_bytes=session.weight_bytes, compute=compute, checksum=session.checksum
             )
 
     async def Hold(self, request: pb.WorkerHoldRequest, context: Context) -> pb.WorkerHoldResponse:

@@ -1,1 +1,1 @@
-"""What a node's compute thread does. It knows messages, and no network."""
+"""Training on a node's compute thread. It takes and emits messages, but does no networking."""

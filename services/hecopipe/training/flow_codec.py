@@ -1,4 +1,4 @@
-"""How a node codes the tensors of its flows, with what each flow has taught it so far."""
+"""Compression of a node's activations and gradients, with codec state kept for each flow."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ class FlowCodec:
         self._unrotators: dict[Flow, codec.Unrotator] = defaultdict(codec.Unrotator)
 
     def encode(self, tensor: torch.Tensor, flow: Flow, seed: int) -> tuple[bytes, float]:
-        """The payload, and its precision in bits."""
+        """Return the tensor's payload, and its precision in bits."""
         bits = self._advised_bits.get(flow) or self._spec.target_bits(backward=flow.backward)
         payload = codec.encode(
             tensor,
             "bf16" if bits == UNCODED_BITS else self._spec.codec,
             bits=bits,
             dither_seed=seed if flow.backward else None,
-            # At the highest precision the link has room, and the time is better saved.
+            # At the highest precision the link is fast, so rotating is not worth its time.
             rotator=self._rotators[flow] if bits < MAX_BITS else None,
         )
         return payload, bits
 
     def encode_for_evaluation(self, tensor: torch.Tensor) -> bytes:
-        """Held-out loss describes the model, not the codec: they agree to about 1e-4 nats."""
+        """Encode at high precision, so that the codec moves held-out loss by about 1e-4 nats."""
         name = self._spec.codec
         return codec.encode(tensor, name if name == "fp32" else "adaptive", bits=MAX_BITS)
 

@@ -1,4 +1,4 @@
-"""Trained tensors and their optimizer state, to a checkpoint's files and back."""
+"""Writing trained tensors and their optimizer state to a checkpoint, and reading them back."""
 
 from __future__ import annotations
 
@@ -16,25 +16,24 @@ from hecopipe.core import machine
 from hecopipe.core.errors import HecopipeError, RetryableError, describe
 from hecopipe.storage.files import FileRef, replacing
 
-# Of the free memory, what a copy may take.
-_AFFORDABLE_SHARE = 0.25
+_MAX_COPY_SHARE = 0.25  # of the free memory
 
 
 def parameter_of(key: str) -> str:
-    """Its optimizer state is under `name/what`."""
+    """Return the parameter's name in a key, which is `name`, or `name/what` for optimizer state."""
     return key.partition("/")[0]
 
 
 class Snapshot:
-    """Taken between two steps, and written by another thread. Where a copy would not fit, it
-    borrows the tensors, and the optimizer must not step again until `is_free` is set."""
+    """The training state between two steps, for another thread to write. If a copy would not fit,
+    it borrows the tensors, and the optimizer must not step again until `is_free` is set."""
 
     def __init__(
         self, checkpoint: str, tensors: Mapping[str, torch.Tensor], layer_of: Callable[[str], str]
     ) -> None:
         self.checkpoint, self.is_free = checkpoint, threading.Event()
         size = sum(tensor.nbytes for tensor in tensors.values())
-        copies = size < _AFFORDABLE_SHARE * machine.free_memory_bytes()
+        copies = size < _MAX_COPY_SHARE * machine.free_memory_bytes()
         self._layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             kept = tensor.detach().to("cpu", copy=True) if copies else tensor.detach()
@@ -42,19 +41,17 @@ class Snapshot:
         if copies:
             self.is_free.set()
 
-    def write(self, checkpoint_store: CheckpointStore) -> tuple[Part, ...]:
+    def write(self, store: CheckpointStore) -> tuple[Part, ...]:
         try:
-            return tuple(
-                self._write_layer(checkpoint_store, layer) for layer in sorted(self._layers)
-            )
+            return tuple(self._write_layer(store, layer) for layer in sorted(self._layers))
         except (OSError, SafetensorError) as error:
-            where = checkpoint_store.folder(self.checkpoint).parent
+            where = store.folder(self.checkpoint).parent
             raise HecopipeError(f"cannot save a checkpoint in {where}: {describe(error)}") from None
         finally:
             self._layers.clear()
             self.is_free.set()
 
-    def _write_layer(self, checkpoint_store: CheckpointStore, layer: str) -> Part:
+    def _write_layer(self, store: CheckpointStore, layer: str) -> Part:
         tensors = {key: each.cpu().contiguous() for key, each in self._layers.pop(layer).items()}
         for key, tensor in tensors.items():
             if not tensor.isfinite().all():
@@ -62,7 +59,7 @@ class Snapshot:
                 raise HecopipeError(
                     f"training diverged{when} ({key} is not finite): try a lower --lr"
                 )
-        path = checkpoint_store.folder(self.checkpoint) / f"{layer}.safetensors"
+        path = store.folder(self.checkpoint) / f"{layer}.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
             save_file(tensors, partial, metadata={"format_version": str(FORMAT_VERSION)})
@@ -71,12 +68,12 @@ class Snapshot:
 
 
 def read_parts(
-    checkpoint_store: CheckpointStore, files: Iterable[FileRef]
+    store: CheckpointStore, files: Iterable[FileRef]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """A tensor at a time. Their checksums were compared when the checkpoint was chosen."""
+    """Yield the files' tensors by key. Checksums were verified when the checkpoint was chosen."""
     for file in files:
         try:
-            with safe_open(checkpoint_store.path(file), "pt") as part:
+            with safe_open(store.path(file), "pt") as part:
                 for key in part.keys():  # noqa: SIM118 (it is no dictionary)
                     yield key, part.get_tensor(key)
         except (FileNotFoundError, SafetensorError):

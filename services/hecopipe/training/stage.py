@@ -21,7 +21,7 @@ from hecopipe.training.passes import StepPasses
 from hecopipe.training.snapshot import Snapshot
 from hecopipe.training.updates.pipelined import PipelinedUpdate, Send, UpdateInbox, Work
 
-_STATE_PER_WEIGHT = 3  # itself, and AdamW's two moments
+_STATE_PER_WEIGHT = 3  # the weight, and AdamW's two moments
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Inbox(UpdateInbox):
 
 
 class PipelineStage:
-    """For each step it runs the passes, updates the weights, and reports to the scheduler."""
+    """Runs each step's passes, updates the weights, and reports to the scheduler."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class PipelineStage:
         self._codec = FlowCodec(executor.spec, executor.device, advised_bits)
         self._update = PipelinedUpdate(executor, plan, node, send)
         self.optimizer = self._update.optimizer
-        # Without its copy of a tied embedding, if the first node has the original.
+        # What this node saves: not its copy of a tied embedding, which the first node saves.
         self._own = {
             name: parameter
             for name, parameter in self.optimizer.parameters.items()

@@ -1,1 +1,1 @@
-"""The tensors of a coded job: a worker's gradients, and the scheduler's weights."""
+"""A worker's computation under gradient coding: whole-model gradients, and their coded sums."""

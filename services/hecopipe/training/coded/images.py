@@ -26,7 +26,7 @@ class ImageLearner(Learner):
     def __init__(self, model: Any, processor: Any, spec: TrainSpec, device: torch.device) -> None:
         super().__init__(model.to(device), spec, device)
         self._processor, self._channels = processor, channels_of(model.config)
-        # With dropout off, LeViT takes its weights for fixed, and keeps what it made of them.
+        # With dropout off, LeViT assumes frozen weights and caches its attention biases.
         self._caches = [each for each in model.modules() if hasattr(each, "attention_bias_cache")]
         for norm in self._norms:
             norm.momentum = 1.0  # a pass then leaves its own statistics in the buffers

@@ -1,4 +1,4 @@
-"""A whole model as a worker needs it: weights in, the gradient for some rows out."""
+"""A worker's interface to a whole model: set its weights, and get a batch's gradient or loss."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from hecopipe.schema.spec import TrainSpec
 
 
 class Score(NamedTuple):
+    """The loss summed over `targets` tokens or images, and how many images were `correct`."""
+
     loss_sum: float = 0.0
     targets: int = 0
     correct: int = 0
@@ -24,35 +26,35 @@ class Score(NamedTuple):
 @dataclass(frozen=True)
 class Gradient:
     values: torch.Tensor
-    statistics: torch.Tensor  # as in coded.proto's Reply
+    statistics: torch.Tensor  # batch-norm statistics, as in coded.proto's Reply
     score: Score
 
 
 class PassCancelled(BaseException):
-    """Carries a worker out of a pass that is no longer wanted, past any `except Exception`."""
+    """Aborts a pass whose result is no longer wanted. `except Exception` does not catch it."""
 
 
 class Learner(ABC):
-    """`weights` and `statistics` are the model's own memory: writing to them changes it."""
+    """Wraps a model whose trainable `weights` and batch-norm `statistics` are flat, live views."""
 
     def __init__(self, model: Any, spec: TrainSpec, device: torch.device) -> None:
         self.model, self._spec, self._device = model, spec, device
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.weights = _joined(self.trainable.values())
+        self.weights = _flatten(self.trainable.values())
         self._norms: list[Any] = [
             module
             for module in model.modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
         ]
-        self.statistics = _joined(b for n in self._norms for b in (n.running_mean, n.running_var))
+        self.statistics = _flatten(b for n in self._norms for b in (n.running_mean, n.running_var))
         self.weight_bytes: int = sum(map(stored_bytes, model.parameters()))
         self.precision = Precision.for_training(device, spec)
 
     def gradient(
         self, rows: Sequence[bytes], targets: float, seed: int, is_wanted: Callable[[], bool]
     ) -> Gradient:
-        """Of the rows' summed loss over `targets`, at the present weights. Asks `is_wanted` all
-        through both passes, and raises PassCancelled once it is not."""
+        """Return the gradient of the rows' summed loss divided by `targets`. Poll `is_wanted`
+        throughout the forward and backward passes, and raise PassCancelled once it is False."""
 
         def check(saved: torch.Tensor) -> torch.Tensor:
             if not is_wanted():
@@ -63,12 +65,11 @@ class Learner(ABC):
         statistics = self.weights.new_zeros(len(self.statistics) + 1)
         for parameter, share in zip(self.trainable.values(), self.split(values), strict=True):
             parameter.grad = share
+        scores = []
         try:
             with torch.autograd.graph.saved_tensors_hooks(check, check):
-                passes = enumerate(self._passes(rows))
-                scores = [
-                    self._learn(each, 1 / targets, seed + i, statistics) for i, each in passes
-                ]
+                for i, each in enumerate(self._passes(rows)):
+                    scores.append(self._learn(each, 1 / targets, seed + i, statistics))
         finally:
             for parameter in self.trainable.values():
                 parameter.grad = None
@@ -84,7 +85,7 @@ class Learner(ABC):
         return _total(scores)
 
     def split(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """Views of it, one for each trainable tensor."""
+        """Split a flat vector into views shaped like the trainable tensors."""
         tensors = self.trainable.values()
         shares = vector.split([each.numel() for each in tensors])
         return [share.view_as(each) for share, each in zip(shares, tensors, strict=True)]
@@ -96,7 +97,7 @@ class Learner(ABC):
     def _learn(
         self, rows: Sequence[bytes], scale: float, seed: int, statistics: torch.Tensor
     ) -> Score:
-        """Adds to the parameters' gradients, and to `statistics`."""
+        """Run one microbatch, adding to the parameters' gradients and to `statistics`."""
 
     @abstractmethod
     def _score(self, rows: Sequence[bytes]) -> Score: ...
@@ -108,8 +109,8 @@ class Learner(ABC):
         return [rows[len(rows) * i // count : len(rows) * (i + 1) // count] for i in range(count)]
 
 
-def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Moves them into one vector, a tensor at a time."""
+def _flatten(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Move the tensors into one flat vector, one at a time, and leave each as a view of it."""
     tensors = list(tensors)
     if not tensors:
         return torch.zeros(0)

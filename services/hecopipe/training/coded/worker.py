@@ -1,4 +1,4 @@
-"""A node's part in a coded job, as a state machine: orders in, replies out."""
+"""A node's part in gradient coding, as a state machine: work requests in, results out."""
 
 from __future__ import annotations
 
@@ -31,11 +31,13 @@ from hecopipe.gradcode.work_queue import WorkQueue
 from hecopipe.schema.spec import UNCODED_BITS, TrainSpec
 from hecopipe.training.coded.learner import Gradient, Learner, PassCancelled, Score
 
-# Each with its time of arrival, by `time.monotonic`. Another thread appends to it.
+# Messages with their `time.monotonic` arrival times. The event loop's thread appends to it.
 Inbox = deque[tuple[float, WorkRequest | RequestEnd]]
 
 
 class Worker:
+    """Computes its data partitions' gradients, and sends the weighted sums that tasks ask for."""
+
     def __init__(
         self,
         learner: Learner,
@@ -45,16 +47,15 @@ class Worker:
         send: Callable[[WorkAck | WorkResult, WorkRequest], None],
         on_progress: Callable[[], None],
     ) -> None:
-        """`send` also gets the order it answers. `on_progress` is called all through passes."""
+        """`send` also gets the request that it answers. `on_progress` is called during passes."""
         self._on_progress = on_progress
-        self.weight_bytes = learner.weight_bytes
         self._learner, self._spec, self._inbox, self._send = learner, spec, inbox, send
         self._partitioning = Partitioning.of(rows, spec)
         self._work_queue = WorkQueue()
         self._shards: dict[tuple[int, bool], Records] = {}
         self._gradients: dict[int, Gradient] = {}
         self._parts: dict[tuple[int, bool], PartitionResult] = {}
-        self._arrived_at: dict[int, float] = {}  # by round
+        self._arrived_at: dict[int, float] = {}  # by request ID
         self._usage = Usage()
 
     @property
@@ -68,11 +69,11 @@ class Worker:
         self._shards[partition, is_held_out] = Records(path)
 
     def advance(self) -> bool:
-        """Do one piece of work. False if there is none until another message comes."""
+        """Do one piece of work. Return False if there is none until another message comes."""
         work_queue = self._work_queue
         self._read_inbox()
         if task := work_queue.finished_task():
-            self._send(self._reply(task), work_queue.request)
+            self._send(self._result(task), work_queue.request)
         elif request := work_queue.take():
             self._take(request)
         elif (partition := work_queue.next_partition()) is not None:
@@ -115,15 +116,14 @@ class Worker:
         request = self._work_queue.request
         shard = self._shards.get((partition, request.evaluates))
         if shard is None:
-            raise PeerError(f"an order names partition {partition}, which this worker lacks")
+            raise PeerError(f"a work request names partition {partition}, which this worker lacks")
         with suppress(PassCancelled):
             if request.evaluates:
                 score = self._learner.evaluate(list(shard), self._is_wanted)
             else:
                 score = self._train(shard, partition, request)
-            self._parts[partition, request.evaluates] = PartitionResult(
-                partition, request.step, *score
-            )
+            result = PartitionResult(partition, request.step, *score)
+            self._parts[partition, request.evaluates] = result
             self._work_queue.on_computed(partition)
 
     def _train(self, shard: Records, partition: int, request: WorkRequest) -> Score:
@@ -140,34 +140,33 @@ class Worker:
         seed = derive_seed(self._spec.seed, "dropout", request.step, partition) >> 1
         return self._learner.gradient(rows, request.targets, seed, self._is_wanted)
 
-    def _reply(self, task: Task) -> WorkResult:
+    def _result(self, task: Task) -> WorkResult:
         request = self._work_queue.request
         parts = tuple(self._parts[term.partition, request.evaluates] for term in task.terms)
-        reply = WorkResult(
+        result = WorkResult(
             request.round, request.step, task.seat, parts, request.evaluates, usage=self._usage
         )
         if request.evaluates:
-            return reply
+            return result
         gradients = [self._gradients[term.partition] for term in task.terms]
         pieces, noise = vectors.encode_gradient(
-            _sum(task, [each.values for each in gradients]),
+            _weighted_sum(task, [each.values for each in gradients]),
             "bf16" if request.bits == UNCODED_BITS else self._spec.codec,
             request.bits,
             derive_seed(self._spec.seed, "dither", request.step, task.seat),
         )
-        statistics = codec.encode(_sum(task, [each.statistics for each in gradients]), "fp32")
-        held_s = time.monotonic() - self._arrived_at[request.round]
+        statistics = _weighted_sum(task, [each.statistics for each in gradients])
         return replace(
-            reply,
+            result,
             pieces=pieces,
-            statistics=statistics,
+            statistics=codec.encode(statistics, "fp32"),
             bits=request.bits,
             noise=noise,
-            held_s=held_s,
+            held_s=time.monotonic() - self._arrived_at[request.round],
         )
 
 
-def _sum(task: Task, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _weighted_sum(task: Task, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     first, *others = task.terms
     if not others and first.coefficient == 1:
         return tensors[0]

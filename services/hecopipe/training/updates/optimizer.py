@@ -27,14 +27,10 @@ class Optimizer:
         )
 
     def grad_square(self, leave_out: Container[str] = ()) -> float:
-        gradients = [
-            p.grad
-            for name, p in self.parameters.items()
-            if p.grad is not None and name not in leave_out
-        ]
-        if not gradients:
-            return 0.0
-        return float(torch.stack([each.norm() for each in gradients]).double().square().sum())
+        """Return the squared norm of the gradients, without the parameters in `leave_out`."""
+        gradients = (p.grad for name, p in self.parameters.items() if name not in leave_out)
+        norms = [each.norm() for each in gradients if each is not None]
+        return float(torch.stack(norms).double().square().sum()) if norms else 0.0
 
     def step(self, lr: float, grad_norm: float) -> None:
         if self._clip_norm and grad_norm > self._clip_norm:
@@ -47,7 +43,7 @@ class Optimizer:
         self.discard_gradients()
 
     def state_of(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Each parameter under its name, and AdamW's tensors for it under `name/what`."""
+        """Return each parameter under its name, and AdamW's tensors for it under `name/what`."""
         tensors: dict[str, torch.Tensor] = {}
         for name in names:
             parameter = tensors[name] = self.parameters[name]
@@ -56,7 +52,7 @@ class Optimizer:
         return tensors
 
     def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """From what `state_of` gave. Those of other parameters are passed over."""
+        """Load tensors keyed as by `state_of`, skipping those of other parameters."""
         missing = set(self.parameters)
         for key, tensor in tensors:
             name, _, what = key.partition("/")
@@ -72,7 +68,7 @@ class Optimizer:
                 parameter.data.copy_(tensor)
                 missing.discard(name)
         if missing:
-            raise HecopipeError(f"the checkpoint lacks {min(missing)}")
+            raise HecopipeError(f"the checkpoint lacks {min(missing)}: train without --resume")
 
     def discard_gradients(self) -> None:
         self._adamw.zero_grad()

@@ -1,4 +1,4 @@
-"""The trainable weights and the optimizer, which the scheduler holds, and what workers see."""
+"""The scheduler's trainable weights and optimizer, and the quantized copies that workers get."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from hecopipe.training.coded.learner import Learner
 from hecopipe.training.snapshot import Snapshot
 from hecopipe.training.updates.optimizer import Optimizer
 
-# A new lattice costs bits for the move to it, so the old one stays while it is this near.
-_NEAR_ENOUGH = 1.15
+# Changing the lattice costs bits, so the old step stays while within this ratio of the new one.
+_MAX_STEP_RATIO = 1.15
 _EVALUATION_BITS = 4
-_REMEMBERED_ROWS = 256
+_AVERAGED_ROWS = 256
 _STATISTICS, _MEASURED = "(batch norm)", "(batch norm)/steps"
 
 
 class WeightVersion:
-    """The weights that workers compute with. It lives for as long as one of them has it."""
+    """A copy of the weights as workers see them, kept for as long as any worker has it."""
 
     _numbers = count()
 
     def __init__(self, weights: torch.Tensor, statistics: torch.Tensor, step: float) -> None:
-        """A `step` of 0 keeps the weights exact."""
+        """Round the weights to a lattice of spacing `step`; 0 keeps them exact."""
         self._weights = lattice.snap(weights, step) if step else weights.clone()
         self._step, self._number = step, next(self._numbers)
         self._statistics = codec.encode(statistics, "fp32")
@@ -48,12 +48,12 @@ class WeightVersion:
 
 
 class RunningStatistics:
-    """Batch norm's. They start anew, since the data is not what the model has seen."""
+    """Batch norm's running means and variances, which restart because the data is new."""
 
     def __init__(self, values: torch.Tensor, batch_size: int) -> None:
         self._values, self.steps = values, 0
-        # They lag behind the weights, so they remember no more rows than they need.
-        self._weight = min(max(batch_size / _REMEMBERED_ROWS, 0.1), 0.5)
+        # They lag behind the weights, so they average no more rows than they need.
+        self._weight = min(max(batch_size / _AVERAGED_ROWS, 0.1), 0.5)
 
     def follow(self, measured: torch.Tensor) -> None:
         # Exact decoding leaves rounding errors where no pass has measured.
@@ -63,8 +63,10 @@ class RunningStatistics:
 
 
 class ParameterServer:
+    """Applies workers' decoded gradients, and publishes the new weights as `version`."""
+
     def __init__(self, learner: Learner, spec: TrainSpec) -> None:
-        """Keeps nothing else of the learner."""
+        """Take over the learner's trainable weights and statistics, but not its frozen weights."""
         self._weights, self.statistics = learner.weights, learner.statistics
         self.values = len(self._weights)
         if self.values > MAX_VALUES:  # in fp32, all that one message may hold
@@ -100,14 +102,13 @@ class ParameterServer:
         self.version = WeightVersion(self._weights, self.statistics, 0.0)
 
     def step(self, weighted: Iterable[tuple[float, WorkResult]], lr: float, bits: float) -> float:
-        """Returns the gradient's norm. If that is not finite, nothing changes."""
+        """Step on the results' weighted sum, and return its norm. Skip it if that is not finite."""
         self._gradient.zero_()
         statistics = torch.zeros(len(self.statistics) + 1)
-        for weight, reply in weighted:
-            vectors.add_gradient(self._gradient, reply.pieces, weight)
-            statistics.add_(
-                codec.decode(reply.statistics, max_values=len(statistics)), alpha=weight
-            )
+        for weight, result in weighted:
+            vectors.add_gradient(self._gradient, result.pieces, weight)
+            measured = codec.decode(result.statistics, max_values=len(statistics))
+            statistics.add_(measured, alpha=weight)
         for parameter, share in zip(self.trained.values(), self._shares, strict=True):
             parameter.grad = share
         norm = math.sqrt(self._optimizer.grad_square())
@@ -123,14 +124,14 @@ class ParameterServer:
         return norm
 
     def sharpen(self) -> None:
-        """For evaluation, which should describe the model and not the lattice."""
+        """Publish the weights on a finer lattice, so that rounding does not skew an evaluation."""
         if self._lattice_step:
             step = lattice.finer(self._lattice_step, self._weights, _EVALUATION_BITS)
             self.version = WeightVersion(self._weights, self.statistics, step)
 
     def _choose_lattice(self, change: torch.Tensor, bits: float) -> None:
         step = lattice.step_for(change, self._weights, bits)
-        if not step / _NEAR_ENOUGH < self._lattice_step < step * _NEAR_ENOUGH:
+        if not step / _MAX_STEP_RATIO < self._lattice_step < step * _MAX_STEP_RATIO:
             self._lattice_step = step
         power = float(change.norm()) ** 2 / len(change)
         self.bits, self.noise = bits, self._lattice_step**2 / 12 / power if power else 0.0

@@ -39,9 +39,9 @@ class PipelinedUpdate:
     def __init__(self, executor: StageExecutor, plan: Plan, node: str, send: Send) -> None:
         self.optimizer = Optimizer(dict(executor.model.named_parameters()), executor.spec)
         self._spec, self._send = executor.spec, send
-        nodes, place = plan.nodes, plan.nodes.index(node)
-        self._previous = nodes[place - 1] if place else None
-        self._next = nodes[place + 1] if place + 1 < len(nodes) else None
+        nodes, index = plan.nodes, plan.nodes.index(node)
+        self._previous = nodes[index - 1] if index else None
+        self._next = nodes[index + 1] if index + 1 < len(nodes) else None
         ends = {plan.segments[0].node, plan.segments[-1].node}
         is_tied = executor.cut.structure.is_tied
         shares_ends = len(ends) == 2 and node in ends
@@ -49,7 +49,7 @@ class PipelinedUpdate:
         self._other_end = min(ends - {node}, default=node)
 
     def run(self, request: StepRequest, inbox: UpdateInbox, may_write: Callable[[], bool]) -> Work:
-        """Update the weights once `may_write`. The whole norm is then in the inbox."""
+        """Agree on `inbox.global_norm`, and update the weights once `may_write` returns True."""
         yield from self._add_norm(request, inbox)
         while inbox.global_norm is None:
             yield False

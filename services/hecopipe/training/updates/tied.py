@@ -1,4 +1,4 @@
-"""Keeping two copies of trained, tied embeddings the same, on the first node and the last."""
+"""Gradient exchange that keeps the first and last node's copies of tied embeddings equal."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _BITS = 4.0
 
 def share_gradient(parameter: nn.Parameter, spec: TrainSpec, seed: int) -> tuple[bytes, bytes]:
     """Encode this copy's gradient, and keep only what the other copy will see of it, so that both
-    add the same two tensors. Returns a TiedGradient's payload and row scales."""
+    add the same two tensors. Return a TiedGradient's payload and row scales."""
     gradient = parameter.grad
     assert gradient is not None
     if spec.codec == "adaptive" and gradient.ndim == 2:
-        # One step for the whole matrix would drown the rare tokens, whose small gradients Adam
-        # scales up. And most rows of an embedding's gradient are zero.
+        # Scale by row: one quantization step for the whole matrix would drown rare tokens, whose
+        # small gradients Adam scales up. And most rows of an embedding's gradient are zero.
         scales = gradient.norm(dim=1).bfloat16().float()
         rows = gradient[scales != 0] / scales[scales != 0].unsqueeze(1)
         payload = codec.encode(rows, "adaptive", bits=_BITS, dither_seed=seed)
