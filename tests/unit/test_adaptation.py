@@ -33,7 +33,7 @@ class Loop:
         return bits if bits >= 8 else max(bits - self.saved_bits, bits / 3)
 
     def run(self, seconds, mbit):
-        """Mean bits at each pulse."""
+        """Mean bits at each queue report."""
         means = []
         for _ in range(round(seconds / QUEUE_REPORT_S)):
             self.now += QUEUE_REPORT_S

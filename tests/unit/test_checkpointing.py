@@ -13,7 +13,7 @@ from hecopipe.core.errors import PeerError
 from hecopipe.core.tasks import FailureSignal
 from hecopipe.node.watchdog import ComputeWatchdog
 from hecopipe.scheduler.checkpointing.manager import CheckpointManager
-from hecopipe.scheduler.state.cadence import PACE, CheckpointCadence
+from hecopipe.scheduler.state.cadence import BACKUP_RATE_SHARE, CheckpointCadence
 from hecopipe.scheduler.state.catalog import CheckpointCatalog
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.state.recorder import MetricsRecorder, StepResult
@@ -31,12 +31,12 @@ JOB = "0123abcd"
 REQUEST = JobRequest(ModelRef("model"), FileRef("text", "0" * 64, 1))
 
 
-def simulate(step_s, air_s):
+def simulate(step_s, transfer_s):
     """The most work at risk from a restart and from a loss, and the link's share for copies."""
     cadence = CheckpointCadence(TrainSpec(), WorkAtRisk())
-    cadence.air_s, pending, copy, copies = air_s, 0, None, 0
+    cadence.transfer_s, pending, copy, copies = transfer_s, 0, None, 0
     restart_s = loss_s = 0.0
-    for step in range(1, int(40 * max(air_s, 100) / step_s)):
+    for step in range(1, int(40 * max(transfer_s, 100) / step_s)):
         cadence.on_step(step_s)
         now = cadence.work_at_risk(step)
         restart_s, loss_s = max(restart_s, now.restart_s), max(loss_s, now.loss_s)
@@ -45,19 +45,19 @@ def simulate(step_s, air_s):
         if pending > cadence.checkpoint_step:
             cadence.checkpoint_step = pending
             if not copy and cadence.is_copy_due():
-                copy = pending, step * step_s + air_s / PACE
+                copy = pending, step * step_s + transfer_s / BACKUP_RATE_SHARE
         if cadence.is_save_due(step, pending):
             pending = step
-    return restart_s, loss_s, copies * air_s / (step * step_s), cadence.shortfall_s()
+    return restart_s, loss_s, copies * transfer_s / (step * step_s), cadence.shortfall_s()
 
 
 @given(st.floats(2, 25), st.floats(0.01, 300))
-def test_the_goals_are_kept_or_the_figure_that_is_given_is(step_s, air_s):
-    restart_s, loss_s, share, shortfall_s = simulate(step_s, air_s)
+def test_the_goals_are_kept_or_the_figure_that_is_given_is(step_s, transfer_s):
+    restart_s, loss_s, share, shortfall_s = simulate(step_s, transfer_s)
     assert restart_s <= 60
     assert loss_s <= (shortfall_s or 600)
     assert 0 < share <= 0.1
-    assert (shortfall_s is None) == (air_s < 39.71)
+    assert (shortfall_s is None) == (transfer_s < 39.71)
 
 
 def test_zero_turns_each_off():

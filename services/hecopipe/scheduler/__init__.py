@@ -1,1 +1,1 @@
-"""The scheduler service: it knows the nodes, owns the jobs, and plans and drives each."""
+"""The scheduler service, which tracks the nodes, queues the jobs, and plans and runs each job."""

@@ -1,2 +1,1 @@
-"""How many bits each flow gets. Pure: the guard sets floors, and the policy spends what the links
-can spare above them. docs/adaptation.md has the reasoning."""
+"""Choosing the bits per value of each flow, without I/O. docs/design/adaptation.md explains it."""

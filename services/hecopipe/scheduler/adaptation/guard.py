@@ -1,4 +1,4 @@
-"""The fewest bits that this model can bear on each flow, from the damage measured in the run."""
+"""The fewest bits per value that the model can bear on each flow, from the measured noise."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from hecopipe.schema.spec import MAX_BITS, TrainSpec
 Damage = Callable[[CodecStats], float]
 
 # What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
-# in docs/part-benchmarks.md. Training takes back most of the loss that rounded activations add.
+# in docs/benchmarks/parts.md. Training takes back most of the loss that rounded activations add.
 _ACTIVATION_NATS, _GRADIENT_NATS = 0.2, 0.014
 _WORKER_WEIGHT_NATS = 0.05
 # How far the loss is taken to fall, beyond what a coded job has shown so far.
 _EXPECTED_FALL_NATS = 0.5
-_LOSS_NEWS_WEIGHT = 0.3
+_LOSS_EMA_WEIGHT = 0.3
 # The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
 # which is nearly all for a new model, so this share of 4^-bits is added.
 _UNSEEN_NATS = 0.14
@@ -27,14 +27,14 @@ _RISE, _SINK = 0.4, 0.15
 
 
 def damage(coded: CodecStats) -> float:
-    """In nats."""
+    """Estimate how much a pipeline flow's quantization noise raises held-out loss, in nats."""
     if coded.backward or not coded.noise:
         return _GRADIENT_NATS * coded.noise
     return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * coded.coarseness / coded.values
 
 
 class WorkerDamage:
-    """The same for a coded job, whose noise is a share of a gradient's or an update's power.
+    """Estimates `damage` for a coded job, whose noise is relative to the tensor's power.
 
     Adam divides by the gradient's root mean square, so noise shortens every step by about its
     share, as if the run were that much shorter. What that costs depends on how fast the loss is
@@ -47,7 +47,7 @@ class WorkerDamage:
 
     def on_step(self, step: int, loss: float, first_loss: float) -> None:
         known = loss if self._loss is None else self._loss
-        self._loss = known + _LOSS_NEWS_WEIGHT * (loss - known)
+        self._loss = known + _LOSS_EMA_WEIGHT * (loss - known)
         fall = max(0.0, first_loss - self._loss) + _EXPECTED_FALL_NATS
         self._gradient_nats = fall / (1 + math.log(step))  # for each e-fold of the run's length
 
@@ -56,7 +56,7 @@ class WorkerDamage:
 
 
 class QualityGuard:
-    """Each flow may do an equal share of the damage, which takes the fewest bits in all."""
+    """Sets each flow's floor in bits. Equal shares of the tolerance take the fewest bits in all."""
 
     def __init__(self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage = damage) -> None:
         self._damage = damage
@@ -71,8 +71,8 @@ class QualityGuard:
             return
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
-        least = _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
-        change = min(max(needed, least), MAX_BITS) - self.floors[flow]
+        min_bits = _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
+        change = min(max(needed, min_bits), MAX_BITS) - self.floors[flow]
         if flow in self._measured:
             change *= _RISE if change > 0 else _SINK
         self.floors[flow] += change

@@ -18,7 +18,7 @@ from hecopipe.schema.spec import MAX_BITS, UNCODED_BITS
 
 # Timers, jitter and waking up take this long, and fewer bits would not shorten them.
 UNAVOIDABLE_S = 0.006
-# Between the outer two nothing changes.
+# While the pressure is between _LOW and _HIGH, nothing changes.
 _LOW, _TARGET, _HIGH = 0.3, 0.5, 0.75
 # Above this the channel is hardly ever idle, and a spare symbol delays more than it saves.
 _FULL = 2.0
@@ -28,9 +28,9 @@ _IDLE, _UNCODED_CALM_S = 0.15, 10.0
 _CALM_S = 1.5
 # A flow that takes less of the budget than this keeps its bits, however slow the others are.
 _NEGLIGIBLE = 0.02
-# One flow's pressure counts up to this, so that an outage is forgotten in a few pulses.
+# One flow's pressure counts up to this, so that an outage is forgotten in a few queue reports.
 _MAX_PRESSURE = 4.0
-_NEWS_WEIGHT = 0.5
+_EMA_WEIGHT = 0.5
 
 AT_FLOOR = "the links set the pace: bits are at the quality floor"
 MATCHING = "bits are matched to the links' rate"
@@ -45,10 +45,12 @@ class Decision:
 
 
 class PrecisionPolicy:
+    """Raises each flow's bits above its floor, as far as the links have time to spare."""
+
     def __init__(self, values_per_message: int, fixed: Container[Flow] = ()) -> None:
-        self._most_bytes, self._fixed = values_per_message * MAX_BITS / 8, fixed
+        self._max_bytes, self._fixed = values_per_message * MAX_BITS / 8, fixed
         self._wait_per_bit_s: dict[Flow, float] = {}
-        self._longest_wait_s: dict[Flow, float] = {}  # what `_most_bytes` would take, at worst
+        self._max_wait_s: dict[Flow, float] = {}  # what `_max_bytes` would take, at worst
         self._headroom_bits = 0.0  # above each floor: the same for all, which does least damage
         self._pressure, self._is_uncoded = 0.0, False
         self._pressed_at = self._coded_since = -math.inf
@@ -60,12 +62,12 @@ class PrecisionPolicy:
         floors: Mapping[Flow, float],
         compute_s: float,
     ) -> Decision:
-        """Call each pulse with the newest queues, and the slowest stage's time per microbatch."""
+        """Choose each flow's bits. `compute_s` is the slowest stage's seconds per microbatch."""
         heard = [queue for queue in queues if queue.flow in floors]
         for queue in heard:
-            self._hear(queue, floors[queue.flow], compute_s)
+            self._observe(queue, floors[queue.flow], compute_s)
         if heard:
-            self._steer(now, floors, compute_s)
+            self._adjust(now, floors, compute_s)
         bits = self._bits(floors, compute_s)
         if not self._headroom_bits and self._is_pressed(now):
             return Decision(bits, AT_FLOOR, self._pressure > _FULL)
@@ -75,18 +77,18 @@ class PrecisionPolicy:
             bits |= {flow: UNCODED_BITS for flow in bits if flow not in self._fixed}
         return Decision(bits, SPARE)
 
-    def _hear(self, queue: FlowQueue, floor_bits: float, compute_s: float) -> None:
-        """The inverse of the flow's delivery rate, with queueing, sharing and repair in it."""
+    def _observe(self, queue: FlowQueue, floor_bits: float, compute_s: float) -> None:
+        """Update a flow's mean wait per bit, which includes queueing, sharing and repair."""
         per_bit_s = max(0.0, queue.wait_s - UNAVOIDABLE_S) / max(queue.bits, floor_bits)
-        longest_s = queue.wait_s * self._most_bytes / max(1, queue.message_bytes)
-        for known, news in (
+        longest_s = queue.wait_s * self._max_bytes / max(1, queue.message_bytes)
+        for known, new in (
             (self._wait_per_bit_s, min(per_bit_s, _MAX_PRESSURE * compute_s / floor_bits)),
-            (self._longest_wait_s, min(longest_s, _MAX_PRESSURE * compute_s + UNAVOIDABLE_S)),
+            (self._max_wait_s, min(longest_s, _MAX_PRESSURE * compute_s + UNAVOIDABLE_S)),
         ):
-            old = known.get(queue.flow, news)
-            known[queue.flow] = old + _NEWS_WEIGHT * (news - old)
+            old = known.get(queue.flow, new)
+            known[queue.flow] = old + _EMA_WEIGHT * (new - old)
 
-    def _steer(self, now: float, floors: Mapping[Flow, float], compute_s: float) -> None:
+    def _adjust(self, now: float, floors: Mapping[Flow, float], compute_s: float) -> None:
         bits = self._bits(floors, compute_s)
         pressure = sum(s * bits[flow] for flow, s in self._wait_per_bit_s.items()) / compute_s
         self._pressure = pressure
@@ -95,8 +97,8 @@ class PrecisionPolicy:
         elif pressure < _IDLE and now - self._coded_since > _UNCODED_CALM_S:
             self._is_uncoded = self._is_spare(bits)
         change = (self._scale(now, pressure) - 1) * sum(bits.values()) / len(bits)
-        most = MAX_BITS - min(floors.values())
-        self._headroom_bits = min(max(self._headroom_bits + change, 0.0), most)
+        max_headroom = MAX_BITS - min(floors.values())
+        self._headroom_bits = min(max(self._headroom_bits + change, 0.0), max_headroom)
 
     def _is_spare(self, bits: Mapping[Flow, float]) -> bool:
         return all(each >= MAX_BITS for flow, each in bits.items() if flow not in self._fixed)
@@ -114,7 +116,7 @@ class PrecisionPolicy:
 
     def _bits(self, floors: Mapping[Flow, float], compute_s: float) -> dict[Flow, float]:
         def of(flow: Flow) -> float:
-            if self._longest_wait_s.get(flow, math.inf) <= _NEGLIGIBLE * compute_s + UNAVOIDABLE_S:
+            if self._max_wait_s.get(flow, math.inf) <= _NEGLIGIBLE * compute_s + UNAVOIDABLE_S:
                 return MAX_BITS
             return min(floors[flow] + self._headroom_bits, MAX_BITS)
 

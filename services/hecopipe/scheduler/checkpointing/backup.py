@@ -11,7 +11,7 @@ from hecopipe.core.errors import HecopipeError, RetryableError
 from hecopipe.scheduler.checkpointing.manager import Checkpoint
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.replicas.group import ReplicaGroup
-from hecopipe.scheduler.state.cadence import PACE
+from hecopipe.scheduler.state.cadence import BACKUP_RATE_SHARE
 from hecopipe.scheduler.state.job import Job
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class CheckpointBackup:
         self._newest, is_copying = checkpoint, self._copying and not self._copying.done()
         if not (is_copying or checkpoint.is_final) and self._job.cadence.is_copy_due():
             self._job.catalog.in_use.add(checkpoint.name)
-            self._copying = self._group.failure.start(self._copy(checkpoint, PACE))
+            self._copying = self._group.failure.start(self._copy(checkpoint, BACKUP_RATE_SHARE))
 
     async def copy_now(self) -> None:
         """Copy the newest checkpoint at the links' full rate."""
@@ -37,19 +37,19 @@ class CheckpointBackup:
             self._copying.cancel()
             await asyncio.wait([self._copying])
         if self._newest and self._newest.name not in self._job.catalog.copied:
-            await self._copy(self._newest, pace=0.0)
+            await self._copy(self._newest, rate_share=0.0)
 
     def close(self) -> None:
         if self._copying:
             self._copying.cancel()
 
-    async def _copy(self, checkpoint: Checkpoint, pace: float) -> None:
+    async def _copy(self, checkpoint: Checkpoint, rate_share: float) -> None:
         job, group, started = self._job, self._group, time.monotonic()
         files = {node: [part.file for part in parts] for node, parts in checkpoint.parts.items()}
         job.catalog.in_use.add(checkpoint.name)
         try:
             for node in filter(files.get, files):  # in turn, since they may share a channel
-                rate_mbit = pace * self.rates_mbit.get(node, 0.0)
+                rate_mbit = rate_share * self.rates_mbit.get(node, 0.0)
                 await group.nodes[node].send_parts(group.plan_id, None, files[node], rate_mbit)
             await group.exchange.parts.settle()
         except RetryableError as error:  # the next checkpoint may have better luck
@@ -60,7 +60,7 @@ class CheckpointBackup:
         finally:
             job.catalog.in_use.discard(checkpoint.name)
         if all(map(job.catalog.checkpoint_store.has, files.values())):
-            if pace:
+            if rate_share:
                 job.cadence.copy_s = time.monotonic() - started
             job.catalog.copied.add(checkpoint.name)
             job.cadence.backup_step = checkpoint.step

@@ -25,7 +25,7 @@ class Checkpoint:
 
 
 class CheckpointManager:
-    """The `holders` are a pipeline's nodes, or the scheduler with its parameter server."""
+    """Commits what the `holders` save. They are a pipeline's nodes, or the scheduler itself."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The checkpoint that a job goes on from, and who has its parts."""
+"""Choosing the checkpoint that a job resumes from, and finding who has its parts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hecopipe.storage.files import FileRef
 
 @dataclass(frozen=True)
 class RestorePoint:
-    """Without a manifest, the model as it was given."""
+    """A checkpoint to resume from. Without a manifest, the job starts from the base model."""
 
     manifest: Manifest | None = None
     held: Mapping[str, Sequence[FileRef]] = field(default_factory=dict)  # by node, or SCHEDULER
@@ -40,8 +40,8 @@ class RestorePoint:
 async def find_restore_point(
     job: Job, workload: Workload, nodes: Sequence[StageClient]
 ) -> RestorePoint:
-    """The furthest checkpoint whose every part is whole somewhere. The job goes back to it."""
-    catalog, origin = job.catalog, RestorePoint()
+    """Find the furthest checkpoint whose parts are all intact somewhere, and set the job to it."""
+    catalog, point = job.catalog, RestorePoint()
     copies = await gather_or_cancel(node.read_manifests(job.status.id) for node in nodes)
     await catalog.adopt(chain.from_iterable(copies))
     for manifest in catalog.furthest_first():
@@ -52,14 +52,14 @@ async def find_restore_point(
         missing = set(manifest.files).difference(*found)
         if not missing:
             held = dict(zip((SCHEDULER, *(node.name for node in nodes)), found, strict=True))
-            origin = RestorePoint(manifest, held)
+            point = RestorePoint(manifest, held)
             break
         layer = min(file.name for file in missing).partition("/")[2]
         job.note(f"the checkpoint of step {manifest.step} is not whole here: it lacks {layer}")
-    check_length(workload.steps, origin.step)
-    if forgotten := range(job.totals.steps + 1, origin.step + 1):
+    check_length(workload.steps, point.step)
+    if forgotten := range(job.totals.steps + 1, point.step + 1):
         await job.add_unrecorded(
             await asyncio.to_thread(lambda: [*map(workload.tokens_in, forgotten)])
         )
-    job.go_to(origin.step)
-    return origin
+    job.restore_step(point.step)
+    return point

@@ -32,7 +32,7 @@ class NodeClient(ABC):
     _stub: Any
 
     def __init__(self, name: str, address: Address, route: Address) -> None:
-        """`address` is the node's own, and `route` is where the scheduler reaches it."""
+        """Call the node at `route`, which differs from its `address` under the link emulator."""
         self.name, self.address, self._route = name, address, route
 
     @classmethod
@@ -59,8 +59,8 @@ class NodeClient(ABC):
     async def close(self, plan_id: int) -> None: ...
 
     async def _call(self, method: str, request: Message) -> Any:
-        """Every method is safe to repeat, so a broken connection only means another try."""
-        patience = retry.RetryBudget(GIVE_UP_S)
+        """Call an RPC, and retry it if the connection breaks. Every RPC is idempotent."""
+        budget = retry.RetryBudget(GIVE_UP_S)
         while True:
             try:
                 async with open_channel(self._route) as channel:
@@ -70,7 +70,7 @@ class NodeClient(ABC):
                     problem = error_from_status(error, f"node {self.name}: ")
                     problem.node = self.name
                     raise problem from None
-            if not patience.allows_another_try():
+            if not budget.allows_another_try():
                 raise RetryableError(
                     f"the scheduler cannot reach node {self.name} at {self.address}: "
                     "check that node's --listen and --advertise",
@@ -80,6 +80,6 @@ class NodeClient(ABC):
 
 
 def files_named(offered: Iterable[FileRef], named: Iterable[Any]) -> list[FileRef]:
-    """Only those offered: a node does not choose what it is sent."""
+    """Return the `offered` files that a node has `named`, so that it can ask for no others."""
     hashes = {file.sha256 for file in named}
     return [file for file in offered if file.sha256 in hashes]

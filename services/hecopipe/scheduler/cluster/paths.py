@@ -1,9 +1,9 @@
-"""Checking each direction between the services."""
+"""Checking that the scheduler and the nodes can reach each other, in each direction."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from itertools import permutations
 from typing import NoReturn
 
@@ -14,6 +14,7 @@ from hecopipe.link.reach import PATIENCE_S, reach
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import from_message
 from hecopipe.scheduler.cluster.registry import Member, Registry
+from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.forecast import PathCheck
 from hecopipe.schema.status import SCHEDULER
 from hecopipe.v1 import node_pb2, node_pb2_grpc
@@ -25,8 +26,10 @@ _POLL_S = 0.5
 async def check_paths(
     members: Sequence[Member], endpoint: Endpoint, *, by_udp: bool, of: Collection[Member] = ()
 ) -> list[PathCheck]:
-    """All at once; or only those that begin or end at one `of` these. A node that cannot be asked
-    has only the scheduler's path to it."""
+    """Check all paths at once, or only those that begin or end at one `of` these nodes.
+
+    A node that cannot be reached has only the scheduler's path to it in the result.
+    """
 
     async def ask(sender: Member, peer: Member | None) -> PathCheck | None:
         name, address = (peer.name, str(peer.address)) if peer else (SCHEDULER, "")
@@ -51,16 +54,14 @@ async def check_paths(
     return list(filter(None, checks))
 
 
-async def warn_of_paths(
-    registry: Registry, endpoint: Endpoint, note: Callable[[str], None], *, between_nodes: bool
-) -> NoReturn:
-    """At a job's start, and for each newcomer: a link gives up only after a minute."""
-    known: set[tuple[str, str]] = set()
+async def warn_of_paths(job: Job, registry: Registry, endpoint: Endpoint) -> NoReturn:
+    """Note each new node's broken paths at once, since a link gives up only after a minute."""
+    known, between_nodes = set[tuple[str, str]](), not job.spec.workers
     while True:
         members = registry.present()
         if new := [m for m in members if (m.name, m.info.address) not in known]:
             known.update((m.name, m.info.address) for m in new)
             for check in await check_paths(members * between_nodes, endpoint, by_udp=False, of=new):
                 if check.trouble:
-                    note(check.trouble)
+                    job.note(check.trouble)
         await asyncio.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""The nodes that have registered, and whether they are still there."""
+"""The nodes that have registered, and whether they are still alive."""
 
 from __future__ import annotations
 
@@ -27,22 +27,24 @@ _POLL_S = 0.25
 # An operation is stuck after the grace period, if that is also this many times the longest so far.
 # Before the first step nothing says how long one takes, and it gets this many grace periods.
 _STUCK_TIMES = 10
-_LONGEST_CHORE_S = 1800.0
+_MAX_CHORE_S = 1800.0
 
 
 class NodeLostError(RetryableError):
-    pass
+    """A node has stopped, has restarted, or has been silent or stuck for too long."""
 
 
 @dataclass(eq=False)
 class Member:
+    """One process of a registered node. A node that restarts becomes a new member."""
+
     info: NodeInfo
     address: Address
     heard_at: float
     joined_at: float = field(default_factory=time.monotonic)
     plan_id: int = 0
     is_stuck: bool = False
-    has_refused: bool = False  # a connection, since its last heartbeat
+    has_refused: bool = False  # has refused a connection since its last heartbeat
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ class Member:
 
 
 class Registry:
-    """A refused connection means dead. Silence may be a radio that comes back within `grace_s`."""
+    """Tracks heartbeats. A node is lost if it refuses a connection, or is silent for `grace_s`."""
 
     def __init__(self, trust: Trust, grace_s: float) -> None:
         self._trust, self.grace_s = trust, grace_s
@@ -72,14 +74,14 @@ class Registry:
     def new_plan_id(self) -> int:
         return next(self._plan_ids)
 
-    async def hear(self, info: NodeInfo) -> Member:
+    async def on_heartbeat(self, info: NodeInfo) -> Member:
         address = self._trust.parse(info.address)
         member = self._members.get(check_node_name(info.name))
         if member is None or member.info.incarnation != info.incarnation:
             member = await self._admit(info, address, member)
         member.info, member.address, member.heard_at = info, address, time.monotonic()
         allowed_s = max(self.grace_s, _STUCK_TIMES * (info.longest_s or self.grace_s))
-        member.is_stuck = info.busy_s > allowed_s or info.chore_s > _LONGEST_CHORE_S
+        member.is_stuck = info.busy_s > allowed_s or info.chore_s > _MAX_CHORE_S
         member.has_refused = False
         return member
 
@@ -90,15 +92,15 @@ class Registry:
         return [member for member in self._by_name() if member.state != "silent"]
 
     def idle(self, role: str = "") -> list[Member]:
-        """In the order of their names. With no `role`, of either."""
+        """Return the idle nodes that can take this `role`, or any role, sorted by name."""
         fit = (m for m in self._by_name() if not role or m.info.role in ("", role))
         return [member for member in fit if member.state == "idle" and not member.info.is_leaving]
 
     async def watch(self, members: Sequence[Member], note: Callable[[str], None]) -> NoReturn:
-        """Raises when one of them is lost, or has failed."""
+        """Note when these nodes go silent or come back, and raise when one is lost or fails."""
         silent: set[str] = set()
         while True:
-            await _pause()
+            await _poll_delay()
             for error in filter(None, await asyncio.gather(*map(self._loss_of, members))):
                 raise error
             for info in (m.info for m in members if m.info.failure and m.info.epoch == m.plan_id):
@@ -111,12 +113,12 @@ class Registry:
             silent = now
 
     async def find_lost(self, members: Sequence[Member]) -> list[NodeLostError]:
-        """Waits until each has been heard from anew, or is lost."""
+        """Wait until each node has sent a new heartbeat or is lost, and return the losses."""
         since = time.monotonic()
 
         async def call(member: Member) -> NodeLostError | None:
             while not (error := await self._loss_of(member)) and member.heard_at < since:
-                await _pause()
+                await _poll_delay()
             return error
 
         return list(filter(None, await asyncio.gather(*map(call, members))))
@@ -163,7 +165,7 @@ class Registry:
         return [self._members[name] for name in sorted(self._members, key=natural)]
 
 
-async def _pause() -> None:
+async def _poll_delay() -> None:
     started = time.monotonic()
     await asyncio.sleep(_POLL_S)
     if time.monotonic() - started > SILENT_AFTER_S:  # the silence was this process's own
@@ -171,7 +173,7 @@ async def _pause() -> None:
 
 
 async def _is_alive(member: Member) -> bool:
-    """By its next heartbeat: the address of a container that has gone refuses nothing."""
+    """Wait to see if another heartbeat comes, since a removed container refuses no connection."""
     heard_at = member.heard_at
     if member.state == "silent" or await _refuses(member.address):
         return False

@@ -25,7 +25,7 @@ class StageClient(NodeClient):
         return from_message(Capacity, await self._call("Measure", request))
 
     async def measure_link(self, peer: StageClient | None, carrier: str) -> PathSpeed:
-        """With no `peer`, here and in `send_parts`, it is to the scheduler."""
+        """Measure the link from this node to `peer`, or to the scheduler if that is None."""
         name, address = (peer.name, str(peer.address)) if peer else (SCHEDULER, "")
         request = pb.MeasureLinkRequest(peer=name, address=address, carrier=carrier)
         return from_message(PathSpeed, await self._call("MeasureLink", request))
@@ -51,7 +51,7 @@ class StageClient(NodeClient):
         serves: bool = False,
         adapter: FileRef | None = None,
     ) -> tuple[list[FileRef], str]:
-        """What it lacks, and a file of its own copy that differs."""
+        """Open a plan. Return the files that the node lacks, and the name of one that differs."""
         request = pb.OpenRequest(
             epoch=plan_id,
             model=to_fields(model),
@@ -73,6 +73,7 @@ class StageClient(NodeClient):
         files: Sequence[FileRef],
         rate_mbit: float = 0.0,
     ) -> None:
+        """Make this node send checkpoint parts to `peer`, or to the scheduler if that is None."""
         name = peer.name if peer else SCHEDULER
         request = pb.SendPartsRequest(
             epoch=plan_id, peer=name, files=to_fields(files), rate_mbit=rate_mbit
@@ -80,6 +81,7 @@ class StageClient(NodeClient):
         await self._call("SendParts", request)
 
     async def load(self, plan_id: int) -> tuple[int, str, int]:
+        """Load the stage. Return its weights' bytes, its compute dtype and its state's bytes."""
         response = await self._call("Load", pb.LoadRequest(epoch=plan_id))
         return response.weight_bytes, response.compute, response.state_bytes
 

@@ -17,13 +17,16 @@ _POLL_S = 0.1
 async def wait_for_nodes(
     job: Job, grace_s: float, idle: Callable[[], list[Member]], wanted: int
 ) -> list[Member]:
-    """A job that has trained, or that chose the number itself, takes fewer after `grace_s`."""
+    """Wait until `wanted` nodes are idle, and return all that are.
+
+    A job that has trained, or that chose its own layout, takes fewer after `grace_s`.
+    """
     give_up_at = math.inf
     while len(found := idle()) < wanted and not (found and time.monotonic() > give_up_at):
         text = f"waiting for nodes: {len(found)} of {wanted} are here"
         if found and (job.has_trained or job.totals.layout):
             give_up_at = min(give_up_at, time.monotonic() + grace_s)
-            text += f", which will do after {grace_s:.0f} s"
+            text += f"; going on without the rest after {grace_s:.0f} s"
         job.enter(JobState.WAITING, text)
         await asyncio.sleep(_POLL_S)
     return found

@@ -1,4 +1,4 @@
-"""Measuring the idle nodes to compare the ways of running a job, and taking the best."""
+"""Measuring the idle nodes to compare a job's possible layouts, and choosing the best."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SETTLED_S = 5.0
 
 
 def planning_for(name: str, config_json: str, spec: TrainSpec) -> Planning:
-    """For the compute thread: as for a job, but with neither weights nor data."""
+    """Build a `Planning` from the model's config alone. Call this on the compute thread."""
     from hecopipe.model import hub
     from hecopipe.model.config import context_length
     from hecopipe.scheduler.workloads.language_model import LanguageModel
@@ -47,13 +47,13 @@ async def forecast_layouts(
     endpoint: Endpoint,
     rows: int = MAX_WORKERS,
 ) -> Forecast:
-    """`rows` is how many the data has."""
+    """Measure these nodes, and forecast each layout. There are at most `rows` workers."""
     spec = planning.spec
     stages = [member.name for member in members if member.info.role != "worker"]
     workers = [m.name for m in members if m.info.role != "stage" and not spec.activation_bits]
     able = workers if spec.workers else stages if spec.wanted_stages else members
     if len(able) < (wanted := spec.wanted_stages or spec.workers or 1):
-        raise InputError(f"{len(able)} nodes for that are idle, and {wanted} are needed")
+        raise InputError(f"too few idle nodes: {len(able)} can run this, and {wanted} are needed")
 
     async def measure() -> Forecast:
         planning.use({m.name: StageClient.of(m, endpoint) for m in members}, members)
@@ -69,7 +69,7 @@ async def forecast_layouts(
 async def choose_layout(
     job: Job, planning: Planning, rows: int, registry: Registry, endpoint: Endpoint
 ) -> None:
-    """Once for a job. Workers get `dgd`, whose steps are a pipeline's."""
+    """Fix the job's layout for good. Workers get `dgd`, which takes a pipeline's exact steps."""
     while True:
         members = await wait_for_nodes(job, registry.grace_s, registry.idle, 1)
         if time.monotonic() - max(member.joined_at for member in members) > _SETTLED_S:
@@ -78,7 +78,7 @@ async def choose_layout(
         await asyncio.sleep(_SETTLED_S / 20)
     way = None
     if len(members) > 1 or members[0].info.role == "worker":
-        job.enter(JobState.LOADING, "comparing the ways to run it")
+        job.enter(JobState.LOADING, "comparing the ways to run the job")
         forecast = await forecast_layouts(planning, members, registry, endpoint, rows)
         way = forecast.way(forecast.best)
         if not way and [each.kind for each in forecast.ways] == ["workers"]:
@@ -88,8 +88,8 @@ async def choose_layout(
         job.note(f"expected tokens/s: {', '.join(speeds)}. Taking {way}")
     nodes = [place.node for place in way.places] if way else []
     if way and way.kind == "workers":
-        job.settle({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
+        job.set_layout({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
     elif way and (len(nodes) == 1 or len(nodes) < sum(m.info.role != "worker" for m in members)):
-        job.settle({"stages": len(nodes)}, nodes)
+        job.set_layout({"stages": len(nodes)}, nodes)
     else:
-        job.settle({"pipeline": True}, nodes)
+        job.set_layout({"pipeline": True}, nodes)

@@ -1,4 +1,4 @@
-"""Measuring a job's nodes and links, and putting the questions to the planner."""
+"""Measuring a job's nodes and links, and asking the planner for plans."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # Links are timed one after another, since they may share a channel.
 _ALL_PAIRS_UP_TO = 6
-# The rest is for what the planner does not count: messages, and the allocator's slack.
+# The rest of a node's memory is for messages and the allocator's slack, which are not modelled.
 _USABLE_MEMORY = 0.85
 # On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
 _ADAPTED_SIZE = 0.6
@@ -38,7 +38,7 @@ _FROZEN_BYTES = {"bf16": 2, "fp16": 2, "int8": 1}
 
 
 class Planning:
-    """It remembers what it has measured, so that a plan for the survivors takes no time."""
+    """Plans one job. It caches its measurements, so replanning after a failure is quick."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Planning:
         fill: float = 1.0,
         cache_bytes: int = 0,
     ) -> None:
-        """`spec` has its defaults filled in. The last two are as in `Problem`."""
+        """Take a `spec` with its defaults filled in. `Problem` explains the last two arguments."""
         self._model, self.spec, self._totals = model, spec, totals
         self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
         self._ring, self._has_budgets = wants_ring(spec, model.weights, self._seq_len), False
@@ -62,13 +62,13 @@ class Planning:
         self._paths: dict[frozenset[str], PathSpeed] = {}
 
     def use(self, stages: Mapping[str, StageClient], members: Sequence[Member]) -> None:
-        """A --split holds for as long as there are that many nodes."""
+        """Set the nodes to plan for. A --split applies only while it has as many parts as nodes."""
         spec, totals, self._stages = self.spec, self._totals, stages
         self._machines = {member.name: member.info.machine for member in members}
         self._has_budgets = any(member.info.budget_bytes for member in members)
         for info in (member.info for member in members):
             settings = info.budget_bytes, info.device, info.threads
-            if self._settings.setdefault(info.name, settings) != settings:  # it was restarted so
+            if self._settings.setdefault(info.name, settings) != settings:  # after a restart
                 self._settings[info.name] = settings
                 self._capacities.pop(info.name, None)
                 self._memory_bytes.pop(info.name, None)
@@ -83,7 +83,7 @@ class Planning:
         return len(self._stages) > 1 and not (self._split and self._microbatches)
 
     async def plan(self, last: Plan | None, steps_left: int, *, may_leave_out: bool) -> Plan:
-        """It stays near the `last` one, unless moving more of the checkpoint pays."""
+        """Return a plan that is near the `last` one, unless moving more of the checkpoint pays."""
         if self._split and self._microbatches and not self._has_budgets:
             given = make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
             return replace(given, recompute=self.spec.recompute)
@@ -91,11 +91,8 @@ class Planning:
         try:
             best = await self._best(problem)
         except NoRoomError:
-            if (
-                may_leave_out
-                and not self._split
-                and (plan := await self._without_the_smallest(problem))
-            ):
+            is_free = may_leave_out and not self._split
+            if is_free and (plan := await self._without_the_smallest(problem)):
                 return plan
             raise
         if self._split or not (split := last and inherited_split(last, list(self._stages))):
@@ -108,6 +105,7 @@ class Planning:
         return best if moves else near
 
     async def revise(self, plan: Plan, steps_left: int, load_s: float) -> tuple[Plan, MoveDecision]:
+        """Measure everything again. Return the best plan, and whether to move to it."""
         self._capacities.clear()
         self._paths.clear()
         problem = await self.measure()
@@ -115,7 +113,7 @@ class Planning:
         return best, self._judge(problem, plan, best, steps_left, load_s)
 
     def forget_paths(self, node: str) -> None:
-        """Its links, if it is used again."""
+        """Drop the measurements of a node's links, so that the next plan repeats them."""
         self._paths = {pair: path for pair, path in self._paths.items() if node not in pair}
 
     def forget_capacities(self) -> None:
@@ -123,7 +121,7 @@ class Planning:
         self._memory_bytes.clear()
 
     async def uplinks_mbit(self, state_bytes: Mapping[str, int]) -> dict[str, float]:
-        """From each node to the scheduler, which keeps the copies of checkpoints."""
+        """Return each node's rate to the scheduler in Mbit/s, which its checkpoint backups use."""
         rates = dict.fromkeys(state_bytes, _UNMEASURED_MBIT)
         for node, size in state_bytes.items():
             if size > _WORTH_MEASURING_BYTES and (path := await self.path(node, None)) != USELESS:
@@ -131,7 +129,7 @@ class Planning:
         return rates
 
     async def _without_the_smallest(self, problem: Problem) -> Plan | None:
-        """Every node gets some layers, so a very small one may be in the way."""
+        """Plan without the smallest nodes, since every node gets layers and may not fit them."""
         by_room = sorted(problem.nodes, key=lambda name: problem.nodes[name].room_bytes)
         for count in range(1, len(by_room)):
             rest = {name: node for name, node in problem.nodes.items() if name in by_room[count:]}
@@ -171,7 +169,7 @@ class Planning:
         )
 
     async def _measure_nodes(self) -> dict[str, Capacity]:
-        """All machines at once, and the nodes that share one in turn."""
+        """Measure all machines at once, but the nodes that share a machine one after another."""
         turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
         async def in_turn(name: str) -> tuple[str, Capacity]:
@@ -183,11 +181,9 @@ class Planning:
     async def _capacity(self, name: str) -> Capacity:
         if name not in self._capacities:
             capacity = await self._stages[name].measure(self._model.config_json, self.spec)
-            # Later, the job's own stage takes up part of what it may use.
-            memory_bytes = self._memory_bytes.setdefault(
-                name, int(_USABLE_MEMORY * capacity.memory_bytes)
-            )
-            self._capacities[name] = replace(capacity, memory_bytes=memory_bytes)
+            # The first figure stays: later, the job's own stage takes up part of the free memory.
+            self._memory_bytes.setdefault(name, int(_USABLE_MEMORY * capacity.memory_bytes))
+            self._capacities[name] = replace(capacity, memory_bytes=self._memory_bytes[name])
         return self._capacities[name]
 
     async def _measure_paths(self) -> Paths:
@@ -211,7 +207,9 @@ class Planning:
 
 
 def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:
-    """Their number changes how sums are rounded, so a lossless run's must not hang on a timing.
-    Two for each stage that can compute at once keep all busy; more would only cost overhead."""
+    """Choose a lossless run's microbatch count without timing anything, since it affects rounding.
+
+    Two for each stage that can compute at once keep all busy; more would only cost overhead.
+    """
     cores = sum({node.machine: node.cores for node in nodes}.values())
     return max(len(nodes), 2 * min(len(nodes), cores))

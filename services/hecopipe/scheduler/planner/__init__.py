@@ -1,1 +1,1 @@
-"""Who computes what. Pure: measurements in, a plan out. docs/planner.md has the model."""
+"""Turning measurements into a plan, without I/O. docs/design/planner.md has the cost model."""

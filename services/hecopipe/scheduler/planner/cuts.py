@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, chain
 
 from hecopipe.scheduler.planner.problem import Problem
@@ -14,8 +15,10 @@ _TIED_BITS = {"adaptive": 4, "fp32": 32, "bf16": 16, "int8": 16}
 
 
 def wants_ring(spec: TrainSpec, weights: Weights, seq_len: int) -> bool:
-    """Trained tied embeddings stay one matrix either by swapping their gradients each step, or by
-    putting the head on the first node, which adds a link. Whichever sends fewer bytes."""
+    """Return whether to put the head on the first node, beside the embedding that it is tied to.
+
+    That adds a link, but spares swapping their gradients in each step. The fewer bytes decide.
+    """
     last_has_only_the_head = spec.split[-1:] == (0,)
     if not spec.full or not weights.tied or last_has_only_the_head:
         return False
@@ -32,8 +35,10 @@ def make_plan(
     per_stage: int = 2,
     recompute: bool = False,
 ) -> Plan:
-    """`per_stage` microbatches are in flight for each later stage. Textbook 1F1B has one, which
-    assumes free links."""
+    """Build a plan in which each stage has `per_stage` microbatches in flight per later stage.
+
+    Textbook 1F1B has one, which assumes that links take no time.
+    """
     edges = [0, *accumulate(split.values())]
     segments = [
         Segment(node, edges[i], edges[i + 1], embeds=i == 0) for i, node in enumerate(split)
@@ -49,8 +54,10 @@ def make_plan(
 def balanced_split(
     problem: Problem, order: Sequence[str], microbatches: int | None = None
 ) -> dict[str, int]:
-    """Blocks per node, so that the slowest node is as fast as memory lets it be. Unless
-    `microbatches` is given, they may be as small as one row."""
+    """Return the blocks per node that make the slowest node as fast as memory allows.
+
+    Unless `microbatches` is given, a microbatch may be as small as one row.
+    """
     head_node = order[0] if problem.ring else order[-1]
     tokens = problem.tokens(min(problem.rows, 2 * len(order)))
 
@@ -59,19 +66,13 @@ def balanced_split(
         return problem.compute_s(part, tokens)
 
     def fitting(nodes: Sequence[str], per_stage: int, recompute: bool) -> Iterator[str]:
+        make = partial(make_plan, ring=problem.ring, microbatches=microbatches or problem.rows)
         for node in nodes:
-            grown = split | {node: split[node] + 1}
-            lean = make_plan(
-                grown,
-                ring=problem.ring,
-                microbatches=microbatches or problem.rows,
-                per_stage=per_stage,
-                recompute=recompute,
-            )
+            lean = make(split | {node: split[node] + 1}, per_stage=per_stage, recompute=recompute)
             if problem.fits_on(replace(lean, frugal=True), node):
                 yield node
 
-    # Only the head is work enough for a node. Each further block goes where it hurts least.
+    # Only the head's node may have no block. Each further block goes to the least loaded node.
     split = {node: int(node != head_node or len(order) == 1) for node in order}
     for _ in range(problem.weights.blocks - sum(split.values())):
         by_load = sorted(order, key=load_with_one_more_s)
@@ -81,8 +82,10 @@ def balanced_split(
 
 
 def inherited_split(last: Plan, nodes: Sequence[str]) -> dict[str, int] | None:
-    """The one that moves least when nodes are lost: a newcomer takes a lost one's place, or else
-    its neighbours share its blocks. None if there are more newcomers than places."""
+    """Return the split that moves the fewest blocks, or None if there are more nodes than before.
+
+    A newcomer takes a lost node's place; otherwise that node's neighbours share its blocks.
+    """
     newcomers = [name for name in nodes if name not in last.nodes]
     split: dict[str, int] = {}
     orphans = 0

@@ -1,4 +1,4 @@
-"""The ways to run a job on some nodes, with the speed and the memory of each."""
+"""Forecasting the speed and the memory of each layout: one device, a pipeline, or workers."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from hecopipe.schema.plan import PathSpeed, Plan, Segment
 from hecopipe.schema.spec import WORKER_PASS_TOKENS, TrainSpec
 from hecopipe.schema.status import size
 
-# Less is within the error of the forecast, and the simpler way stays.
+# A smaller speed-up is within the forecast's error, so the simpler layout is kept.
 _GAIN = 1.15
 _SHORT_PIPELINE = 4
 # For each trained value and worker: its bits down and up on a slow link, and coding them.
 _WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
-_ROUND_S = 0.02
+_REQUEST_S = 0.02
 # The weight, its gradient, two moments, and the versions that workers have.
 _SCHEDULER_VALUE_BYTES = 32
 
@@ -32,7 +32,7 @@ def compare(
     uplinks: Mapping[str, PathSpeed],
     scheduler_bytes: int,
 ) -> Forecast:
-    """`stages` are the nodes that can be one, and `uplinks` those of the workers."""
+    """Forecast each layout, given the nodes that can be `stages` and the workers' `uplinks`."""
     alone = [_pipeline(problem, spec, [name], "one device") for name in stages]
     ways = sorted(alone, key=lambda way: -way.tokens_per_s)[:1]
     if len(stages := stages[: spec.wanted_stages or problem.weights.blocks]) > 1:
@@ -49,7 +49,7 @@ def compare(
 
 
 def _best_pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> LayoutForecast:
-    """Every link takes a share of one channel, so the faster half of many nodes may beat all."""
+    """Forecast the best pipeline. Links share a channel, so the faster half may beat all nodes."""
     best = _pipeline(problem, spec, names, "pipeline")
     while len(names) > _SHORT_PIPELINE and not (spec.wanted_stages or spec.pipeline):
         by_speed = sorted(names, key=lambda name: problem.nodes[name].block_s)
@@ -67,27 +67,23 @@ def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str
         plan = best_plan(problem, split, spec.microbatches)
     except NoRoomError as error:
         return LayoutForecast(kind, obstacle=error.need)
-    places = (
-        _place(problem, n, plan.layers_of(n), problem.memory_bytes(plan, n)) for n in plan.nodes
-    )
-    return LayoutForecast(
-        kind, problem.step_tokens / step_seconds(problem, plan), tuple(places), plan=plan
-    )
+    needs = {name: problem.memory_bytes(plan, name) for name in plan.nodes}
+    places = tuple(_place(problem, name, plan.layers_of(name), needs[name]) for name in needs)
+    tokens_per_s = problem.step_tokens / step_seconds(problem, plan)
+    return LayoutForecast(kind, tokens_per_s, places, plan=plan)
 
 
 def _workers(
     problem: Problem, spec: TrainSpec, uplinks: Mapping[str, PathSpeed], scheduler_bytes: int
 ) -> LayoutForecast:
-    """Each waits for all, as `dgd` does."""
+    """Forecast workers whose every step waits for all of them, as under `dgd`."""
     rows = math.ceil(problem.rows / len(uplinks))
     passes = math.ceil(rows / max(1, WORKER_PASS_TOKENS // problem.seq_len))
     own = replace(problem, rows=rows)
-    trained = problem.trained_values([Segment("", 0, problem.weights.blocks, True, True)])
+    trained = problem.trained_values(Plan.whole(problem.weights.blocks).segments)
     if (need := _SCHEDULER_VALUE_BYTES * trained) > scheduler_bytes:
-        return LayoutForecast(
-            "workers",
-            obstacle=f"the scheduler would need {size(need)} and has {size(scheduler_bytes)}",
-        )
+        obstacle = f"the scheduler would need {size(need)} and has {size(scheduler_bytes)}"
+        return LayoutForecast("workers", obstacle=obstacle)
     needs, compute_s = {}, {}
     for name in uplinks:
         whole = Segment(name, 0, problem.weights.blocks, embeds=True, head=True)
@@ -101,7 +97,7 @@ def _workers(
     for name, seconds in compute_s.items():
         shared_s[problem.nodes[name].machine] += seconds / problem.nodes[name].slots
     bits = 2 * spec.target_bits(backward=True) if spec.codec != "adaptive" else _WORKER_BITS
-    step_s = max(*compute_s.values(), *shared_s.values()) + _ROUND_S
+    step_s = max(*compute_s.values(), *shared_s.values()) + _REQUEST_S
     step_s += max(path.rtt_s for path in uplinks.values())
     step_s += trained * sum(_WORKER_VALUE_S + bits * 1e-6 / p.rate_mbit for p in uplinks.values())
     places = tuple(_place(problem, name, "all", need) for name, need in needs.items())

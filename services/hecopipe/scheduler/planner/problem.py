@@ -1,4 +1,4 @@
-"""What the planner knows of a job and its nodes, and what that makes each part cost."""
+"""The planner's input, and its model of the time and the memory that each part of a plan takes."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0
 _TRAINED_BYTES = 16
 # In fp32: the logits, their softmax, and a gradient.
 _LOGIT_BYTES = 12
-# Of what one block keeps, how much more a backward pass holds for a moment.
-_PASSING_SHARE = 1.0
+# What a backward pass holds for a moment, as a share of one block's saved activations.
+_TRANSIENT_SHARE = 1.0
 # What activations take over their size, as measured on GPT-2: see `Plan.frugal`.
 _FRUGAL_SPREAD, _USUAL_SPREAD = 1.2, 1.9
 # The share of both passes that is the forward one, under LoRA; a little less with --full.
@@ -28,6 +28,8 @@ Paths = Mapping[frozenset[str], PathSpeed]
 
 @dataclass(frozen=True)
 class Problem:
+    """A job's sizes, and the measured speed and memory of its nodes and links."""
+
     weights: Weights
     rows: int
     seq_len: int
@@ -39,51 +41,45 @@ class Problem:
     paths: Paths
     frozen_bytes: int = 4
     rank: int = 0
-    recompute: bool = False  # whether it is asked for
+    recompute: bool = False  # whether the user asked for activation checkpointing
     fill: float = 1.0  # the mean row's length, over the longest's
-    cache_bytes: int = 0  # for each block, where the model only generates
+    cache_bytes: int = 0  # each block's KV cache, if the model only generates
 
     @property
     def step_tokens(self) -> float:
         return self.rows * self.seq_len * self.fill
 
     def tokens(self, microbatches: int) -> int:
-        """Of the largest microbatch."""
+        """Return the number of tokens in the largest microbatch."""
         return -(-self.rows // microbatches) * self.seq_len
 
     def compute_s(self, segment: Segment, tokens: float, recompute: bool = False) -> float:
-        """One microbatch, forward and backward."""
+        """Return the seconds of one microbatch's forward and backward pass through a segment."""
         node = self.nodes[segment.node]
-        per_token = (
-            node.block_s * (segment.end - segment.start) * (1 + _RECOMPUTED_SHARE * recompute)
-        )
+        blocks = segment.end - segment.start
+        per_token = node.block_s * blocks * (1 + _RECOMPUTED_SHARE * recompute)
         per_token += node.embedding_s * segment.embeds + node.head_s * segment.head
         return per_token * (tokens + node.call_tokens)
 
     def path(self, a: str, b: str) -> PathSpeed:
         return self.paths[frozenset((a, b))]
 
-    def air_s(self, a: str, b: str, size_bits: float) -> float:
+    def transfer_s(self, a: str, b: str, size_bits: float) -> float:
         return size_bits / (self.path(a, b).rate_mbit * 1e6)
 
     def tensor_bits(self, tokens: float, *, backward: bool) -> float:
-        return (
-            tokens * self.weights.width * (self.gradient_bits if backward else self.activation_bits)
-        )
+        bits = self.gradient_bits if backward else self.activation_bits
+        return tokens * self.weights.width * bits
 
     def trained_values(self, segments: Sequence[Segment]) -> int:
-        blocks = sum(each.end - each.start for each in segments)
-        return (
-            self.weights.held(segments) if self.full else blocks * self.weights.adapter * self.rank
-        )
+        if self.full:
+            return self.weights.held(segments)
+        return sum(each.end - each.start for each in segments) * self.weights.adapter * self.rank
 
     def memory_bytes(self, plan: Plan, node: str) -> int:
-        """At its peak, beyond what an idle node takes."""
-        segments, tokens, weights = (
-            plan.segments_of(node),
-            self.tokens(plan.microbatches),
-            self.weights,
-        )
+        """Return a node's peak memory under a plan, beyond what it takes when idle."""
+        segments, weights = plan.segments_of(node), self.weights
+        tokens = self.tokens(plan.microbatches)
         frozen = 0 if self.full else self.frozen_bytes * weights.held(segments)
         if self.cache_bytes:
             return frozen + self.cache_bytes * sum(each.end - each.start for each in segments)
@@ -91,9 +87,8 @@ class Problem:
         block_bytes = self.nodes[node].kept_bytes
         kept = passes * 4 * weights.width + block_bytes if plan.recompute else passes * block_bytes
         logits = min(tokens * weights.vocabulary, LOGITS_PER_CHUNK) * any(s.head for s in segments)
-        working = (
-            tokens * (kept + _PASSING_SHARE * block_bytes * bool(passes)) + _LOGIT_BYTES * logits
-        )
+        transient = _TRANSIENT_SHARE * block_bytes * bool(passes)
+        working = tokens * (kept + transient) + _LOGIT_BYTES * logits
         spread = _FRUGAL_SPREAD if plan.frugal else _USUAL_SPREAD
         copies = self.nodes[node].copied_bytes * (min(passes, 1) if plan.recompute else passes)
         trained = _TRAINED_BYTES * self.trained_values(segments)
@@ -103,12 +98,11 @@ class Problem:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})
 
     def fits_on(self, plan: Plan, node: str) -> bool:
-        machine = self.nodes[node].machine
-        sharing = (name for name in plan.nodes if self.nodes[name].machine == machine)
+        sharing = self._on_machine_of(node, plan.nodes)
         return node not in self.short_of({name: self.memory_bytes(plan, name) for name in sharing})
 
     def short_of(self, needs: Mapping[str, int]) -> dict[str, float]:
-        """Bytes that are lacking, by the name of a node that lacks them; empty if all fit."""
+        """Return the bytes lacking on each node that is short, counting shared machines."""
         short: dict[str, float] = {}
         by_machine = Counter[str]()
         for name, need in needs.items():
@@ -120,25 +114,20 @@ class Problem:
         return short
 
     def explain(self, needs: Mapping[str, int], name: str) -> str:
-        """Need against have, for a node that is short."""
-        node, sharing = self.nodes[name], self._sharing(needs, name)
+        """Describe how much memory a node that is short of it needs, and how much it has."""
+        node, sharing = self.nodes[name], self._on_machine_of(name, needs)
         if 0 < node.budget_bytes < needs[name]:
             budget = size(node.budget_bytes)
             return f"{name} would need {size(needs[name])} and its --memory is {budget}"
-        need = size(sum(sharing.values()))
-        return (
-            f"{', '.join(sharing)} would need {need} and there is {size(node.memory_bytes)} to use"
-        )
+        need, free = size(sum(needs[each] for each in sharing)), size(node.memory_bytes)
+        return f"{', '.join(sharing)} would need {need} and there is {free} to use"
 
-    def _sharing(self, needs: Mapping[str, int], name: str) -> dict[str, int]:
-        machine = self.nodes[name].machine
-        return {
-            other: need for other, need in needs.items() if self.nodes[other].machine == machine
-        }
+    def _on_machine_of(self, node: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.nodes[name].machine == self.nodes[node].machine]
 
 
 def even_nodes(nodes: Mapping[str, Capacity]) -> dict[str, Capacity]:
-    """Nodes near the median count as equal, so that like devices get the same cut every time."""
+    """Give nodes near the median speed that speed, so that like devices always get the same cut."""
     fields = ("embedding_s", "block_s", "head_s", "call_tokens")
     usual = {name: median(getattr(each, name) for each in nodes.values()) for name in fields}
 
@@ -146,16 +135,12 @@ def even_nodes(nodes: Mapping[str, Capacity]) -> dict[str, Capacity]:
         return node.block_s * (256 + node.call_tokens)
 
     usual_s = median(map(block_s, nodes.values()))
-    return {
-        name: replace(each, **usual)
-        if _near(block_s(each), usual_s, _SAME_COMPUTE_WITHIN)
-        else each
-        for name, each in nodes.items()
-    }
+    near = [name for name in nodes if _near(block_s(nodes[name]), usual_s, _SAME_COMPUTE_WITHIN)]
+    return dict(nodes) | {name: replace(nodes[name], **usual) for name in near}
 
 
 def even_paths(measured: Paths, pairs: Iterable[frozenset[str]]) -> Paths:
-    """The same for paths. One that was not measured is taken for a usual one."""
+    """Give the median speed to paths that are near it, and to those that were not measured."""
     usual = PathSpeed(
         median(each.rate_mbit for each in measured.values()),
         median(each.rtt_s for each in measured.values()),

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.timing import step_seconds
-from hecopipe.schema.plan import Plan, Segment
+from hecopipe.schema.plan import Plan
 
-# Longer than a fade or a walk around the room.
+# A window outlasts a radio fade, or a walk around the room.
 WINDOW_S = 30.0
 _MAX_DOUBLINGS = 3
 _MIN_STEPS = 3
 _CHANGE = 1.4
 _MIN_GAIN = 1.1
-_REPAYMENT = 2.0
+_MIN_PAYBACK = 2.0
 _TRAINED_BITS = 3 * 32  # a weight and AdamW's two moments
 
 
 class Drift:
-    """Compares each window of steps with the first, in the seconds that each thing takes."""
+    """Detects a lasting change of speed, by comparing each window of steps with the first."""
 
     def __init__(self, false_alarms: int = 0) -> None:
-        """Each false alarm doubles the window, since measuring again stops the pipeline."""
+        """Double the window for each false alarm, since measuring again stops the pipeline."""
         self.false_alarms = false_alarms
         self._window_s = WINDOW_S * 2 ** min(false_alarms, _MAX_DOUBLINGS)
         self._usual: Mapping[str, float] | None = None
@@ -43,11 +43,9 @@ class Drift:
         window = {what: s / max(1, self._tokens) for what, s in self._sums.items()}
         self._sums, self._seconds, self._tokens, self._steps = {}, 0.0, 0, 0
         usual = self._usual = self._usual or window
-        differing = {
-            k for k, s in window.items() if not usual[k] / _CHANGE < s < usual[k] * _CHANGE
-        }
-        self.changed |= differing & self._changed_before
-        self._changed_before = differing
+        changed = {k for k, s in window.items() if not usual[k] / _CHANGE < s < usual[k] * _CHANGE}
+        self.changed |= changed & self._changed_before
+        self._changed_before = changed
 
 
 @dataclass(frozen=True)
@@ -59,14 +57,17 @@ class MoveDecision:
 def judge_move(
     problem: Problem, now: Plan, then: Plan, steps_left: int, load_s: float, trained_share: float
 ) -> MoveDecision:
-    """`load_s` is what loading the stages takes; `trained_share`, of a block's weights."""
+    """Decide whether the plan `then` repays the time to move weights and to load (`load_s`).
+
+    `trained_share` is the size of a block's trained weights, relative to the whole block.
+    """
     now_s, then_s = step_seconds(problem, now), step_seconds(problem, then)
     if now_s < _MIN_GAIN * then_s:
         return MoveDecision(False, "no other plan is clearly faster")
     saved_s = steps_left * (now_s - then_s)
     cost_s = load_s + _moving_seconds(problem, now, then, trained_share)
     figures = f"would save about {saved_s:,.0f} s, and takes about {cost_s:,.0f} s to set up"
-    return MoveDecision(saved_s > _REPAYMENT * cost_s, f"a new plan {figures}")
+    return MoveDecision(saved_s > _MIN_PAYBACK * cost_s, f"a new plan {figures}")
 
 
 def _moving_seconds(problem: Problem, now: Plan, then: Plan, trained_share: float) -> float:
@@ -76,12 +77,11 @@ def _moving_seconds(problem: Problem, now: Plan, then: Plan, trained_share: floa
         for end, values in ((0, weights.embedding), (-1, weights.head)):
             parts.append((now.segments[end].node, then.segments[end].node, values))
     return sum(
-        problem.air_s(giver, heir, values * trained_share * _TRAINED_BITS)
-        for giver, heir, values in parts
-        if giver != heir
+        problem.transfer_s(source, target, values * trained_share * _TRAINED_BITS)
+        for source, target, values in parts
+        if source != target
     )
 
 
 def _owner(plan: Plan, block: int) -> str:
-    segment: Segment = next(each for each in plan.segments if each.start <= block < each.end)
-    return segment.node
+    return next(each.node for each in plan.segments if each.start <= block < each.end)

@@ -1,4 +1,4 @@
-"""Choosing a plan: first the order of the nodes and the cuts, then how the batch travels."""
+"""Choosing a plan: first the order of the nodes and the cuts, then the microbatch schedule."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hecopipe.schema.plan import Plan
 
 _ALL_ORDERS_UP_TO, _ALL_REVERSALS_UP_TO = 4, 8
 _PROMISING_REVERSALS = 3
-# Less than these is within the error of the model, and the plainer plan stays.
+# Smaller speed-ups are within the cost model's error, so the simpler plan is kept.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 _MAX_MICROBATCHES_PER_STAGE = 8
 # From this width on, a tensor takes far longer to compute than its pages do to map.
@@ -24,6 +24,8 @@ _WIDE = 1536
 
 
 class NoRoomError(HecopipeError):
+    """The model does not fit in the nodes' memory. `need` gives the figures."""
+
     def __init__(self, need: str) -> None:
         way_out = "Add a device, lower --seq-len, or use --frozen int8"
         super().__init__(f"the model does not fit: {need}. {way_out}")
@@ -33,25 +35,26 @@ class NoRoomError(HecopipeError):
 def best_plan(
     problem: Problem, split: Mapping[str, int] | None = None, microbatches: int | None = None
 ) -> Plan:
-    """A given `split`, which also fixes the order, and given `microbatches` are honoured.
-    A split is tried even if memory seems short, though not beyond a node's budget."""
+    """Return the fastest plan that fits, keeping to `split` (and its order) and `microbatches`.
+
+    A given split is tried even if memory seems short, though not beyond a node's budget.
+    """
     chosen = split or _best_split(problem, microbatches)
     counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(chosen))
 
     def plans(counts: Sequence[int], depths: Sequence[int], recompute: bool) -> list[Plan]:
-        make = partial(
-            make_plan, chosen, ring=problem.ring, recompute=recompute or problem.recompute
-        )
+        recompute = recompute or problem.recompute
+        make = partial(make_plan, chosen, ring=problem.ring, recompute=recompute)
         made = (make(microbatches=n, per_stage=depth) for n, depth in product(counts, depths))
         return [replace(plan, frugal=True) for plan in made]
 
     # Fewer than two per stage leave no slack for a link's bad moment, so only memory forces that.
-    for rivals in (
+    for candidates in (
         plans(counts, (2, 3, 5), False),
         plans(counts, (1,), False),
         plans(counts, (0,), False) + plans(counts, (2, 1, 0), True),
     ):
-        if fitting := [plan for plan in rivals if not problem.memory_short(plan)]:
+        if fitting := [plan for plan in candidates if not problem.memory_short(plan)]:
             seconds = [step_seconds(problem, plan) for plan in fitting]
             good_s = _SCHEDULE_GAIN * min(seconds)
             best = next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
@@ -59,13 +62,9 @@ def best_plan(
             return best if problem.weights.width >= _WIDE or problem.memory_short(loose) else loose
     (leanest,) = plans(counts[-1:], [0], True)
     needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
-    short = [
-        n
-        for n in problem.short_of(needs)
-        if not split or 0 < problem.nodes[n].budget_bytes < needs[n]
-    ]
-    if short:
-        raise NoRoomError(problem.explain(needs, short[0]))
+    for name in problem.short_of(needs):
+        if not split or 0 < problem.nodes[name].budget_bytes < needs[name]:
+            raise NoRoomError(problem.explain(needs, name))
     return leanest
 
 
@@ -73,16 +72,12 @@ def _best_split(problem: Problem, microbatches: int | None) -> dict[str, int]:
     order = list(problem.nodes)
     best = _rough_cost(problem, order, microbatches)
     while True:
-        rival, rival_order = min(
-            (
-                (_rough_cost(problem, each, microbatches), each)
-                for each in _rearranged(problem, order)
-            ),
-            default=(best, order),
-        )
-        if rival >= (best[0], best[1] / _ORDER_GAIN):
+        others = _rearranged(problem, order)
+        costs = ((_rough_cost(problem, each, microbatches), each) for each in others)
+        cost, other_order = min(costs, default=(best, order))
+        if cost >= (best[0], best[1] / _ORDER_GAIN):
             return balanced_split(problem, order, microbatches)
-        best, order = rival, rival_order
+        best, order = cost, other_order
 
 
 def _rearranged(problem: Problem, order: list[str]) -> Iterator[list[str]]:
@@ -99,11 +94,13 @@ def _rearranged(problem: Problem, order: list[str]) -> Iterator[list[str]]:
 def _promising(
     problem: Problem, order: Sequence[str], stretches: Sequence[tuple[int, int]]
 ) -> list[tuple[int, int]]:
-    """To reverse one changes only the links at its ends, and who has the embedding or the head."""
+    """Pick stretches to reverse, by their end links and by who gets the embedding or the head."""
     count = len(order)
 
     def bit_s(a: int, b: int) -> float:
-        return problem.air_s(order[a], order[b], 1) if min(a, b) >= 0 and max(a, b) < count else 0
+        return (
+            problem.transfer_s(order[a], order[b], 1) if min(a, b) >= 0 and max(a, b) < count else 0
+        )
 
     def added_s(stretch: tuple[int, int]) -> float:
         start, end = stretch
@@ -120,26 +117,25 @@ def _promising(
 def _rough_cost(
     problem: Problem, order: Sequence[str], microbatches: int | None
 ) -> tuple[float, float]:
-    """Bytes of memory short; and a step's seconds, as one trip and then the bottleneck's pace."""
+    """Return the bytes of memory lacking, and a step's seconds: one trip, then the bottleneck's."""
     count = min(problem.rows, 2 * len(order))
     split, tokens = balanced_split(problem, order, microbatches), problem.tokens(count)
-    plan = make_plan(
-        split, ring=problem.ring, microbatches=microbatches or problem.rows, per_stage=1
-    )
+    microbatches = microbatches or problem.rows
+    plan = make_plan(split, ring=problem.ring, microbatches=microbatches, per_stage=1)
     loads = [sum(problem.compute_s(s, tokens) for s in plan.segments_of(node)) for node in order]
     size_bits = sum(problem.tensor_bits(tokens, backward=each) for each in (False, True))
     hops = [(a.node, b.node) for a, b in pairwise(plan.segments)]
-    air_s = sum(problem.air_s(*hop, size_bits) for hop in hops)
-    trip_s = sum(loads) + air_s + sum(problem.path(*hop).rtt_s for hop in hops)
+    transfer_s = sum(problem.transfer_s(*hop, size_bits) for hop in hops)
+    trip_s = sum(loads) + transfer_s + sum(problem.path(*hop).rtt_s for hop in hops)
     if problem.full and problem.weights.tied and not problem.ring and len(order) > 1:
         swap_bits = problem.weights.tied * (problem.activation_bits + problem.gradient_bits)
-        trip_s += problem.air_s(order[0], order[-1], swap_bits)
+        trip_s += problem.transfer_s(order[0], order[-1], swap_bits)
     short_bytes = sum(problem.memory_short(replace(plan, frugal=True)).values())
-    return short_bytes, trip_s + (count - 1) * max(*loads, air_s)
+    return short_bytes, trip_s + (count - 1) * max(*loads, transfer_s)
 
 
 def _microbatch_counts(rows: int, stages: int) -> list[int]:
-    """Those that split the batch about evenly, from one per stage up to one row each."""
+    """Return the counts that split the batch about evenly, from one per stage to one per row."""
     doubling = (1 << power for power in range(rows.bit_length()))
     divisors = (n for n in range(1, _MAX_MICROBATCHES_PER_STAGE * stages + 1) if not rows % n)
     return sorted(n for n in {*doubling, *divisors, rows} if n >= min(stages, rows))

@@ -1,4 +1,4 @@
-"""How long a step takes: the stages' own order of passes, run against modelled costs."""
+"""Simulating a step, by running the stages' real schedule against modelled costs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MESSAGE_S = 0.008
 
 
 def step_seconds(problem: Problem, plan: Plan) -> float:
-    """All links are taken to share one channel, as on one Wi-Fi network."""
+    """Return a step's seconds, assuming that all links share one channel, as on Wi-Fi."""
     microbatches, nodes = plan.microbatches, plan.nodes
     tokens = problem.step_tokens / microbatches
     orders = {node: PipelineSchedule(plan, node, microbatches, trains=True) for node in nodes}
@@ -25,7 +25,7 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
     idle = {key: [n for n in nodes[::-1] if problem.nodes[n].machine == key] for key in slots}
     # (time, tie-breaker, node, pass, whether it ends here or else its input arrives)
     events: list[tuple[float, int, str, Pass, bool]] = []
-    now = air_free_at = 0.0
+    now = channel_free_at = 0.0
     number = count()
 
     def start_passes(machine: str) -> None:
@@ -34,9 +34,8 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
                 slots[machine] -= 1
                 idle[machine].remove(node)
                 share = 1 - FORWARD_SHARE if which.backward else FORWARD_SHARE
-                took_s = share * problem.compute_s(
-                    plan.segments[which.segment], tokens, plan.recompute
-                )
+                segment = plan.segments[which.segment]
+                took_s = share * problem.compute_s(segment, tokens, plan.recompute)
                 heapq.heappush(events, (now + took_s + _MESSAGE_S, next(number), node, which, True))
 
     start_passes(problem.nodes[nodes[0]].machine)
@@ -50,11 +49,11 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
             if 0 <= segment < len(plan.segments):
                 peer = plan.segments[segment].node
                 size_bits = problem.tensor_bits(tokens, backward=which.backward)
-                air_free_at = max(now, air_free_at) + problem.air_s(node, peer, size_bits)
-                at = air_free_at + problem.path(node, peer).rtt_s / 2
-                heapq.heappush(
-                    events, (at, next(number), peer, which._replace(segment=segment), False)
-                )
+                sent_at = max(now, channel_free_at)
+                channel_free_at = sent_at + problem.transfer_s(node, peer, size_bits)
+                at = channel_free_at + problem.path(node, peer).rtt_s / 2
+                next_pass = which._replace(segment=segment)
+                heapq.heappush(events, (at, next(number), peer, next_pass, False))
         else:
             arrived[node].add(which)
         start_passes(machine)

@@ -24,7 +24,7 @@ _CLOSE_TIMEOUT_S = 2.0
 
 
 class ReplicaGroup(Generic[Client]):
-    """The stages of a pipeline, or one worker. They share a plan ID, and fail together."""
+    """The nodes of one replica, a pipeline or one worker, which share a plan ID and fail as one."""
 
     exchange: Exchange  # set by `connect`
 

@@ -20,7 +20,7 @@ _BACKOFF_S = 120.0  # for a process that has failed, as for lack of memory
 
 
 class ReplacementPolicy:
-    """All replicas of a job share one. They start on the `first` nodes."""
+    """Assigns nodes to all of a coded job's replicas: the `first` nodes, and then any idle one."""
 
     def __init__(
         self, job: Job, registry: Registry, first: Sequence[Member], any_loaded: Callable[[], bool]
@@ -62,7 +62,7 @@ class ReplacementPolicy:
         else:
             self._failed_at[member.info.incarnation] = time.monotonic()
             self._failures[step] += 1
-            # A step that fails on one worker after another would go round for ever.
+            # A step that fails on one worker after another would be retried for ever.
             is_hopeless = self._failures[step] >= (job.spec.workers or 1) or not self._active
             if is_hopeless or (isinstance(error, InputError) and not self._any_loaded()):
                 raise error

@@ -41,7 +41,7 @@ class RollbackPolicy:
 
     @property
     def is_failing_again(self) -> bool:
-        """Whether the job has failed more than once since it last gained a step."""
+        """Return whether the job has failed more than once since it last gained a step."""
         failures = self._unexplained + max(self._deaths.values(), default=0)
         return failures > 1 and self._job.totals.steps == self._steps_then
 
@@ -137,7 +137,7 @@ class RollbackPolicy:
             await asyncio.sleep(_POLL_S)
 
     def _is_dispensable(self, name: str) -> bool:
-        """Whether this is a newcomer, whose failure should not end a job that was doing well."""
+        """Return whether this node is new to a job that has trained, and others can replace it."""
         is_new = bool(name) and name not in self.proven
         return is_new and self._job.has_trained and self._has_others(name)
 

@@ -30,6 +30,8 @@ class RecoveryPolicy(Protocol):
 
 
 class Supervisor:
+    """Runs work on a replica, watches its nodes and links, and restarts it as a policy decides."""
+
     def __init__(self, registry: Registry, endpoint: Endpoint, note: Callable[[str], None]) -> None:
         self.registry, self.endpoint, self._note = registry, endpoint, note
 

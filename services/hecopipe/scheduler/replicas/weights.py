@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,19 +13,20 @@ from hecopipe.scheduler.replicas.group import ReplicaGroup
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.model_files import ModelRef
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.language_model import LanguageModel
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class WeightDistributor:
+    """Sends each stage of a plan the model files that it lacks, for its own layers only."""
+
     group: ReplicaGroup[StageClient]
-    reference: ModelRef
     model: LanguageModel
     spec: TrainSpec
     plan: Plan
+    _: KW_ONLY
     note: Callable[[str], None]
     progress: Callable[[str], None]
     serves: bool = False
@@ -36,12 +37,12 @@ class WeightDistributor:
         """Open the plan on one node. A broken transfer goes on from the last whole layer."""
         group, node = self.group, self.group.nodes[name]
         addresses = {each.name: each.address for each in group.connected.values()}
-        settings = group.plan_id, self.reference, self.spec, self.plan, addresses, parts
+        settings = group.plan_id, self.model.reference, self.spec, self.plan, addresses, parts
         call = partial(node.open, *settings, serves=self.serves, adapter=adapter)
         folder, layers = self.model.folder, self.model.layers
         missing, different = await call()
         if different:
-            self.note(f"node {name} has a different {different}, which is not used")
+            self.note(f"node {name} has a different {different}; the job's copy is used instead")
         own: list[FileRef] = []
         if any(file.name.endswith(".safetensors") for file in missing):
             own = await asyncio.to_thread(layers.of, self.plan.segments_of(name))

@@ -1,4 +1,4 @@
-"""The queue of jobs: taking them, running them in turn, stopping them, and forgetting them."""
+"""The queue of jobs, which run one at a time: submitting, resuming, stopping and deleting them."""
 
 from __future__ import annotations
 
@@ -28,23 +28,22 @@ log = logging.getLogger(__name__)
 MAX_UNFINISHED, MAX_KEPT = 64, 1024
 _MAX_CRASHES = 5
 _STOPPED = "the job was stopped"
-# To finish the steps in flight, save, and copy; a stalled job is then stopped without that.
-_STOP_PATIENCE_S, _STOP_PATIENCE_STEPS = 45.0, 6
+# How long a job gets to finish its steps in flight, save and back up, before it is cancelled.
+_STOP_TIMEOUT_S, _STOP_TIMEOUT_STEPS = 45.0, 6
 _HAS_WORK_TO_SAVE = (JobState.TRAINING, JobState.EVALUATING, JobState.EXPORTING)
 
 
-class Jobs:
-    def __init__(self, state: Path, runner: Runner, turn: asyncio.Lock) -> None:
-        """Whoever has the `turn` has the nodes."""
+class JobQueue:
+    def __init__(self, state: Path, runner: Runner, nodes_lock: asyncio.Lock) -> None:
         self._folder, self._runner, self._store = state / "jobs", runner, JobStore(state)
-        self._turn = turn
-        self._changing = asyncio.Lock()  # the set of jobs
+        self._nodes_lock = nodes_lock  # held by the job or the served model that has the nodes
+        self._changing = asyncio.Lock()  # held while a job is added or removed
         self._jobs = {each.status.id: self._job(each) for each in self._store.found}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
 
-    def carry_on(self) -> None:
-        """With what the last process left unfinished."""
+    def restart_unfinished(self) -> None:
+        """Queue the jobs that the scheduler's last process left unfinished."""
         for job in self._unfinished():
             if job.status.state is not JobState.QUEUED:
                 job.totals.crashes += job.status.state is not JobState.WAITING
@@ -63,7 +62,7 @@ class Jobs:
                 return self._jobs[job_id]
             is_taken = job_id in self._jobs or job_id in self._store.deleted
             if is_taken or not re.fullmatch(JOB_ID_PATTERN, job_id):
-                raise InputError(f"{job_id[:20]!r} is not an unused id of 8 hex digits")
+                raise InputError(f"the job ID {job_id[:20]!r} is taken, or is not 8 hex digits")
             if len(self._jobs) >= MAX_KEPT:
                 raise LimitError(f"the scheduler keeps {MAX_KEPT} jobs already: delete some")
             job = self._job(StoredJob(request, JobStatus(job_id, request.model.name), Totals(), []))
@@ -73,11 +72,8 @@ class Jobs:
     async def resume(self, job_id: str, request: JobRequest) -> None:
         job = self.get(job_id)
         request.check_resumes(job.request)
-        if (
-            job.has_trained
-            and job.spec.workers
-            and (request.spec.wanted_stages or request.spec.pipeline)
-        ):
+        wants_stages = request.spec.wanted_stages or request.spec.pipeline
+        if wants_stages and job.has_trained and job.spec.workers:
             raise InputError("cannot resume: the run was on workers. Leave out --stages")
         async with self._changing:
             state = self.get(job_id).status.state
@@ -102,14 +98,14 @@ class Jobs:
     def all(self) -> list[Job]:
         return list(self._jobs.values())
 
-    def needless(self, checkpoints: Iterable[str]) -> list[str]:
+    def obsolete_checkpoints(self, checkpoints: Iterable[str]) -> list[str]:
         """Return those of a node's checkpoints that it may delete.
 
         Those of unknown jobs stay, since they may be another scheduler's. So do those beyond what
         this scheduler knows of a job, since its state may be an old copy.
         """
 
-        def is_needless(text: str) -> bool:
+        def is_obsolete(text: str) -> bool:
             name = Name.parse(text)
             if name and (job := self._jobs.get(name.job)):
                 is_done = job.status.state is JobState.DONE
@@ -117,7 +113,7 @@ class Jobs:
                 return name.step <= known and not job.catalog.keeps(text)
             return name is not None and name.job in self._store.deleted
 
-        return list(filter(is_needless, checkpoints))
+        return list(filter(is_obsolete, checkpoints))
 
     def manifests_for(self, node: NodeInfo) -> list[bytes]:
         """Return the manifests that a node lacks, of the checkpoints that it has parts of."""
@@ -133,7 +129,7 @@ class Jobs:
             self._end(job, JobState.STOPPED, _STOPPED)
 
     async def wind_down(self) -> None:
-        """Saves the running job. All go on when the scheduler is back."""
+        """Save the running job and pause all jobs, which resume when the scheduler is back."""
         self._is_closing = True
         for job in reversed(self._unfinished()):
             await self._halt(job)
@@ -158,9 +154,8 @@ class Jobs:
             del self._jobs[job_id]
 
     def _job(self, stored: StoredJob) -> Job:
-        return Job(
-            stored, self._store, self._runner.checkpoint_store, self._folder / stored.status.id
-        )
+        folder = self._folder / stored.status.id
+        return Job(stored, self._store, self._runner.checkpoint_store, folder)
 
     def _unfinished(self) -> list[Job]:
         return [job for job in self._jobs.values() if not job.status.state.is_final]
@@ -180,8 +175,8 @@ class Jobs:
         job.should_stop.set()
         if job.status.state in _HAS_WORK_TO_SAVE:
             cadence = job.cadence
-            saving_s = _STOP_PATIENCE_STEPS * cadence.step_s + 2 * cadence.write_s
-            await asyncio.wait([task], timeout=_STOP_PATIENCE_S + saving_s)
+            saving_s = _STOP_TIMEOUT_STEPS * cadence.step_s + 2 * cadence.write_s
+            await asyncio.wait([task], timeout=_STOP_TIMEOUT_S + saving_s)
         task.cancel()
         await asyncio.wait([task])
         if self._tasks.get(job.status.id) is task:  # it never began
@@ -193,7 +188,7 @@ class Jobs:
 
     async def _run_in_turn(self, job: Job) -> None:
         try:
-            async with self._turn:
+            async with self._nodes_lock:
                 results = await run_guarded(self._runner.run(job), job.store_failure.wait())
         except (StopRequested, asyncio.CancelledError):
             self._end_stopped(job)

@@ -1,4 +1,4 @@
-"""The cluster and its jobs as Prometheus metrics. docs/monitoring.md lists them."""
+"""Prometheus metrics of the cluster and its jobs. docs/deployment/monitoring.md lists them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Sample = tuple[str, str, Mapping[str, str], float]  # name, help, labels, value
 
 
 def serve_metrics(address: Address, measure: Callable[[], Iterable[Sample]]) -> None:
-    """On threads of its own. `measure` is called on the event loop, which owns what it reads."""
+    """Serve metrics from other threads. `measure` runs on the event loop, which owns the state."""
     loop = asyncio.get_running_loop()
 
     async def measure_all() -> list[Sample]:
@@ -42,31 +42,31 @@ def samples(cluster: ClusterStatus, jobs: Iterable[Job]) -> Iterator[Sample]:
     for node in cluster.nodes:
         for state in _NODE_STATES:
             labels = {"node": node.info.name, "state": state}
-            yield "node_state", "1 for the state that it is in.", labels, node.state == state
+            yield "node_state", "1 for the node's current state.", labels, node.state == state
     for sender, link in cluster.links:
         yield from _of_link(sender, link)
     for flow in cluster.pace.flows if cluster.pace else ():
         labels = {"sender": flow.sender, "peer": flow.peer, "tensors": flow.tensors}
-        yield "link_value_width", "Bits per value, of late.", labels, flow.bits
+        yield "link_value_width", "Recent bits per tensor value.", labels, flow.bits
     for job in jobs:
         yield from _of_job(job)
 
 
 def _of_link(sender: str, link: LinkStats) -> Iterator[Sample]:
     for name, meaning, value in (
-        ("rate_bytes_per_second", "What it carries when it is full.", link.rate_mbit * 125_000),
-        ("round_trip_seconds", "The smoothed round trip.", link.rtt_s),
+        ("rate_bytes_per_second", "The link's rate when it is full.", link.rate_mbit * 125_000),
+        ("round_trip_seconds", "The smoothed round-trip time.", link.rtt_s),
         ("loss_ratio", "The recent share of packets lost.", link.loss),
-        ("queue_bytes", "Handed to it and not yet delivered.", link.queue_bytes),
-        ("silent_seconds", "How long it has waited for any answer.", link.silent_s),
-        ("delivered_bytes_total", "Of messages.", link.delivered_bytes),
-        ("repair_bytes_total", "Of repair symbols.", link.repair_bytes),
+        ("queue_bytes", "Bytes queued and not yet delivered.", link.queue_bytes),
+        ("silent_seconds", "How long the link has had no answer.", link.silent_s),
+        ("delivered_bytes_total", "Bytes of messages delivered.", link.delivered_bytes),
+        ("repair_bytes_total", "Bytes of repair symbols sent.", link.repair_bytes),
     ):
         yield f"link_{name}", meaning, {"sender": sender, "peer": link.peer}, value
 
 
 def _of_job(job: Job) -> Iterator[Sample]:
-    """Prometheus keeps the label `job` for itself."""
+    """Yield a job's samples. They have the label `job_id`, since Prometheus reserves `job`."""
     status, totals, last = job.status, job.totals, job.last_step
 
     def sample(name: str, meaning: str, value: float, **labels: str) -> Sample:
@@ -74,25 +74,25 @@ def _of_job(job: Job) -> Iterator[Sample]:
 
     for state in JobState:
         is_now = status.state is state
-        yield sample("state", "1 for the state that it is in.", is_now, state=state.name.lower())
+        yield sample("state", "1 for the job's current state.", is_now, state=state.name.lower())
     if status.state.is_final:
-        yield sample("end_timestamp_seconds", "When it ended, in Unix time.", totals.ended_at)
+        yield sample("end_timestamp_seconds", "When the job ended, in Unix time.", totals.ended_at)
         return
     yield sample("step", "Steps done; it goes back after a failure.", status.step)
-    yield sample("planned_steps", "Steps in all.", status.steps)
+    yield sample("planned_steps", "Steps that the job will take.", status.steps)
     tokens = max(totals.tokens, totals.most_tokens)  # a counter may not fall
     yield sample("tokens_total", "Tokens or images trained on, each step once.", tokens)
-    yield sample("wire_bytes_total", "All that the links sent.", totals.wire_bytes)
-    yield sample("recoveries_total", "Failures that it went on after.", totals.recoveries)
-    yield sample("steps_run_total", "Steps, with those that were done again.", totals.steps_run)
+    yield sample("wire_bytes_total", "Bytes sent over all links.", totals.wire_bytes)
+    yield sample("recoveries_total", "Failures that the job recovered from.", totals.recoveries)
+    yield sample("steps_run_total", "Steps run, including repeated ones.", totals.steps_run)
     for node, steps in totals.straggled_steps.items():
-        yield sample("straggled_steps_total", "Steps that did not wait for it.", steps, node=node)
+        yield sample("straggled_steps_total", "Steps done without the worker.", steps, node=node)
     exposure = status.exposure
     for failure, seconds in (("restart", exposure.restart_s), ("loss", exposure.loss_s)):
         yield sample("work_at_risk_seconds", "What a failure would cost.", seconds, failure=failure)
     if last:
-        yield sample("loss", "Of the last step, in nats.", last.loss)
-        yield sample("queue_depth_bytes", "On the mean link, in the last step.", last.queue_depth)
+        yield sample("loss", "The last step's training loss, in nats.", last.loss)
+        yield sample("queue_depth_bytes", "Mean link queue in the last step.", last.queue_depth)
         for tensors, bits in (
             ("activations", last.activation_bits),
             ("gradients", last.gradient_bits),

@@ -1,4 +1,4 @@
-"""One job's course, from checking its input to writing its results."""
+"""Running one job, from checking its input to writing its results."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES, Supervisor, failed_too_often
 from hecopipe.scheduler.state.job import Job, check_length
 from hecopipe.scheduler.training.coded.job import CodedJob
-from hecopipe.scheduler.training.coded.setup import prepare_setup
+from hecopipe.scheduler.training.coded.setup import CodedSetup
 from hecopipe.scheduler.training.pipelined.job import PipelineJob
 from hecopipe.scheduler.training.trainer import Trained
 from hecopipe.scheduler.workloads import model_source
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.status import JobState
 from hecopipe.storage.files import FileRef, FileStore, sync_folder
-from hecopipe.storage.model_files import ModelRef, read_config
+from hecopipe.storage.model_files import read_config
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.text import TextWorkload
@@ -40,62 +40,54 @@ class Runner:
         endpoint: Endpoint,
         compute: ComputeThread,
     ) -> None:
-        self._store, self.checkpoint_store, self._token_cache = (
-            store,
-            CheckpointStore(state),
-            state / "tokens",
-        )
+        self.checkpoint_store, self._token_cache = CheckpointStore(state), state / "tokens"
+        self._store, self._compute = store, compute
         self._registry, self._endpoint = registry, endpoint
-        self._compute = compute
 
     async def run(self, job: Job) -> tuple[FileRef, ...]:
-        between_nodes = not job.spec.workers
-        warnings = warn_of_paths(
-            self._registry, self._endpoint, job.note, between_nodes=between_nodes
-        )
+        warnings = warn_of_paths(job, self._registry, self._endpoint)
         return await run_guarded(self._run(job), warnings)
 
     async def _run(self, job: Job) -> tuple[FileRef, ...]:
-        """Each time from the request: all that a job keeps between runs is its checkpoints."""
+        """Run the job from its request. Only its checkpoints and totals last between runs."""
         call, model = self._compute.call, job.request.model
         job.enter(JobState.CHECKING, "checking the model and reading the data")
         await call(lambda: _make_empty(job.folder))
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
         workload = await call(lambda: _read_workload(job, folder, self._store, self._token_cache))
         check_length(workload.steps, job.totals.steps)
-        _pass_on_remarks(workload, job)
+        _note_remarks(workload, job)
 
         job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)
         await call(workload.check_architecture)
         job.enter(JobState.PREPARING, "getting the model's weights")
         complete = await call(lambda: model_source.complete(model, folder))
         await job.pin_revision(complete.revision)
-        await call(workload.study_weights)
-        _pass_on_remarks(workload, job)
+        await call(lambda: workload.inspect_weights(complete))
+        _note_remarks(workload, job)
         job.totals.recipe = workload.recipe
 
-        trained = await self._train(job, workload, complete)
+        trained = await self._train(job, workload)
         job.enter(JobState.EXPORTING, "writing the model")
         return await call(lambda: _write_results(trained, job.results_folder))
 
-    async def _train(self, job: Job, workload: Workload, model: ModelRef) -> Trained:
-        supervisor = Supervisor(self._registry, self._endpoint, job.note)
+    async def _train(self, job: Job, workload: Workload) -> Trained:
+        registry, endpoint, failures = self._registry, self._endpoint, 0
+        supervisor = Supervisor(registry, endpoint, job.note)
         if not job.request.spec.workers:
             text = cast("TextWorkload", workload)
             planning = Planning(text.model, text.spec, job.totals, text.mean_row / text.seq_len)
-            for attempt in range(1, MAX_FAILURES + 1):
+            while not (job.spec.has_layout or job.has_trained):
                 try:
-                    if not (job.spec.has_layout or job.has_trained):
-                        rows = len(text.train)
-                        await choose_layout(job, planning, rows, self._registry, self._endpoint)
+                    await choose_layout(job, planning, len(text.train), registry, endpoint)
                 except NodeLostError as error:
-                    if attempt == MAX_FAILURES:
+                    if (failures := failures + 1) == MAX_FAILURES:
                         raise failed_too_often(error) from None
             if not job.spec.workers:
-                return await PipelineJob(job, text, planning, supervisor).run(model)
+                return await PipelineJob(job, text, planning, supervisor).run()
             workload.spec = workload.spec.model_copy(update=job.totals.layout)
         job.enter(JobState.PREPARING, "loading the weights and partitioning the data")
-        setup = await self._compute.call(lambda: prepare_setup(job, workload, model))
+        setup = await self._compute.call(lambda: CodedSetup(job, workload))
         return await CodedJob(job, setup, supervisor, self._compute).run()
 
 
@@ -112,7 +104,7 @@ def _read_workload(job: Job, model_folder: Path, store: FileStore, token_cache: 
     return TextWorkload(job, model_folder, config_json, store, token_cache)
 
 
-def _pass_on_remarks(workload: Workload, job: Job) -> None:
+def _note_remarks(workload: Workload, job: Job) -> None:
     for remark in () if job.has_trained else workload.remarks:
         job.note(remark)
     workload.remarks.clear()
@@ -126,6 +118,6 @@ def _make_empty(folder: Path) -> None:
 def _write_results(trained: Trained, out: Path) -> tuple[FileRef, ...]:
     trained.export(out)
     (out / "summary.json").write_text(json.dumps(trained.summary, indent=2) + "\n")
-    sync_folder(out)  # the checkpoints go next
+    sync_folder(out)  # the checkpoints are deleted next
     paths = sorted(path for path in out.rglob("*") if path.is_file())
     return tuple(FileRef.of(path, path.relative_to(out).as_posix()) for path in paths)

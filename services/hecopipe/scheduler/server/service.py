@@ -1,4 +1,4 @@
-"""hecopipe.v1.Scheduler: where protobuf messages end."""
+"""The hecopipe.v1.Scheduler gRPC service, which converts between protobuf and Python types."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from hecopipe.rpc.server import Server
 from hecopipe.scheduler.cluster.paths import check_paths
 from hecopipe.scheduler.cluster.registry import Registry
 from hecopipe.scheduler.placement.layout_selection import forecast_layouts, planning_for
-from hecopipe.scheduler.server import metrics
-from hecopipe.scheduler.server.job_queue import Jobs
+from hecopipe.scheduler.server.job_queue import JobQueue
+from hecopipe.scheduler.server.metrics import samples, serve_metrics
 from hecopipe.scheduler.server.runner import Runner
 from hecopipe.scheduler.server.serving_service import ServingService
 from hecopipe.scheduler.serving.host import ModelHost
@@ -56,24 +56,21 @@ class Scheduler:
         self._store = FileStore(settings.state / "files", settings.model_dirs)
         self._registry = Registry(settings.trust, settings.grace_s)
         self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
-        self._compute, turn = ComputeThread(), asyncio.Lock()
+        self._compute, nodes_lock = ComputeThread(), asyncio.Lock()
         parts = self._store, self._registry, self._endpoint, self._compute
-        self._jobs = Jobs(settings.state, Runner(settings.state, *parts), turn)
-        self._host = ModelHost(*parts, turn, lambda: self._jobs.is_busy)
+        self._jobs = JobQueue(settings.state, Runner(settings.state, *parts), nodes_lock)
+        self._host = ModelHost(*parts, nodes_lock, lambda: self._jobs.is_busy)
         self._services = [SERVICE, endpoint.SERVICE, ServingService(self._host, self._server).NAME]
         self._streams = Quota(MAX_STREAMS, "uploads, downloads and watchers")
-        if settings.metrics_listen:
-            metrics.serve_metrics(
-                settings.metrics_listen,
-                lambda: metrics.samples(self._status(), self._jobs.all()),
-            )
+        if address := settings.metrics_listen:
+            serve_metrics(address, lambda: samples(self._status(), self._jobs.all()))
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
 
     async def run(self, on_listening: Callable[[Address], None]) -> None:
         """Serve until cancelled."""
         await self._server.start(self._services)
         try:
-            self._jobs.carry_on()
+            self._jobs.restart_unfinished()
             await self._server.set_health(ready=True)
             on_listening(self._server.address)
             await self._server.fail(await self._compute.failure())
@@ -118,9 +115,8 @@ class Scheduler:
         self, request: pb.ResumeJobRequest, context: Context
     ) -> pb.ResumeJobResponse:
         async with answering(context):
-            await asyncio.shield(
-                self._jobs.resume(request.job_id, await self._read_request(request))
-            )
+            wanted = await self._read_request(request)
+            await asyncio.shield(self._jobs.resume(request.job_id, wanted))
             return pb.ResumeJobResponse()
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
@@ -157,7 +153,7 @@ class Scheduler:
         return pb.GetStatusResponse(**to_fields(self._status()))
 
     async def PlanJob(self, request: pb.PlanJobRequest, context: Context) -> pb.PlanJobResponse:
-        async with answering(context), self._host.nodes_alone():
+        async with answering(context), self._host.exclusive_nodes():
             spec = from_message(TrainSpec, request.spec)
             planning = await self._compute.call(
                 lambda: planning_for(request.model, request.config_json, spec)
@@ -177,10 +173,10 @@ class Scheduler:
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
         async with answering(context):
-            member = await self._registry.hear(from_message(NodeInfo, request.node))
+            member = await self._registry.on_heartbeat(from_message(NodeInfo, request.node))
             return pb.HeartbeatResponse(
                 epoch=member.plan_id,
-                discard=self._jobs.needless(member.info.checkpoints),
+                discard=self._jobs.obsolete_checkpoints(member.info.checkpoints),
                 is_stuck=member.is_stuck,
                 manifests=self._jobs.manifests_for(member.info),
             )

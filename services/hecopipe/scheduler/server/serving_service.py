@@ -1,4 +1,4 @@
-"""hecopipe.v1.Serving: where protobuf messages end."""
+"""The hecopipe.v1.Serving gRPC service, which converts between protobuf and Python types."""
 
 from __future__ import annotations
 
@@ -36,23 +36,20 @@ class ServingService:
         async with answering(context), self._requests.taken():
             if not request.model.name:
                 raise InputError("a model needs a name")
-            model, spec = (
-                from_message(ModelRef, request.model),
-                from_message(ServeSpec, request.spec),
-            )
+            model = from_message(ModelRef, request.model)
+            spec = from_message(ServeSpec, request.spec)
             tuning = from_message(Tuning, request.tuning) if request.HasField("tuning") else None
-            engine, said = await self._host.admit(model, tuning, spec), ""
+            engine, reported = await self._host.admit(model, tuning, spec), ""
             with engine.used():
                 while not ((deployment := engine.deployment) and deployment.is_ready.is_set()):
                     engine.ended.check()
-                    if engine.progress != said:
-                        said = engine.progress
-                        await context.write(pb.LoadModelResponse(progress=said))
+                    if engine.progress != reported:
+                        reported = engine.progress
+                        await context.write(pb.LoadModelResponse(progress=reported))
                     await asyncio.sleep(_POLL_S)
-                engine.promise()
-            await context.write(
-                pb.LoadModelResponse(model_id=engine.id, plan=to_fields(deployment.plan))
-            )
+                engine.pin()
+            plan = to_fields(deployment.plan)
+            await context.write(pb.LoadModelResponse(model_id=engine.id, plan=plan))
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async def emit(token: int, new: str) -> None:
@@ -62,15 +59,11 @@ class ServingService:
             try:
                 await asyncio.wait_for(context.write(response), SEQUENCE_LIFE_S)
             except asyncio.TimeoutError:
-                raise HecopipeError(
-                    "the request has expired, since its tokens were not read"
-                ) from None
+                raise HecopipeError("the request has expired: its tokens were not read") from None
 
         async with answering(context), self._requests.taken():
-            engine, spec = (
-                self._host.get(request.model_id),
-                from_message(GenerateSpec, request.spec),
-            )
+            engine = self._host.get(request.model_id)
+            spec = from_message(GenerateSpec, request.spec)
             with engine.used():
                 assert engine.deployment is not None
                 served = engine.deployment.served

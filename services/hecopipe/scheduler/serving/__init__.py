@@ -1,1 +1,1 @@
-"""A model that is loaded across the stages, to generate with."""
+"""Generating with a model that is loaded across a pipeline's stages."""

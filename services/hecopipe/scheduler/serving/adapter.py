@@ -1,4 +1,4 @@
-"""A run's LoRA adapter, cut up so that each stage is sent only its own blocks'."""
+"""Splitting a run's LoRA adapter, so that each stage is sent only the tensors of its blocks."""
 
 from __future__ import annotations
 

@@ -32,28 +32,32 @@ class Interrupted(Exception):
 
 
 class Deployment:
-    """The supervisor runs `serve`, with `select` and `recover` as its recovery policy."""
+    """A served model's replica. It is both the supervisor's work (`serve`) and its policy."""
 
     def __init__(
-        self, served: ServedModel, registry: Registry, store: FileStore, say: Callable[[str], None]
+        self,
+        served: ServedModel,
+        registry: Registry,
+        store: FileStore,
+        report: Callable[[str], None],
     ) -> None:
-        self.served, self._planning, self._say = served, served.planning(), say
+        self.served, self._planning, self._report = served, served.planning(), report
         self._registry, self._store = registry, store
         self.plan: Plan | None = None
         self.is_ready, self.lacks_nodes = asyncio.Event(), False
         self._exchange: Exchange | None = None
         self._awaited: dict[int, asyncio.Future[Answer]] = {}
-        self.sequence_ids, self._failures = count(1), 0  # since the last answer
+        self.sequence_ids, self._failures = count(1), 0  # failures since the last answer
 
-    async def ask(self, question: Decode | Call, stage: int = 0) -> Answer:
+    async def ask(self, request: Decode | Call, stage: int = 0) -> Answer:
         """Send a request to a loaded stage and await its answer, or raise `Interrupted`."""
         assert self.plan and self._exchange
-        answered = self._awaited[question.sequence] = asyncio.get_running_loop().create_future()
+        answered = self._awaited[request.sequence] = asyncio.get_running_loop().create_future()
         try:
-            self._exchange.send(self.plan.nodes[stage], question)
+            self._exchange.send(self.plan.nodes[stage], request)
             answer: Answer = await answered
         finally:
-            del self._awaited[question.sequence]
+            del self._awaited[request.sequence]
         if answer.error:
             raise (InputError if answer.is_bad_input else HecopipeError)(answer.error)
         self._failures = 0
@@ -70,8 +74,8 @@ class Deployment:
         needed = 1 if self.plan else wanted or 1  # after a loss, any that are left will do
         while len(idle := self._registry.idle("stage")) < needed:
             if self.plan and time.monotonic() - began > self._registry.grace_s:
-                raise HecopipeError("all nodes are lost")
-            self._say(f"waiting for nodes: {len(idle)} of {needed} are here")
+                raise HecopipeError("all nodes are lost: start one, and load the model again")
+            self._report(f"waiting for nodes: {len(idle)} of {needed} are here")
             self.lacks_nodes = True
             await asyncio.sleep(_POLL_S)
         self.lacks_nodes = False
@@ -83,8 +87,8 @@ class Deployment:
             raise error
         self._failures += 1
         if self._failures >= MAX_FAILURES:
-            raise HecopipeError(f"{error}, and so {MAX_FAILURES} times in a row") from None
-        self._say(f"{error}: loading the stages again")
+            raise HecopipeError(f"{error}: that is {MAX_FAILURES} failures in a row") from None
+        self._report(f"{error}: loading the stages again")
         self._planning.forget_paths(error.node)
         await self._registry.find_lost(members)
 
@@ -101,22 +105,15 @@ class Deployment:
                 answered.set_exception(Interrupted())
 
     async def _load(self, group: ReplicaGroup[StageClient]) -> Plan:
-        served, say = self.served, self._say
-        say("measuring the nodes and links")
+        served, report = self.served, self._report
+        report("measuring the nodes and links")
         self._planning.use(group.nodes, group.members)
         may_leave_out = bool(self.plan or not served.spec.stages)
         plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
         group.connect(plan.nodes, served.spec.carrier, self._receive, self._store)
-        say("loading the stages")
+        report("loading the stages")
         weights = WeightDistributor(
-            group=group,
-            reference=served.reference,
-            model=served.model,
-            spec=served.spec,
-            plan=plan,
-            note=say,
-            progress=say,
-            serves=True,
+            group, served.model, served.spec, plan, note=report, progress=report, serves=True
         )
 
         async def provide(segment: Segment) -> None:

@@ -1,4 +1,4 @@
-"""Which model is loaded, and when it makes way."""
+"""Loading and evicting served models."""
 
 from __future__ import annotations
 
@@ -38,84 +38,88 @@ _POLL_S = 0.1
 
 
 class ModelHost:
+    """Keeps one model loaded, until it has been idle for long or other work needs the nodes."""
+
     def __init__(
         self,
         store: FileStore,
         registry: Registry,
         endpoint: Endpoint,
         compute: ComputeThread,
-        turn: asyncio.Lock,
+        nodes_lock: asyncio.Lock,
         has_jobs: Callable[[], bool],
     ) -> None:
         self._store, self._registry, self._endpoint = store, registry, endpoint
-        self.compute = compute
-        self._turn, self._has_jobs = turn, has_jobs
+        self.compute, self._nodes_lock, self._has_jobs = compute, nodes_lock, has_jobs
         self._engine: InferenceEngine | None = None
-        self._stays: dict[InferenceEngine, asyncio.Task[None]] = {}
+        self._tasks: dict[InferenceEngine, asyncio.Task[None]] = {}
 
     async def admit(
         self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec
     ) -> InferenceEngine:
-        """It is loaded once the one before it is no longer used."""
-        # Before any makes way: the loaded one may be this run, merged.
+        """Return the model's engine. A new one loads once the previous model is out of use."""
+        # Check before evicting: the client may fall back on the merged model, which may be loaded.
         if tuning and not await asyncio.to_thread(model_source.is_here, model, self._store):
             raise NotFoundError(f"the scheduler has no copy of {model.name}")
         self._refuse_during_jobs()
         model_id = hashlib.sha256(repr((model, tuning, spec)).encode()).hexdigest()[:16]
         known = self._engine
-        if known and known.id == model_id and not (known.has_ended or known.is_unwanted):
+        if known and known.id == model_id and not (known.has_ended or known.is_evicted):
             return known
-        self._make_way()
+        self._evict()
         self._engine = engine = InferenceEngine(model_id)
         prepare = partial(self._prepare, model, tuning, spec)
-        self._stays[engine] = asyncio.create_task(self._stay(engine, prepare))
+        self._tasks[engine] = asyncio.create_task(self._run_engine(engine, prepare))
         return engine
 
     def get(self, model_id: str) -> InferenceEngine:
-        """New requests do not keep a job waiting."""
-        for found in (each for each in self._stays if each.id == model_id and each.is_loaded):
-            if found.is_promised or not (found.is_unwanted or self._has_jobs()):
+        """Return a loaded model's engine, unless other work is waiting for the nodes."""
+        for found in (each for each in self._tasks if each.id == model_id and each.is_loaded):
+            if found.is_pinned or not (found.is_evicted or self._has_jobs()):
                 return found
         raise NotFoundError("that model is not loaded: load it again")
 
     async def unload(self, model_id: str) -> None:
-        if (found := self._engine) and found.id == model_id and found in self._stays:
-            found.is_unwanted, found.promised_until = True, 0.0
-            await asyncio.wait([self._stays[found]])
+        if (found := self._engine) and found.id == model_id and found in self._tasks:
+            found.is_evicted, found.pinned_until = True, 0.0
+            await asyncio.wait([self._tasks[found]])
 
     @asynccontextmanager
-    async def nodes_alone(self) -> AsyncIterator[None]:
+    async def exclusive_nodes(self) -> AsyncIterator[None]:
         self._refuse_during_jobs()
-        self._make_way()
-        async with self._turn:
+        self._evict()
+        async with self._nodes_lock:
             yield
 
     def _refuse_during_jobs(self) -> None:
         if self._has_jobs():
             raise HecopipeError("a job has the nodes: wait for it, or end it with `hecopipe stop`")
 
-    def _make_way(self) -> None:
+    def _evict(self) -> None:
         if self._engine:
-            self._engine.is_unwanted = True
+            self._engine.is_evicted = True
 
-    async def _stay(self, engine: InferenceEngine, prepare: Callable[[Path], ServedModel]) -> None:
+    async def _run_engine(
+        self, engine: InferenceEngine, prepare: Callable[[Path], ServedModel]
+    ) -> None:
         try:
-            async with self._turn:
+            async with self._nodes_lock:
                 with tempfile.TemporaryDirectory() as scratch:
                     hosting = self._host(engine, partial(prepare, Path(scratch)))
-                    await run_guarded(self._until_unwanted(engine), hosting)
+                    await run_guarded(self._until_evicted(engine), hosting)
         except Exception as error:
             if not isinstance(error, HecopipeError):
                 log.exception("model %s failed", engine.id)
             engine.end(error)
         finally:
             engine.end()
-            del self._stays[engine]
+            del self._tasks[engine]
 
     async def _host(self, engine: InferenceEngine, prepare: Callable[[], ServedModel]) -> None:
         served = await self.compute.call(prepare)
-        deployment = engine.deployment = Deployment(served, self._registry, self._store, engine.say)
-        supervisor = Supervisor(self._registry, self._endpoint, engine.say)
+        deployment = Deployment(served, self._registry, self._store, engine.report)
+        engine.deployment = deployment
+        supervisor = Supervisor(self._registry, self._endpoint, engine.report)
         await supervisor.run(deployment, StageClient, deployment.serve)
 
     def _prepare(
@@ -128,16 +132,15 @@ class ModelHost:
             raise InputError(f"{file.name} has not been uploaded")
         return ServedModel(model, tuning, spec, self._store, scratch)
 
-    async def _until_unwanted(self, engine: InferenceEngine) -> None:
+    async def _until_evicted(self, engine: InferenceEngine) -> None:
         while True:
             await asyncio.sleep(_POLL_S)
             is_old = time.monotonic() - engine.used_at > IDLE_LIFE_S
-            is_in_the_way = engine.is_unwanted or self._has_jobs()
-            if is_in_the_way and engine.deployment and engine.deployment.lacks_nodes:
-                raise HecopipeError(
-                    f"the nodes are wanted for other work, while it was {engine.progress}"
-                )
-            is_in_use = engine.users or engine.is_promised
-            if not is_in_use and (is_old or is_in_the_way or not engine.is_loaded):
-                engine.is_unwanted = True
+            must_unload = engine.is_evicted or self._has_jobs()
+            if must_unload and engine.deployment and engine.deployment.lacks_nodes:
+                cause = "the nodes are wanted for other work"
+                raise HecopipeError(f"{cause}, so the model was unloaded while {engine.progress}")
+            is_in_use = engine.users or engine.is_pinned
+            if not is_in_use and (is_old or must_unload or not engine.is_loaded):
+                engine.is_evicted = True
                 return

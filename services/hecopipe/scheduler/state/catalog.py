@@ -1,4 +1,4 @@
-"""A job's checkpoints. One counts once its manifest is written, which is after all its parts."""
+"""A job's list of checkpoints. One is committed once its manifest is written, after its parts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hecopipe.checkpoint.manifest import Manifest, Name, Part
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.schema.request import JobRequest
 
-# The newest may turn out to be damaged.
+# The newest checkpoint or backup may turn out to be damaged.
 _KEPT_OF_A_KIND = 2
 _KEPT_AHEAD = 4
 
@@ -30,7 +30,7 @@ class CheckpointCatalog:
 
     @property
     def latest_step(self) -> int:
-        """The step of the checkpoint that was committed last."""
+        """Return the step of the checkpoint that was committed last."""
         return self._manifests[-1].step if self._manifests else 0
 
     def owns(self, name: str) -> bool:
@@ -67,7 +67,7 @@ class CheckpointCatalog:
             self.copied.add(name)
 
     async def prune(self, step: int) -> None:
-        """Some beyond that step stay too: the job may have gone back because a node is away."""
+        """Delete old checkpoints. Keep some beyond `step`, which an absent node may complete."""
         copied = [each for each in self._manifests if each.name in self.copied]
         ahead = [each for each in self.furthest_first() if each.step > step][:_KEPT_AHEAD]
         kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
@@ -75,15 +75,14 @@ class CheckpointCatalog:
         names = {each.name for each in kept} | self.in_use
         self._manifests = [each for each in self._manifests if each.name in names]
         self.copied &= names
-        own = filter(self.owns, self.checkpoint_store.names())
+        unused = (name for name in self._on_disk() if name not in names)
         # Parts without a manifest here may belong to one that a node has.
-        old = (n for n in own if n in known or ((p := Name.parse(n)) and p.step <= step))
-        await asyncio.to_thread(
-            self.checkpoint_store.discard, [name for name in old if name not in names]
-        )
+        old = [n for n in unused if n in known or ((p := Name.parse(n)) and p.step <= step)]
+        await asyncio.to_thread(self.checkpoint_store.discard, old)
 
     async def clear(self) -> None:
         self._manifests, self.in_use, self.copied = [], set(), set()
-        await asyncio.to_thread(
-            self.checkpoint_store.discard, list(filter(self.owns, self.checkpoint_store.names()))
-        )
+        await asyncio.to_thread(self.checkpoint_store.discard, self._on_disk())
+
+    def _on_disk(self) -> list[str]:
+        return list(filter(self.owns, self.checkpoint_store.names()))

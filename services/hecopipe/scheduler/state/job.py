@@ -1,4 +1,4 @@
-"""A job: what was asked, how far it has come, and all that its watchers can be told."""
+"""A job's request, status and progress, and the updates that its watchers get."""
 
 from __future__ import annotations
 
@@ -27,17 +27,18 @@ _STEPS_PER_UPDATE, _NOTES_PER_UPDATE = 2000, 500
 
 
 class StopRequested(Exception):
-    """The run has saved what it could, and ended as it was asked to."""
+    """The job has saved what it could, and has stopped as it was asked to."""
 
 
 def check_length(steps: int | None, done: int) -> None:
     if steps and steps < done:
-        raise InputError(
-            f"cannot resume: {done:,} steps are done, more than the {steps:,} asked for"
-        )
+        cause = f"{done:,} steps are done, more than the {steps:,} asked for"
+        raise InputError(f"cannot resume: {cause}")
 
 
 class Job:
+    """One job's state, which is stored on every change."""
+
     def __init__(
         self, stored: StoredJob, store: JobStore, checkpoint_store: CheckpointStore, folder: Path
     ) -> None:
@@ -69,7 +70,7 @@ class Job:
         return self.totals.steps_run > 0
 
     async def enqueue(self, request: JobRequest) -> None:
-        """Anew, or again after it has ended: then as of its furthest checkpoint."""
+        """Queue a new job, or queue an ended one again from its furthest checkpoint."""
         stored, totals = self._stored, self.totals
         step = self.catalog.furthest_step
         totals.most_tokens = max(totals.most_tokens, totals.tokens)
@@ -88,30 +89,31 @@ class Job:
         self.should_stop.clear()
 
     async def pin_revision(self, revision: str) -> None:
-        """So that a job never goes on with another commit of its model."""
+        """Store the model's commit, so that the job never resumes with another one."""
         model = replace(self.request.model, revision=revision)
         self._stored.request = replace(self.request, model=model)
         await self.flush()
 
-    def settle(self, layout: dict[str, bool | int | str], nodes: Iterable[str]) -> None:
+    def set_layout(self, layout: dict[str, bool | int | str], nodes: Iterable[str]) -> None:
         self.totals.layout, self.totals.favourites = layout, list(nodes)
         self.cadence = CheckpointCadence(self.spec, self.status.exposure)
         self.update()
 
     def enter(self, state: JobState, detail: str = "", **changes: Any) -> None:
+        """Set the job's state and the detail that explains it, and log them if they are new."""
         if changes or (state, detail) != (self.status.state, self.status.detail):
             self._log(detail or state.name.lower())
             self.update(state=state, detail=detail, **changes)
 
     def note(self, text: str) -> None:
+        """Add a line to the job's notes, which its watchers print."""
         self._log(text)
         notes = self._stored.notes
-        self._check(self._store.add_note(self.status.id, len(notes), text))
+        self._publish(self._store.add_note(self.status.id, len(notes), text))
         notes.append(text)
-        self._tell_watchers()
 
     def record(self, step: StepMetrics) -> None:
-        """A step that is done again keeps the line that its watchers already have."""
+        """Count a finished step. A repeated step keeps the metrics that were first recorded."""
         totals, is_new = self.totals, step.step > self.totals.steps
         self.last_step = step
         self.recent.on_step(step.tokens)
@@ -120,7 +122,7 @@ class Job:
             totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0
         if is_new and step.step == 1:
             totals.first_tokens, totals.first_seconds = step.tokens, step.seconds
-        self._apply({"step": step.step}, step if is_new else None)
+        self.update(step if is_new else None, step=step.step)
 
     async def add_unrecorded(self, tokens: Sequence[int]) -> None:
         """Count steps that a checkpoint holds and the record lacks, given each one's tokens."""
@@ -134,8 +136,8 @@ class Job:
             f"{totals.steps:,} are done, though it has no metrics of them"
         )
 
-    def go_to(self, step: int) -> None:
-        """That of the checkpoint which is being loaded."""
+    def restore_step(self, step: int) -> None:
+        """Set the job's step to that of the checkpoint which is being loaded."""
         if (lost := self.totals.steps - step) > 0:
             origin = f"the checkpoint of step {step}" if step else "the start"
             self.note(f"going on from {origin}: {lost:,} step{'s' * (lost > 1)} to do again")
@@ -163,21 +165,16 @@ class Job:
             if caught_up:
                 await changed.wait()
 
-    def update(self, **changes: Any) -> None:
-        self._apply(changes, None)
-
-    def _apply(self, changes: dict[str, Any], step: StepMetrics | None) -> None:
+    def update(self, metrics: StepMetrics | None = None, /, **changes: Any) -> None:
         exposure = self.cadence.work_at_risk(changes.get("step", self.status.step))
         self._stored.status = replace(self.status, exposure=exposure, **changes)
-        self._check(self._store.save(self._stored, step))
-        self._tell_watchers()
+        self._publish(self._store.save(self._stored, metrics))
 
     def _log(self, text: str) -> None:
         log.info("job %s: %s", self.status.id, text, extra={"job": self.status.id})
 
-    def _check(self, written: asyncio.Future[None]) -> None:
+    def _publish(self, written: asyncio.Future[None]) -> None:
+        """Wake the watchers, and fail the job if storing this change fails."""
         written.add_done_callback(self.store_failure.set_if_failed)
-
-    def _tell_watchers(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

@@ -1,4 +1,4 @@
-"""How a job has been doing just now, from the change in its totals."""
+"""A job's recent speed and bottleneck, from the change in its totals over the last seconds."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ class PaceWindow:
     def pace(self, job: JobStatus, spec: TrainSpec, nodes: Sequence[NodeStatus]) -> Pace:
         names = job.plan.nodes if job.plan else [each.node for each in job.holdings]
         old, new = self._readings[0], self._readings[-1]
-        cause = _stall(job, [node for node in nodes if node.info.name in names])
+        stages = [node for node in nodes if job.plan and node.info.name in names]
+        cause = _explain_stall(job, stages)
         if not (names and (seconds := new.seconds - old.seconds)):
             return Pace(job.id, cause=cause or "The first step has not ended yet.")
         busy = {
@@ -69,7 +70,7 @@ class PaceWindow:
         )
 
     def _flows(self, job: JobStatus) -> Iterator[FlowPace]:
-        """Workers are advised as one, and so have the same bits."""
+        """Yield each link's recent bits per value. All workers use the same precision."""
         for flow, (size, values) in self._readings[-1].coded.items():
             size_then, values_then = self._readings[0].coded.get(flow, (0, 0))
             bits = 8 * (size - size_then) / max(1, values - values_then)
@@ -95,15 +96,15 @@ class PaceWindow:
         )
 
 
-def _stall(job: JobStatus, members: Sequence[NodeStatus]) -> str:
-    """A stalled job ends no step, so its totals say nothing. Workers go on without each other."""
+def _explain_stall(job: JobStatus, stages: Sequence[NodeStatus]) -> str:
+    """Return why the job is stalled, if it is. Its totals cannot tell, since no step ends."""
     if job.state is not JobState.TRAINING or job.detail != "training":
         detail = job.detail or job.state.name.lower()
         return f"{detail[0].upper()}{detail[1:]}."
-    for node in members if job.plan else ():
+    for node in stages:
         if node.state in ("silent", "lost"):
             return f"Node {node.info.name} has been silent for {duration(node.silent_s)}."
-    for node in members if job.plan else ():
+    for node in stages:
         for link in (link for link in node.info.links if link.silent_s > _STALLED_LINK_S):
             ends = f"from {node.info.name} to {link.peer}"
             return f"The link {ends} has had no answer for {duration(link.silent_s)}."

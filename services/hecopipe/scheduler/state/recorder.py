@@ -1,4 +1,4 @@
-"""From what each step gave and took to metrics.jsonl and the totals of summary.json."""
+"""Turning each step's result into a line of metrics.jsonl, and into the totals of summary.json."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from hecopipe.core.errors import HecopipeError
 from hecopipe.pipeline.messages import CodecStats
 from hecopipe.scheduler.adaptation.guard import Damage, damage
 from hecopipe.scheduler.state.totals import FlowTotal, Totals
-from hecopipe.schema.plan import Flow
 from hecopipe.schema.status import LinkStats, StepMetrics
 
 _LINK_FIELDS = ("peer", "carrier", "rate_mbit", "rtt_s", "loss", "delivered_bytes", "repair_bytes")
 # A longer gap is no recovery: the scheduler was switched off, or its clock has leapt.
-_LONGEST_RESTART_S = 3600.0
+_MAX_RESTART_S = 3600.0
 
 
 Links = Mapping[tuple[str, str], LinkStats]  # by sender and peer
@@ -43,56 +42,60 @@ class MetricsRecorder:
     def __init__(
         self, totals: Totals, forward: Literal["activations", "weights"], damage: Damage = damage
     ) -> None:
-        """`forward` is what travels against the gradients."""
-        self._totals, self._forward = totals, forward
-        self._damage_of = damage
+        """Record into `totals`. `forward` names the tensors that travel opposite to gradients."""
+        self._totals, self._forward, self._damage_of = totals, forward, damage
         self._read_at: float | None = None
         self._wire_count = 0
         self._links: Links = {}
-        self._seen: Links = {}  # those that have gone quiet too
+        self._seen: Links = {}  # including links that are no longer reported
 
     def begin(self, wire_count: int) -> None:
-        """On new links, which count from zero. A recovery's time goes to the next step."""
+        """Start on new links, which count from zero. A recovery's time goes to the next step."""
         self._links, self._seen = {}, {}
         if self._read_at is None:
             down_s = time.time() - self._totals.last_step_at
-            self._read_at = time.monotonic() - (down_s if 0 < down_s < _LONGEST_RESTART_S else 0)
+            self._read_at = time.monotonic() - (down_s if 0 < down_s < _MAX_RESTART_S else 0)
             self._wire_count = wire_count
 
     def resume(self, wire_count: int, links: Links) -> None:
-        """Leaves out all since the last step."""
+        """Leave the time and the traffic since the last step out of the next step's metrics."""
         self._read_at, self._wire_count = time.monotonic(), wire_count
         self._links, self._seen = links, {**self._seen, **links}
 
-    def add(self, taken: StepResult, wire_count: int) -> StepMetrics:
-        """Raises if training has diverged."""
+    def add(self, result: StepResult, wire_count: int) -> StepMetrics:
+        """Add a step to the totals and return its metrics. Raise if training has diverged."""
         assert self._read_at is not None
-        _check_finite(taken)
-        totals, coded, now = self._totals, taken.coded, time.monotonic()
+        if not math.isfinite(result.loss + result.grad_norm):
+            raise HecopipeError(
+                f"training diverged at step {result.step} (loss {result.loss:.3g}, gradient norm "
+                f"{result.grad_norm:.3g}): try a lower --lr"
+            )
+        totals, coded, now = self._totals, result.coded, time.monotonic()
         took_s, self._read_at = max(now - self._read_at, 1e-9), now
-        wire_bytes, self._wire_count = wire_count - self._wire_count + taken.wire_bytes, wire_count
-        byte_s, message_s = self._queued_since(taken.links)
+        wire_bytes, self._wire_count = wire_count - self._wire_count + result.wire_bytes, wire_count
+        byte_s, message_s = self._queued_since(result.links)
         totals.seconds += took_s
         totals.wire_bytes += wire_bytes
         totals.queue_byte_s += byte_s
         totals.queue_message_s += message_s
-        for node, seconds in taken.compute_s.items():
+        for node, seconds in result.compute_s.items():
             totals.compute_s[node] = totals.compute_s.get(node, 0.0) + seconds
-        for node in taken.stragglers:
+        for node in result.stragglers:
             totals.straggled_steps[node] = totals.straggled_steps.get(node, 0) + 1
-        totals.staleness_sum += taken.staleness
-        totals.staleness_max = max(totals.staleness_max, taken.staleness)
+        totals.staleness_sum += result.staleness
+        totals.staleness_max = max(totals.staleness_max, result.staleness)
         for each in coded:
-            flow = totals.flows.setdefault(_key(each.flow), FlowTotal(CodecStats(*each.flow)))
+            key = f"{each.cut} {'backward' if each.backward else 'forward'}"
+            flow = totals.flows.setdefault(key, FlowTotal(CodecStats(*each.flow)))
             flow.coded, flow.damage = flow.coded + each, flow.damage + self._damage_of(each)
         bits = self._bits_per_value(coded)
         return StepMetrics(
-            step=taken.step,
-            loss=taken.loss,
-            tokens=taken.tokens,
+            step=result.step,
+            loss=result.loss,
+            tokens=result.tokens,
             seconds=totals.seconds,
-            lr=taken.lr,
-            grad_norm=taken.grad_norm,
+            lr=result.lr,
+            grad_norm=result.grad_norm,
             activation_bits=bits["activations"],
             gradient_bits=bits["gradients"],
             weight_bits=bits.get("weights", 0.0),
@@ -100,9 +103,9 @@ class MetricsRecorder:
             queue_depth=byte_s / took_s,
             queue_messages=message_s / took_s,
             damage=sum(map(self._damage_of, coded)),
-            reason=taken.reason,
-            staleness=taken.staleness,
-            stragglers=taken.stragglers,
+            reason=result.reason,
+            staleness=result.staleness,
+            stragglers=result.stragglers,
         )
 
     def busy_share(self, node: str) -> float:
@@ -147,28 +150,15 @@ class MetricsRecorder:
         return {"activations": 0.0, "gradients": backward, self._forward: forward}
 
     def _queued_since(self, links: Links) -> tuple[float, float]:
-        """Byte-seconds and message-seconds, on the mean link."""
-        pairs = [(link, self._seen.get(key, LinkStats())) for key, link in links.items()]
+        """Return the byte-seconds and message-seconds queued since the last call, per link."""
+        zero = LinkStats()
+        pairs = [(link, self._seen.get(key, zero)) for key, link in links.items()]
         # The link of a worker that has come back counts from zero.
-        pairs = [
-            (a, b if a.queue_message_s >= b.queue_message_s else LinkStats()) for a, b in pairs
-        ]
+        pairs = [(a, b if a.queue_message_s >= b.queue_message_s else zero) for a, b in pairs]
         self._links, self._seen, count = links, {**self._seen, **links}, max(1, len(links))
         return (
             sum(new.queue_byte_s - old.queue_byte_s for new, old in pairs) / count,
             sum(new.queue_message_s - old.queue_message_s for new, old in pairs) / count,
-        )
-
-
-def _key(flow: Flow) -> str:
-    return f"{flow.cut} {'backward' if flow.backward else 'forward'}"
-
-
-def _check_finite(taken: StepResult) -> None:
-    if not math.isfinite(taken.loss + taken.grad_norm):
-        raise HecopipeError(
-            f"training diverged at step {taken.step} (loss {taken.loss:.3g}, gradient norm "
-            f"{taken.grad_norm:.3g}): try a lower --lr"
         )
 
 

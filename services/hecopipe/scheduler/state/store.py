@@ -64,7 +64,7 @@ class JobStore:
             raise InputError(f"cannot read {self._path}: {describe(error)}") from None
 
     def enqueue(self, job: StoredJob) -> asyncio.Future[None]:
-        """Behind all others."""
+        """Store a job durably, at the end of the queue."""
         fields = job.status.id, *map(to_json, (job.request, job.status, job.totals))
         last = "(SELECT 1 + COALESCE(MAX(turn), 0) FROM jobs)"
         return self._write([(f"REPLACE INTO jobs VALUES (?, {last}, ?, ?, ?)", fields)], True)
@@ -72,19 +72,17 @@ class JobStore:
     def save(
         self, job: StoredJob, step: StepMetrics | None = None, *, durably: bool = False
     ) -> asyncio.Future[None]:
-        """Without `durably` it outlives the process, and a power cut may lose the last few."""
+        """Store a job's state, and a step's metrics. Unless `durably`, a power cut may lose it."""
         job_id = job.status.id
         fields = *map(to_json, (job.status, job.totals)), job_id
-        statements = [("UPDATE jobs SET status = ?, totals = ? WHERE id = ?", [*fields])]
+        statements = [("UPDATE jobs SET status = ?, totals = ? WHERE id = ?", list[Any](fields))]
         if durably:
             request = [to_json(job.request), job_id]
             statements.append(("UPDATE jobs SET request = ? WHERE id = ?", request))
         if step:  # never after a gap, which a full disk could leave
             previous = "SELECT 1 FROM steps WHERE job = ?1 AND step = ?2 - 1"
             insert = f"REPLACE INTO steps SELECT ?1, ?2, ?3, ?4 WHERE ?2 = 1 OR EXISTS ({previous})"
-            return self._write(
-                [*statements, (insert, (job_id, step.step, step.tokens, to_json(step)))], durably
-            )
+            statements.append((insert, [job_id, step.step, step.tokens, to_json(step)]))
         return self._write(statements, durably)
 
     def add_unrecorded(
@@ -98,30 +96,27 @@ class JobStore:
         storable = text.encode(errors="replace").decode()
         return self._write([("REPLACE INTO notes VALUES (?, ?, ?)", (job_id, number, storable))])
 
-    async def steps(self, job_id: str, after: int, most: int) -> list[StepMetrics]:
+    async def steps(self, job_id: str, after: int, limit: int) -> list[StepMetrics]:
         query = (
             "SELECT metrics FROM steps WHERE job = ? AND step > ? AND metrics != '' "
             "ORDER BY step LIMIT ?"
         )
 
         def read() -> list[StepMetrics]:
-            rows = self._db.execute(query, (job_id, after, most))
+            rows = self._db.execute(query, (job_id, after, limit))
             return [from_json(StepMetrics, text) for (text,) in rows]
 
         return await self._post(read)
 
     async def rewind(self, job_id: str, step: int) -> tuple[int, int]:
-        """Forgets the notes, and the steps after that one. Returns the steps and tokens left."""
-        await self._write(
-            [
-                ("DELETE FROM steps WHERE job = ? AND step > ?", (job_id, step)),
-                ("DELETE FROM notes WHERE job = ?", (job_id,)),
-            ]
-        )
+        """Delete the notes, and the steps after `step`. Return the steps and tokens left."""
+        steps = "DELETE FROM steps WHERE job = ? AND step > ?", (job_id, step)
+        notes = "DELETE FROM notes WHERE job = ?", (job_id,)
+        await self._write([steps, notes])
         return await self._post(lambda: self._count(job_id))
 
     async def delete(self, job_id: str) -> None:
-        """Its id is remembered, for nodes that are away and still have its checkpoints."""
+        """Delete a job. Keep its ID, so that absent nodes can later delete its checkpoints."""
         self.deleted.add(job_id)
         statements = (
             "DELETE FROM jobs WHERE id = ?",
@@ -146,7 +141,7 @@ class JobStore:
             self._migrate_from_1()
 
     def _migrate_from_1(self) -> None:
-        """Jobs had no recipe then: each held rows out, and made one pass at the usual rate."""
+        """Give trained jobs the recipe that all had then: held-out rows, one pass, usual rate."""
         with self._db as db:
             for job_id, text in db.execute("SELECT id, totals FROM jobs").fetchall():
                 if (totals := from_json(Totals, text)).steps_run:
@@ -193,7 +188,7 @@ class JobStore:
 
 
 def _lock(state: Path) -> None:
-    """Until the process ends."""
+    """Lock the state folder against other schedulers until this process ends."""
     descriptor, give_up_at = os.open(state, os.O_RDONLY), time.monotonic() + _LOCK_WAIT_S
     while True:
         try:

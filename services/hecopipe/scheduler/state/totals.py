@@ -1,4 +1,4 @@
-"""What a job has added up for its summary. It is stored with each step, so fields need defaults."""
+"""A job's running totals. They are stored with each step, so every field needs a default."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ class FlowTotal:
 
 @dataclass
 class Totals:
-    # Each step once.
+    # These count each step once.
     steps: int = 0
     tokens: int = 0
-    most_tokens: int = 0  # that `tokens` has ever been, since a resumed job may go back
+    most_tokens: int = 0  # the peak of `tokens`, which falls when a resumed job goes back
     first_tokens: int = 0  # these are left out of the speed, with those whose time is not known
     first_seconds: float = 0.0
     # These count steps that were done again too.
@@ -39,11 +39,11 @@ class Totals:
     recoveries: int = 0
     replans: int = 0
     recipe: Recipe | None = None
-    # A lossless run keeps to its first plan's, since they decide how sums are rounded.
+    # A lossless run keeps its first plan's count, since that decides how sums are rounded.
     microbatches: int | None = None
     # What was added to the spec of a job that named neither stages nor workers.
     layout: dict[str, bool | int | str] = field(default_factory=dict)
-    # The nodes that it was chosen for.
+    # The nodes that the layout was chosen for.
     favourites: list[str] = field(default_factory=list)
     # By the wall clock, which alone outlives the process; 0 once the job has ended.
     last_step_at: float = 0.0

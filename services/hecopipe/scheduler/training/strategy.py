@@ -23,11 +23,13 @@ class Evaluation(NamedTuple):
 
 
 class SyncStrategy(Protocol):
+    """Runs steps and evaluations on a job's replicas, and keeps their weights in step."""
+
     checkpoints: CheckpointManager
 
     @property
     def wire_bytes(self) -> int:
-        """A running count of the bytes sent, beyond those that each `StepResult` reports."""
+        """Return a running count of bytes sent, beyond those that each `StepResult` reports."""
 
     def train(self, steps: Iterable[Step]) -> AsyncIterator[StepResult]:
         """Run the steps in order, and yield their results. End early to pause the training."""

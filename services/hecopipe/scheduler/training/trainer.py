@@ -24,6 +24,8 @@ class Trained(NamedTuple):
 
 
 class Trainer:
+    """Trains on one sync strategy from the job's current step. A new plan needs a new trainer."""
+
     def __init__(
         self, job: Job, workload: Workload, recorder: MetricsRecorder, sync: SyncStrategy
     ) -> None:
@@ -111,7 +113,7 @@ class Trainer:
         text = f"{what}: {loss:.4f}"
         if evaluation.correct is not None:
             result["accuracy"] = evaluation.correct / evaluation.targets
-            text += f", with {result['accuracy']:.1%} right"
+            text += f", accuracy {result['accuracy']:.1%}"
         job.note(text)
         totals.evaluations = sorted([*totals.evaluations, result], key=lambda each: each["step"])
         totals.eval_tokens = evaluation.targets

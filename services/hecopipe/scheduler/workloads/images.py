@@ -1,4 +1,4 @@
-"""An image classifier, and labelled images."""
+"""The workload of an image classifier and labelled images."""
 
 from __future__ import annotations
 
@@ -22,12 +22,8 @@ from hecopipe.training.updates.parameter_server import ParameterServer
 
 class ImageWorkload(Workload):
     def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
-        super().__init__(job, model_folder, config_json, store)
+        super().__init__(job, model_folder, store)
         request, spec = job.request, job.request.spec
-        if spec.recompute or spec.frozen != "auto" or spec.names_columns:
-            raise InputError(
-                "--frozen, --recompute and the --*-column flags are for language models"
-            )
         self._check_spec(spec)
         lr = DEFAULT_IMAGE_LR if spec.lr is None else spec.lr
         self.spec = spec.model_copy(update={"full": True, "lr": lr})
@@ -53,9 +49,6 @@ class ImageWorkload(Workload):
     def dataset(self) -> DatasetInfo:
         return DatasetInfo(len(self.train), tuple(self._labels), self._processor.to_json_string())
 
-    def check_architecture(self) -> None:
-        """Nothing is cut, so `load_learner` tries the real model."""
-
     def load_learner(self, spec: TrainSpec) -> ImageLearner:
         model = classifier.load_classifier(self.model_folder, self._labels, spec.seed)
         self._learner = ImageLearner(model, self._processor, spec, torch.device("cpu"))
@@ -70,13 +63,15 @@ class ImageWorkload(Workload):
         return self._learner
 
     def export_parameter_server(self, server: ParameterServer, out: Path) -> None:
-        """The parameter server's tensors are the learner's own."""
-        model = self._learner.model
+        model = self._learner.model  # the parameter server trains this model's tensors in place
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         model.save_pretrained(out / "model", state_dict=tensors)
         self._processor.save_pretrained(out / "model")
 
     def _check_spec(self, spec: TrainSpec) -> None:
+        if spec.recompute or spec.frozen != "auto" or spec.names_columns:
+            flags = "--frozen, --recompute and the --*-column flags"
+            raise InputError(f"{flags} are for language models")
         if not spec.workers:
             raise InputError(
                 f"{self._name} is an image classifier, which is not split into stages: "

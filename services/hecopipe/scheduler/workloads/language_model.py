@@ -1,4 +1,4 @@
-"""What the scheduler knows of a language model without loading it. For the compute thread."""
+"""What the scheduler knows of a language model without loading it. Use it on the compute thread."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from hecopipe.model.parity import checked_structure
 from hecopipe.model.structure import ModelStructure, count_weights
 from hecopipe.schema.plan import Weights
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.storage.model_files import ModelRef
 from hecopipe.storage.weight_files import stored_form
 
 _FORMS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
@@ -40,12 +41,13 @@ class LanguageModel:
     def check_architecture(self) -> None:
         self.structure, self.weights = _checked(self.config_json)
 
-    def study_files(self, folder: Path, scratch: Path) -> None:
-        """Until then, config.json's word is taken for how the weights are stored."""
-        self.folder, self._form = folder, stored_form(folder)
+    def inspect_files(self, reference: ModelRef, folder: Path, scratch: Path) -> None:
+        """Read the weights' stored dtype, which until now was taken from config.json."""
+        self.reference, self.folder, self._form = reference, folder, stored_form(folder)
         self.layers = LayerFiles(folder, self.config, self.structure, scratch / "layers")
 
     def filled(self, spec: TrainSpec) -> TrainSpec:
+        """Return the spec with `--frozen auto` resolved for this model."""
         if spec.frozen != "auto":
             return spec
         return spec.model_copy(update={"frozen": "fp32" if spec.full else self._form})

@@ -1,4 +1,4 @@
-"""Where a job's model is on the scheduler's disk: uploaded by the client, or from the hub."""
+"""Finding a model on the scheduler's disk, whether the client uploaded it or it is from the hub."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hecopipe.storage.weight_files import stored_tensors
 
 
 def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path:
-    """A folder with at least the configuration and the tokenizer. Quick, even for a large model."""
+    """Return a folder with at least the config and the tokenizer, without downloading weights."""
     if model.files:
         found = {file.name: store.find(file) for file in usable(model.files)}
         return link_folder(job_folder / "base", {n: path for n, path in found.items() if path})
@@ -32,14 +32,9 @@ def is_here(model: ModelRef, store: FileStore) -> bool:
         return False
 
 
-def revision_of(model: ModelRef, folder: Path) -> str:
-    """The commit that `settings_folder` gave. An uploaded model has none."""
-    return "" if model.files else folder.name
-
-
 def complete(model: ModelRef, folder: Path) -> ModelRef:
-    """Get the weights into `folder` too, and say exactly which files a node must load."""
-    revision = revision_of(model, folder)
+    """Get the weights into `folder` too, and return exactly the files that a node must load."""
+    revision = "" if model.files else folder.name  # the hub names a snapshot after its commit
     if not model.files:
         from hecopipe.model import hub
 

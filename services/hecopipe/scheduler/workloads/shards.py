@@ -1,4 +1,4 @@
-"""The data in files for workers: one for each partition, and one for each held-out share."""
+"""The data files for workers: one for each partition, and one for each held-out share."""
 
 from __future__ import annotations
 
@@ -17,12 +17,9 @@ from hecopipe.storage.files import FileRef
 
 class Shards:
     def __init__(self, workload: Workload, scheme: Scheme, folder: Path) -> None:
-        """A run of less than an epoch sends only the rows that it will use."""
-        self.folder, self._scheme, self.evaluation_scheme = (
-            folder,
-            scheme,
-            EvaluationScheme(scheme.n, scheme.s),
-        )
+        """Write the files. A run of less than an epoch gets only the rows that it will use."""
+        self.folder, self._scheme = folder, scheme
+        self.evaluation_scheme = EvaluationScheme(scheme.n, scheme.s)
         folder.mkdir()
         partitioning = Partitioning.of(len(workload.train), workload.spec)
         self._train = [

@@ -1,4 +1,4 @@
-"""A causal language model, and text."""
+"""The workload of a causal language model and text."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ from hecopipe.model.lora import adapters_alone
 from hecopipe.model.token_rows import find_untrained
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.language_model import LanguageModel
-from hecopipe.scheduler.workloads.model_source import revision_of
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.request import SAMPLES_FILE
@@ -43,35 +42,31 @@ class TextWorkload(Workload):
     def __init__(
         self, job: Job, model_folder: Path, config_json: str, store: FileStore, token_cache: Path
     ) -> None:
-        super().__init__(job, model_folder, config_json, store)
-        request, self._scratch = job.request, job.folder
-        self._base = ModelRef(self._name, revision_of(request.model, model_folder))
-        self.model = LanguageModel(self._name, config_json)
-        self.model.check_spec(request.spec)
-        self._builder = DatasetBuilder(
-            model_folder, self.model.config, self._name, request.spec, token_cache
-        )
+        super().__init__(job, model_folder, store)
+        request, spec, self._scratch = job.request, job.request.spec, job.folder
+        self.model = model = LanguageModel(self._name, config_json)
+        model.check_spec(spec)
+        self._builder = DatasetBuilder(model_folder, model.config, self._name, spec, token_cache)
         corpus = self._read(request.data)
         self._counts, self.mean_row = corpus.counts, corpus.mean_row
-        others = (
-            [self._read(request.eval_data, self._counts.uses_template)] if request.eval_data else []
-        )
+        as_chats = self._counts.uses_template
+        others = [self._read(request.eval_data, as_chats)] if request.eval_data else []
         remarks = (remark for each in (corpus, *others) for remark in self._builder.remarks(each))
         self.remarks = list(dict.fromkeys(remarks))  # both may be one file
-        self._is_settled = job.totals.recipe is not None
+        self._has_recipe = job.totals.recipe is not None
         self.recipe = job.totals.recipe or choose_recipe(
-            request.spec,
+            spec,
             rows=len(corpus.rows),
             taught_tokens=corpus.target_tokens,
             has_dialogues=bool(self._counts.dialogues),
-            width=self.model.config.hidden_size,
+            width=model.config.hidden_size,
         )
         self.train_rows, self.held_out_rows = self._split(corpus, *others)
         self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
         self.seen_rows = count_seen(self.held_out_rows, self.train_rows)
         self.seq_len = max(each.longest_row for each in (corpus, *others))
-        lr = request.spec.peak_lr * (self.recipe.rate_factor if request.spec.lr is None else 1)
-        self.spec = request.spec.model_copy(update={"seq_len": self.seq_len, "lr": lr})
+        lr = spec.peak_lr * (self.recipe.rate_factor if spec.lr is None else 1)
+        self.spec = spec.model_copy(update={"seq_len": self.seq_len, "lr": lr})
         if self.recipe.epochs > 1 and not (self.spec.steps or self.spec.epochs):
             self.remarks.append(
                 f"so little data is learned by repeating it: {self.recipe.epochs:.0f} passes, in "
@@ -82,17 +77,20 @@ class TextWorkload(Workload):
     def check_architecture(self) -> None:
         self.model.check_architecture()
 
-    def study_weights(self) -> None:
-        self.model.study_files(self.model_folder, self._scratch)
+    def inspect_weights(self, reference: ModelRef) -> None:
+        super().inspect_weights(reference)
         model, tokens = self.model, self.spec.trained_tokens
-        if not (self._is_settled or self.spec.full or tokens):
-            taught = self._counts.added_tokens
-            tokens = find_untrained(self.model_folder, model.config, model.structure, taught)
-        if not self._is_settled:
+        model.inspect_files(reference, self.model_folder, self._scratch)
+        if not self._has_recipe:
+            if not (self.spec.full or tokens):
+                added = self._counts.added_tokens
+                tokens = find_untrained(self.model_folder, model.config, model.structure, added)
             self.recipe = replace(self.recipe, trained_tokens=tokens)
-        if tokens and not self._is_settled:
-            named = ", ".join(self._builder.tokenizer.decode([each]) for each in tokens[:5])
-            self.remarks.append(f"the embeddings of {named} are trained too, beside the adapter")
+            if tokens:
+                named = ", ".join(self._builder.tokenizer.decode([each]) for each in tokens[:5])
+                self.remarks.append(
+                    f"the embeddings of {named} are trained too, beside the adapter"
+                )
         changes = {"trained_tokens": self.recipe.trained_tokens}
         self.spec = model.filled(self.spec.model_copy(update=changes))
 
@@ -117,15 +115,14 @@ class TextWorkload(Workload):
         from hecopipe.model.export import export_adapter, export_model
 
         config, structure, spec = self.model.config, self.model.structure, self.spec
-        rows = export_model(
-            self.model_folder, config, structure, spec, plan, trained, out / "model"
-        )
-        self._builder.tokenizer.save(out / "model", with_template=self._counts.uses_template)
-        add_end_tokens(out / "model", self._counts.closing_tokens)
+        merged = out / "model"
+        rows = export_model(self.model_folder, config, structure, spec, plan, trained, merged)
+        self._builder.tokenizer.save(merged, with_template=self._counts.uses_template)
+        add_end_tokens(merged, self._counts.closing_tokens)
         if prompts := self._counts.prompts:
             (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
         if not spec.full:
-            export_adapter(self._base, config, structure, spec, trained, rows, out / "adapter")
+            export_adapter(self.reference, config, structure, spec, trained, rows, out / "adapter")
 
     def _split(
         self, corpus: Corpus, evaluated: Corpus | None = None

@@ -1,5 +1,4 @@
-"""A job's model and data, checked and ready. Each kind needs torch, so the scheduler imports it on
-its compute thread, and only once there is a job."""
+"""The base class of workloads. Subclasses need torch, so they are imported only for a job."""
 
 from __future__ import annotations
 
@@ -15,6 +14,7 @@ from hecopipe.gradcode.messages import DatasetInfo
 from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.files import FileRef, FileStore
+from hecopipe.storage.model_files import ModelRef
 
 if TYPE_CHECKING:
     from hecopipe.training.coded.learner import Learner
@@ -22,16 +22,15 @@ if TYPE_CHECKING:
 
 
 class Workload(ABC):
-    # With the defaults that depend on the model filled in.
-    spec: TrainSpec
+    """A job's checked model and data. Build it on the compute thread; it needs no weights yet."""
+
+    spec: TrainSpec  # with the defaults that depend on the model filled in
     train: Examples
     held_out: Examples
     seen_rows: int  # how many of `held_out` are trained on too
 
-    def __init__(self, job: Job, model_folder: Path, config_json: str, store: FileStore) -> None:
-        """Needs the model's settings, and not yet its weights."""
-        self._name, self.model_folder = job.request.model.name, model_folder
-        self.config_json, self._store = config_json, store
+    def __init__(self, job: Job, model_folder: Path, store: FileStore) -> None:
+        self._name, self.model_folder, self._store = job.request.model.name, model_folder, store
         self.recipe = Recipe()
         self.remarks: list[str] = []  # on the data, for the user
 
@@ -48,15 +47,16 @@ class Workload(ABC):
         """Return how many tokens, or images, a step trains on."""
         return sum(map(self.train.targets, Partitioning.of(len(self.train), self.spec).batch(step)))
 
-    @abstractmethod
-    def check_architecture(self) -> None: ...
+    def check_architecture(self) -> None:  # noqa: B027
+        """Check that the model can be cut into stages, if it is of a kind that is ever cut."""
 
-    def study_weights(self) -> None:  # noqa: B027
-        """Once they are here."""
+    def inspect_weights(self, reference: ModelRef) -> None:
+        """Note the model's files once all are downloaded, and fill in what depends on them."""
+        self.reference = reference
 
     @abstractmethod
     def load_learner(self, spec: TrainSpec) -> Learner:
-        """On the processor, with what a worker would train."""
+        """Load the model on the CPU, with the same trainable weights as a worker has."""
 
     @abstractmethod
     def export_parameter_server(self, server: ParameterServer, out: Path) -> None: ...

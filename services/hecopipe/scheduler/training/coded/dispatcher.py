@@ -1,4 +1,4 @@
-"""The orders to one worker: one at a time, so that a slow worker gets only the newest."""
+"""Sending requests to one worker, one at a time, so that a slow worker gets only the newest."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from hecopipe.training.updates.parameter_server import WeightVersion
 
 
-class Trip(NamedTuple):
-    """An order's weights down and its reply up."""
+class RoundTrip(NamedTuple):
+    """The time and the bytes of a request's weights going down, and of its result coming up."""
 
     link_s: float  # beyond the round trip of an empty link
     down_bytes: int
@@ -29,13 +29,13 @@ class TaskDispatcher:
     def __init__(
         self, name: str, exchange: Exchange, compute: ComputeThread, version: WeightVersion | None
     ) -> None:
-        """`version` is the one that the worker has, if it is one of the scheduler's."""
+        """Send to a worker that has the weights `version`, or unknown weights if that is None."""
         self.name, self._exchange, self._compute, self._version = name, exchange, compute, version
         self.link = exchange.connect(name)
         self._next: asyncio.Queue[tuple[WorkRequest, WeightVersion]] = asyncio.Queue(1)
         self._acked = asyncio.Event()
-        self._notice: asyncio.Future[None] | None = None
-        self._sent: dict[int, tuple[float, int]] = {}  # by round: when, and the update's bytes
+        self._end_sent: asyncio.Future[None] | None = None
+        self._sent: dict[int, tuple[float, int]] = {}  # by request ID: when, and the update's bytes
         self._update_sizes: list[int] = []
 
     def assign(self, request: WorkRequest, version: WeightVersion) -> None:
@@ -43,24 +43,24 @@ class TaskDispatcher:
             request = replace(request, duties=unsent.duties + request.duties)
         self._next.put_nowait((request, version))
 
-    def end_request(self, notice: RequestEnd) -> None:
+    def end_request(self, end: RequestEnd) -> None:
         if self._next.full():
             self._next.get_nowait()
-        if self._notice is None or self._notice.done():  # none pile up in an outage
-            self._notice = self._exchange.send(self.name, notice)
+        if self._end_sent is None or self._end_sent.done():  # so none pile up in an outage
+            self._end_sent = self._exchange.send(self.name, end)
 
     def on_ack(self) -> None:
         self._acked.set()
 
-    def trip_of(self, reply: WorkResult) -> Trip | None:
-        if reply.round not in self._sent:
+    def trip_of(self, result: WorkResult) -> RoundTrip | None:
+        if result.round not in self._sent:
             return None
-        sent_at, down_bytes = self._sent.pop(reply.round)
-        link_s = max(0.0, time.monotonic() - sent_at - reply.held_s - self.link.empty_rtt_s)
-        return Trip(link_s, down_bytes, sum(map(len, reply.pieces)), reply.held_s)
+        sent_at, down_bytes = self._sent.pop(result.round)
+        link_s = max(0.0, time.monotonic() - sent_at - result.held_s - self.link.empty_rtt_s)
+        return RoundTrip(link_s, down_bytes, sum(map(len, result.pieces)), result.held_s)
 
     def take_update_sizes(self) -> list[int]:
-        """In bytes, of those sent since the last call."""
+        """Return the bytes of each weight update that was sent since the last call."""
         sizes, self._update_sizes = self._update_sizes, []
         return sizes
 

@@ -1,4 +1,4 @@
-"""A job of several replicas, each whole on one worker."""
+"""Running a job of several replicas, each whole on one worker."""
 
 from __future__ import annotations
 

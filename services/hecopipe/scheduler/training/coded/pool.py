@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
-from hecopipe.core.tasks import gather_or_cancel, run_guarded
+from hecopipe.core.tasks import Notifier, gather_or_cancel, run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.gradcode.messages import Shard
 from hecopipe.gradcode.ranks import next_assignment
@@ -27,6 +27,7 @@ from hecopipe.schema.status import HeldPartitions, JobState, size
 from hecopipe.storage.files import FileStore
 
 _Group = ReplicaGroup[WorkerClient]
+_OnMessage = Callable[["Replica", Body], None]
 
 _POLL_S = 0.1
 _MIN_GRACE_S = 10.0
@@ -34,7 +35,7 @@ _MIN_GRACE_S = 10.0
 
 @dataclass(eq=False)
 class Replica:
-    """One worker. This outlives it, so only the dispatcher may refer to its links or weights."""
+    """One worker. It is kept after a loss, so only its dispatcher may hold links or weights."""
 
     name: str
     member: Member
@@ -47,33 +48,28 @@ class Replica:
 
 
 class WorkerPool:
-    """`on_message` gets what a worker sends. `on_change` is called when `ranks` or `error` do."""
+    """Runs one supervised replica for each rank. `on_message` gets what a worker sends."""
 
     def __init__(
-        self,
-        job: Job,
-        setup: CodedSetup,
-        compute: ComputeThread,
-        on_message: Callable[[Replica, Body], None],
-        on_change: Callable[[], None],
+        self, job: Job, setup: CodedSetup, compute: ComputeThread, on_message: _OnMessage
     ) -> None:
-        self._job, self._setup, self._compute = job, setup, compute
-        self._on_message, self._on_change = on_message, on_change
+        self._job, self._setup, self._compute, self._on_message = job, setup, compute, on_message
+        self.changed = Notifier()  # a result has come, or `ranks` or `error` has changed
         self.replicas: list[Replica] = []
         self.ranks: dict[int, Replica] = {}
         self.error: Exception | None = None  # why the job cannot go on
-        self._promised: dict[int, str] = {}  # a worker gets its rank once the shards have arrived
+        self._assigned: dict[int, str] = {}  # these enter `ranks` once their shards have arrived
 
     async def run(self, supervisor: Supervisor, first: Sequence[Member]) -> None:
         """Keep one replica running for each rank, as far as there are nodes."""
-        self._promised = {rank: member.name for rank, member in enumerate(first)}
+        self._assigned = {rank: member.name for rank, member in enumerate(first)}
         policy = ReplacementPolicy(self._job, supervisor.registry, first, lambda: bool(self.ranks))
         keep = partial(supervisor.run, policy, WorkerClient, self._run_replica)
         try:
             await run_guarded(self._assign_ranks(), *(keep() for _ in range(self._setup.scheme.n)))
         except Exception as error:  # the trainer pauses, so that its weights can still be saved
             self.error = error
-            self._on_change()
+            self.changed.notify()
         await asyncio.Event().wait()
 
     async def wait_until_loaded(self) -> None:
@@ -85,7 +81,7 @@ class WorkerPool:
             if len(self.ranks) >= scheme.n - scheme.s:
                 give_up_at = min(give_up_at, now + max(now - started, _MIN_GRACE_S))
             if self.ranks and now - started > _MIN_GRACE_S:
-                late = [name for rank, name in self._promised.items() if rank not in self.ranks]
+                late = [name for rank, name in self._assigned.items() if rank not in self.ranks]
                 self._job.enter(JobState.LOADING, f"loading {', '.join(late) or 'the workers'}")
             await asyncio.sleep(_POLL_S)
 
@@ -100,10 +96,10 @@ class WorkerPool:
             await asyncio.sleep(_POLL_S)
             for replica in self.replicas:
                 if replica.dispatcher and not replica.is_present:  # another can be there sooner
-                    self._withdraw_promises(replica)
+                    self._unassign_pending(replica)
             present = [replica.name for replica in self.replicas if replica.is_present]
-            while move := next_assignment(self._setup.scheme, self._promised, present):
-                self._promised[move[0]] = move[1]
+            while move := next_assignment(self._setup.scheme, self._assigned, present):
+                self._assigned[move[0]] = move[1]
             if self.holdings() != self._job.status.holdings:
                 self._job.update(holdings=self.holdings())
 
@@ -114,7 +110,8 @@ class WorkerPool:
             files = FileStore(self._job.folder / "received")
             receive = partial(self._on_message, replica)
             group.connect(group.nodes, setup.spec.carrier, lambda _, body: receive(body), files)
-            missing = await client.open(group.plan_id, setup.model, setup.spec, workload.dataset)
+            model, dataset = workload.reference, workload.dataset
+            missing = await client.open(group.plan_id, model, setup.spec, dataset)
             paths = {file: workload.model_folder / file.name for file in missing}
             await client.send_model(group.exchange, paths, self._job.note)
             loaded, version = await client.load(group.plan_id), setup.server.version
@@ -127,17 +124,17 @@ class WorkerPool:
             replica.dispatcher = None
             self.replicas.remove(replica)
             self.ranks = {rank: each for rank, each in self.ranks.items() if each is not replica}
-            self._withdraw_promises(replica)
+            self._unassign_pending(replica)
 
     async def _take_ranks(self, replica: Replica, group: _Group, loaded: Loaded) -> NoReturn:
         while True:
-            promised = [rank for rank, name in self._promised.items() if name == replica.name]
-            rank = next((rank for rank in promised if self.ranks.get(rank) is not replica), None)
+            assigned = [rank for rank, name in self._assigned.items() if name == replica.name]
+            rank = next((rank for rank in assigned if self.ranks.get(rank) is not replica), None)
             if rank is None:
                 await asyncio.sleep(_POLL_S)
                 continue
             await self._send_shards(replica, group, rank)
-            if self._promised.get(rank) != replica.name:
+            if self._assigned.get(rank) != replica.name:
                 continue
             held = HeldPartitions(replica.name, tuple(self._setup.scheme.holds(rank)))
             if replica in self.ranks.values():
@@ -147,7 +144,7 @@ class WorkerPool:
                 self._job.note(f"{replica.name}: {held} ({how})")
             self.ranks[rank] = replica
             self._job.update(holdings=self.holdings())
-            self._on_change()
+            self.changed.notify()
 
     async def _send_shards(self, replica: Replica, group: _Group, rank: int) -> None:
         shards = self._setup.shards
@@ -157,6 +154,6 @@ class WorkerPool:
         await group.nodes[replica.name].hold(group.plan_id, needed)
         replica.shards.update(needed)
 
-    def _withdraw_promises(self, replica: Replica) -> None:
-        kept = {rank: name for rank, name in self._promised.items() if name != replica.name}
-        self._promised = {rank: each.name for rank, each in self.ranks.items()} | kept
+    def _unassign_pending(self, replica: Replica) -> None:
+        kept = {rank: name for rank, name in self._assigned.items() if name != replica.name}
+        self._assigned = {rank: each.name for rank, each in self.ranks.items()} | kept

@@ -1,4 +1,4 @@
-"""Running one request on the workers: handing out its tasks until the decoder has enough."""
+"""Running one request on the workers: dispatching its tasks until the results can be decoded."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ import asyncio
 import statistics
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hecopipe.core.tasks import Notifier
 from hecopipe.gradcode.decoder import DecodedGradient, Decoder
 from hecopipe.gradcode.messages import RequestEnd, Task, WorkRequest
 from hecopipe.gradcode.ranks import rotated
 from hecopipe.scheduler.state.job import Job
-from hecopipe.scheduler.training.coded.pool import Replica
+from hecopipe.scheduler.training.coded.pool import Replica, WorkerPool
 
 if TYPE_CHECKING:
     from hecopipe.training.updates.parameter_server import WeightVersion
@@ -26,11 +24,8 @@ _FIRST_NOTABLE_S = 30.0
 
 
 class RequestRunner:
-    def __init__(
-        self, job: Job, ranks: Callable[[], Mapping[int, Replica]], must_pause: Callable[[], bool]
-    ) -> None:
-        self._job, self._ranks, self._must_pause = job, ranks, must_pause
-        self.changed = Notifier()  # a result has come, or a rank has another worker
+    def __init__(self, job: Job, pool: WorkerPool) -> None:
+        self._job, self._pool = job, pool
         self._recent_s: dict[bool, deque[float]] = defaultdict(lambda: deque(maxlen=5))
 
     async def run(
@@ -42,18 +37,30 @@ class RequestRunner:
         usual_s = statistics.median(recent_s) if recent_s else _FIRST_NOTABLE_S / _NOTABLE_TIMES
         notable_at = started + max(_NOTABLE_S, _NOTABLE_TIMES * usual_s)
         tasks, given = list(request.duties), set[tuple[Replica, Task]]()
-        self._hand_out(request, version, tasks, given)
+
+        def dispatch(wanted: list[Task]) -> None:
+            new: dict[Replica, list[Task]] = defaultdict(list)
+            for task in wanted:
+                if (replica := self._pool.ranks.get(task.seat)) and (replica, task) not in given:
+                    given.add((replica, task))
+                    new[replica].append(task)
+            for replica, own in new.items():
+                assert replica.dispatcher is not None
+                ordered = tuple(rotated(own, request.step))
+                replica.dispatcher.assign(replace(request, duties=ordered), version)
+
+        dispatch(tasks)
         while (decoded := decoder.decode()) is None:
-            if self._must_pause():
+            if self._job.should_stop.is_set() or self._pool.error:
                 return None
             tasks += decoder.extra_tasks()
             awaited = decoder.awaited()
-            self._hand_out(request, version, [t for t in tasks if t.seat in awaited], given)
+            dispatch([task for task in tasks if task.seat in awaited])
             if time.monotonic() > notable_at:
                 self._report_wait(request, awaited)
             # Not wait_for, which before Python 3.12 can swallow a cancellation.
-            timer = asyncio.get_running_loop().call_later(1, self.changed.notify)
-            await self.changed.wait()
+            timer = asyncio.get_running_loop().call_later(1, self._pool.changed.notify)
+            await self._pool.changed.wait()
             timer.cancel()
         recent_s.append(time.monotonic() - started)
         self._job.enter(status.state, status.detail)
@@ -62,25 +69,8 @@ class RequestRunner:
             dispatcher.end_request(end)
         return decoded
 
-    def _hand_out(
-        self,
-        request: WorkRequest,
-        version: WeightVersion,
-        tasks: list[Task],
-        given: set[tuple[Replica, Task]],
-    ) -> None:
-        new: dict[Replica, list[Task]] = defaultdict(list)
-        for task in tasks:
-            if (replica := self._ranks().get(task.seat)) and (replica, task) not in given:
-                given.add((replica, task))
-                new[replica].append(task)
-        for replica, own in new.items():
-            assert replica.dispatcher is not None
-            duties = tuple(rotated(own, request.step))
-            replica.dispatcher.assign(replace(request, duties=duties), version)
-
     def _report_wait(self, request: WorkRequest, awaited: list[int]) -> None:
-        ranks = self._ranks()
+        ranks = self._pool.ranks
         names = dict.fromkeys(ranks[r].name if r in ranks else "a new worker" for r in awaited)
         what = "evaluation" if request.evaluates else f"step {request.step}"
         text = f"{what} is waiting for {', '.join(names)}"

@@ -1,51 +1,39 @@
-"""All that a coded job settles before it takes on workers."""
+"""Preparing a coded job before it has workers."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from hecopipe.gradcode.schemes import Scheme, make_scheme
+from hecopipe.gradcode.schemes import make_scheme
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.shards import Shards
 from hecopipe.scheduler.workloads.workload import Workload
-from hecopipe.schema.spec import MIN_NORMALISED_ROWS, TrainSpec
-from hecopipe.storage.model_files import ModelRef
-
-if TYPE_CHECKING:
-    from hecopipe.training.updates.parameter_server import ParameterServer
+from hecopipe.schema.spec import MIN_NORMALISED_ROWS
 
 _NAMED_CLASSES = 5
 
 
-@dataclass(frozen=True)
 class CodedSetup:
-    model: ModelRef
-    spec: TrainSpec
-    workload: Workload
-    scheme: Scheme
-    shards: Shards
-    server: ParameterServer
+    """A coded job's resolved spec, coding scheme, parameter server and data shards."""
 
+    def __init__(self, job: Job, workload: Workload) -> None:
+        """Load the weights and write the shards. Call this on the compute thread."""
+        from hecopipe.training.updates.parameter_server import ParameterServer
 
-def prepare_setup(job: Job, workload: Workload, model: ModelRef) -> CodedSetup:
-    """For the compute thread."""
-    from hecopipe.training.updates.parameter_server import ParameterServer
-
-    spec = workload.spec
-    filled = {"scheme": spec.scheme_name, "stragglers": spec.straggler_count}
-    spec = spec.model_copy(update=filled | ({"codec": "fp32"} if spec.must_be_lossless else {}))
-    scheme = make_scheme(spec.scheme_name, spec.workers or 1, spec.straggler_count, spec.copies)
-    server = ParameterServer(workload.load_learner(spec), spec)
-    gc.collect()  # the frozen weights, which the gates on the blocks keep in a cycle
-    shards = Shards(workload, scheme, job.folder / "shards")
-    return CodedSetup(model, spec, workload, scheme, shards, server)
+        self.workload, spec = workload, workload.spec
+        filled = {"scheme": spec.scheme_name, "stragglers": spec.straggler_count}
+        codec = "fp32" if spec.must_be_lossless else spec.codec
+        self.spec = spec = spec.model_copy(update=filled | {"codec": codec})
+        workers = spec.workers or 1
+        self.scheme = make_scheme(spec.scheme_name, workers, spec.straggler_count, spec.copies)
+        self.server = ParameterServer(workload.load_learner(spec), spec)
+        gc.collect()  # frees the frozen weights, which the gates on the blocks keep in a cycle
+        self.shards = Shards(workload, self.scheme, job.folder / "shards")
 
 
 def remarks(setup: CodedSetup) -> Iterator[str]:
-    """What the user may not expect."""
+    """Yield notes on the data, and on options whose effect may surprise the user."""
     spec, workload, n = setup.spec, setup.workload, setup.scheme.n
     if labels := workload.dataset.labels:
         named = ", ".join(labels[:_NAMED_CLASSES]) + ", ..." * (len(labels) > _NAMED_CLASSES)
@@ -57,12 +45,12 @@ def remarks(setup: CodedSetup) -> Iterator[str]:
         yield "dgd waits for every worker, whatever --stragglers says"
     if spec.batch_size % n and setup.scheme.s:
         yield (
-            "some partitions have a row more in each step, and will often be late; "
+            "some partitions get one more row than the others in each step, so will often be late; "
             f"--batch-size {spec.batch_size + -spec.batch_size % n} divides evenly"
         )
-    least_rows = MIN_NORMALISED_ROWS * n * (spec.microbatches or 1)
-    if len(setup.server.statistics) and spec.batch_size < least_rows:
+    min_rows = MIN_NORMALISED_ROWS * n * (spec.microbatches or 1)
+    if len(setup.server.statistics) and spec.batch_size < min_rows:
         yield (
-            f"a pass of under {MIN_NORMALISED_ROWS} images leaves batch norm's statistics as "
-            f"they are; with --batch-size {least_rows} or more they are learnt"
+            f"batch norm's statistics are not updated by a pass of under {MIN_NORMALISED_ROWS} "
+            f"images; use --batch-size {min_rows} or more to update them"
         )

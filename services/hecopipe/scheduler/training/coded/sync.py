@@ -11,7 +11,7 @@ from itertools import count
 from hecopipe.core.tasks import FailureSignal
 from hecopipe.core.threads import ComputeThread
 from hecopipe.gradcode.decoder import make_decoder
-from hecopipe.gradcode.messages import WorkAck, WorkResult
+from hecopipe.gradcode.messages import GRADIENTS, WorkAck, WorkResult
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.adaptation.guard import WorkerDamage
@@ -28,15 +28,15 @@ from hecopipe.schema.status import SCHEDULER
 
 
 class GradientCodingSync:
+    """Runs each step as a request to the workers, and applies it on the parameter server."""
+
     def __init__(
         self, job: Job, setup: CodedSetup, endpoint: Endpoint, compute: ComputeThread
     ) -> None:
         self._job, self._setup, self._endpoint, self._compute = job, setup, endpoint, compute
         self._server, self._request_ids = setup.server, count(1)
-        self._requests = RequestRunner(job, lambda: self.pool.ranks, self._must_pause)
-        self.pool: WorkerPool = WorkerPool(
-            job, setup, compute, self._receive, self._requests.changed.notify
-        )
+        self.pool = WorkerPool(job, setup, compute, self._receive)
+        self._requests = RequestRunner(job, self.pool)
         self._decoder = make_decoder(setup.scheme)
         self._evaluator = make_decoder(setup.shards.evaluation_scheme)
         self.damage, self.usage, self.failure = WorkerDamage(), WorkerUsage(), FailureSignal()
@@ -64,9 +64,8 @@ class GradientCodingSync:
         await self._compute.call(self._server.sharpen)
         request = self._evaluator.begin(next(self._request_ids), self._job.status.step + 1)
         request = replace(request, evaluates=True)
-        if not (
-            decoded := await self._requests.run(self._evaluator, request, self._server.version)
-        ):
+        decoded = await self._requests.run(self._evaluator, request, self._server.version)
+        if decoded is None:
             return None
         # A later evaluation's bytes count, since its weights are the next step's.
         if not self._job.has_trained:
@@ -91,15 +90,12 @@ class GradientCodingSync:
         self.checkpoints.close()
         await asyncio.gather(*self._writes, return_exceptions=True)
 
-    def _must_pause(self) -> bool:
-        return self._job.should_stop.is_set() or self.pool.error is not None
-
     async def _run_step(self, step: Step) -> StepResult | None:
         server, precision = self._server, self._precision
         request = replace(
             self._decoder.begin(next(self._request_ids), step.number),
             targets=max(1, self._setup.workload.tokens_in(step.number)) / self._setup.scheme.n,
-            bits=precision.gradient_bits,
+            bits=precision.decision.bits[GRADIENTS],
             channel_is_full=precision.decision.channel_is_full,
         )
         if not (decoded := await self._requests.run(self._decoder, request, server.version)):
@@ -137,5 +133,5 @@ class GradientCodingSync:
             if not message.evaluates:
                 self.usage.results.append(message)
                 if trip := replica.dispatcher.trip_of(message):
-                    self._precision.on_trip(trip)
-            self._requests.changed.notify()
+                    self._precision.trips.append(trip)
+            self.pool.changed.notify()

@@ -1,4 +1,4 @@
-"""A job of one replica in several stages. Each of its plans starts from a checkpoint."""
+"""Running a job of one replica in several stages. Each of its plans starts from a checkpoint."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from hecopipe.scheduler.training.trainer import Trained, Trainer
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.status import JobState, duration
 from hecopipe.storage.files import FileStore
-from hecopipe.storage.model_files import ModelRef
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.text import TextWorkload
@@ -41,13 +40,13 @@ class PipelineJob:
         self._better_plan: Plan | None = None
         self._has_warned = False
 
-    async def run(self, model: ModelRef) -> Trained:
-        return await self._supervisor.run(self._policy, StageClient, partial(self._run_on, model))
+    async def run(self) -> Trained:
+        return await self._supervisor.run(self._policy, StageClient, self._run_on)
 
-    async def _run_on(self, model: ModelRef, group: ReplicaGroup[StageClient]) -> Trained | None:
+    async def _run_on(self, group: ReplicaGroup[StageClient]) -> Trained | None:
         """Train on these nodes. Return None once a checkpoint is saved for the next plan."""
         job = self._job
-        sync, loader = await self._deploy(model, group)
+        sync, loader = await self._deploy(group)
         trainer = Trainer(job, self._workload, self._recorder, sync)
         # A failure that keeps coming back at the same step then costs no more work.
         save_at = job.totals.steps if self._policy.is_failing_again else 0
@@ -56,19 +55,17 @@ class PipelineJob:
                 job.note(f"{change}: planning again")
             if change or job.should_stop.is_set() or await self._finds_better_plan(sync, loader):
                 await trainer.save()
-                if self._must_pause() and job.cadence.air_s < _QUICK_COPY_S:
+                if self._must_pause() and job.cadence.transfer_s < _QUICK_COPY_S:
                     await sync.backup.copy_now()
                 job.totals.replans += not job.should_stop.is_set()
                 return None
-        if job.request.spec.checkpoint_seconds and job.cadence.air_s > _QUICK_COPY_S:
+        if job.request.spec.checkpoint_seconds and job.cadence.transfer_s > _QUICK_COPY_S:
             await sync.checkpoints.save_now(sync.snapshot)  # collecting will take a while
         job.enter(JobState.EXPORTING, "collecting the trained weights")
         export = partial(self._workload.export, loader.plan, await loader.collect())
         return Trained(self._summary(trainer, loader), export)
 
-    async def _deploy(
-        self, model: ModelRef, group: ReplicaGroup[StageClient]
-    ) -> tuple[PipelineSync, StageLoader]:
+    async def _deploy(self, group: ReplicaGroup[StageClient]) -> tuple[PipelineSync, StageLoader]:
         job, workload, plan = self._job, self._workload, await self._plan(group)
         holders = [m for m in group.members if any(map(job.catalog.owns, m.info.checkpoints))]
         asked = [group.nodes[m.name] for m in dict.fromkeys(self._policy.members + holders)]
@@ -80,11 +77,11 @@ class PipelineJob:
         )
         stores = FileStore(job.folder / "trained"), job.catalog.checkpoint_store
         group.connect(loader.nodes, workload.spec.carrier, sync.receive, *stores)
-        await loader.load(model)
+        await loader.load()
         group.keep_only(plan.nodes)
         self._policy.proven.update(plan.nodes)
         if workload.spec.adapts:
-            group.cleanup.callback(group.failure.start(sync.rates.run()).cancel)
+            group.cleanup.callback(group.failure.start(sync.rates.run(group.exchange)).cancel)
         sync.backup.rates_mbit = await self._measure_backups(loader.state_bytes)
         if restored := loader.restored():
             sync.backup.offer(restored)
@@ -105,12 +102,12 @@ class PipelineJob:
     async def _measure_backups(self, sizes: dict[str, int]) -> dict[str, float]:
         """Work out how long a backup takes, and return each node's uplink rate in Mbit/s."""
         job, rates = self._job, await self._planning.uplinks_mbit(sizes)
-        job.cadence.air_s = sum(size * 8e-6 / rates[node] for node, size in sizes.items())
+        job.cadence.transfer_s = sum(size * 8e-6 / rates[node] for node, size in sizes.items())
         if (cost_s := job.cadence.shortfall_s()) and not self._has_warned:
             self._has_warned = True
             job.note(
                 f"a lost node may cost up to {duration(cost_s)} of work: a checkpoint is "
-                f"{sum(sizes.values()) / 1e6:,.1f} MB, and copies of it get a tenth of the link"
+                f"{sum(sizes.values()) / 1e6:,.1f} MB, and its backups get a tenth of the link"
             )
         return rates
 
@@ -132,7 +129,7 @@ class PipelineJob:
             plan, decision = await self._planning.revise(loader.plan, steps_left, loader.load_s)
         except HecopipeError as error:  # measuring takes memory, for one; the plan still works
             plan, decision = loader.plan, MoveDecision(False, f"planning again failed ({error})")
-        outcome = "moving to it" if decision.moves else "keeping this one"
+        outcome = "moving to it" if decision.moves else "keeping the current plan"
         changed = " and ".join(sorted(drift.changed))
         job.note(f"the speed of {changed} has changed; {decision.reason}: {outcome}")
         sync.drift = Drift(drift.false_alarms + 1)

@@ -17,7 +17,6 @@ from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.status import SCHEDULER, size
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.model_files import ModelRef
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.text import TextWorkload
@@ -46,22 +45,16 @@ class StageLoader:
         self.state_bytes: dict[str, int] = {}
         self.load_s = 0.0  # without sending the model, which the nodes then keep
 
-    async def load(self, reference: ModelRef) -> None:
+    async def load(self) -> None:
         """Send the nodes the layers and the checkpoint's parts that they lack, and load them."""
-        job, workload = self._job, self._workload
+        job, model, spec = self._job, self._workload.model, self._workload.spec
         weights = WeightDistributor(
-            group=self._group,
-            reference=reference,
-            model=workload.model,
-            spec=workload.spec,
-            plan=self.plan,
-            note=job.note,
-            progress=lambda text: job.update(detail=text),
+            self._group, model, spec, self.plan, note=job.note, progress=self._show_progress
         )
         await gather_or_cancel(weights.open(name, self._needs.get(name, ())) for name in self.nodes)
         if self._moves:
             total = sum(file.size for files in self._moves.values() for file in files)
-            job.update(detail=f"moving {size(total)} of the checkpoint")
+            self._show_progress(f"moving {size(total)} of the checkpoint")
             await gather_or_cancel(self._move(*ends, files) for ends, files in self._moves.items())
         self.stages = await gather_or_cancel(map(self._load, self.plan.nodes))
 
@@ -81,6 +74,9 @@ class StageLoader:
             return await group.exchange.files.wait(await group.nodes[name].export(group.plan_id))
 
         return dict(zip(names, await gather_or_cancel(map(fetch, names)), strict=True))
+
+    def _show_progress(self, text: str) -> None:
+        self._job.update(detail=text)
 
     async def _move(self, source: str, target: str, files: list[FileRef]) -> None:
         group = self._group

@@ -29,7 +29,7 @@ _SLOW_STEP_S = 5.0
 
 
 class PipelineSync:
-    """Training pauses between steps once `should_pause`, and evaluation once `must_pause`."""
+    """Runs steps on a pipeline. `should_pause` ends training early, and `must_pause` evaluation."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class PipelineSync:
         self._should_pause, self._must_pause = should_pause, must_pause
         self._feeder = StepFeeder(plan, lambda *message: group.exchange.send(*message))
         values = workload.spec.batch_size * workload.seq_len * workload.model.weights.width
-        self.rates = RateController(plan, workload.spec, values, lambda *m: group.exchange.send(*m))
+        self.rates = RateController(plan, workload.spec, values)
         self.backup, self.drift = CheckpointBackup(job, group), Drift()
         self.checkpoints = CheckpointManager(job, plan.nodes, group.failure, self.backup.offer)
         group.cleanup.callback(self.checkpoints.close)
@@ -98,7 +98,7 @@ class PipelineSync:
             self.checkpoints.on_saved(sender, body.checkpoint, body.parts)
 
     def _steps_ahead(self) -> int:
-        """Fewer slow steps are kept in flight, since saving and stopping wait for them."""
+        """Return how many steps to keep in flight: fewer if slow, since stopping awaits them."""
         return STEPS_AHEAD if 0 < self._job.cadence.step_s < _SLOW_STEP_S else 2
 
     def _batches(self, steps: Iterator[Step]) -> Iterator[Batch]:
