@@ -1,4 +1,4 @@
-# Any image with Python 3.10 or later, and pip. If it has torch, that is kept. See docs/docker.md.
+# Any image with Python 3.10 or later, and pip. If it has torch, that is kept. See docs/deployment/docker.md.
 ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE}
 

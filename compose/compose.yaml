@@ -1,4 +1,4 @@
-# A whole cluster on one machine. See docs/docker.md.
+# A whole cluster on one machine. See docs/deployment/docker.md.
 name: hecopipe
 
 x-service: &service

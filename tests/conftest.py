@@ -13,7 +13,8 @@ from hypothesis import settings
 
 from hecopipe.model.library import configure_libraries
 
-# In a background job it is ignored, and would be by the commands that tests interrupt.
+# In a background job these are ignored, and would be by the commands that tests interrupt.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 configure_libraries()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 
 from hecopipe.core.errors import TemplateError
 from hecopipe.data.chat import ChatFormat
+from hecopipe.data.escaping import encode_escaped
 from hecopipe.data.marking import mark_chat
 from hecopipe.data.pretemplated import ChatParser
 from hecopipe.data.samples import Dialogue, Place, ToolCall, Turn
-from hecopipe.data.vocabulary import encode_escaped
 from hecopipe.model.tokenizer import Tokenizer
 from support.chat import write_tokenizer
 

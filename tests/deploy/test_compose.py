@@ -1,4 +1,4 @@
-"""compose/, as docs/docker.md and docs/jetson.md use it."""
+"""compose/, as docs/deployment/docker.md and docs/deployment/jetson.md use it."""
 
 import json
 import os

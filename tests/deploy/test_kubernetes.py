@@ -1,4 +1,4 @@
-"""The CPU overlay and the example job on a real kubelet, as docs/kubernetes.md uses them."""
+"""The CPU overlay and the example job on a real kubelet, as the Kubernetes guide uses them."""
 
 import json
 import time

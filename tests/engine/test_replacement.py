@@ -21,6 +21,26 @@ def test_an_exact_scheme_outlives_any_death(virtual, finish_exactly, scheme, poi
     assert finish_exactly()["steps_redone"] < 4 * len(points)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["pgc-fresh", "pgc-cr", "is-sgd"])
+def test_a_scheme_that_depends_on_the_order_of_arrival_ends_near_its_undisturbed_loss(
+    virtual, scheme
+):
+    options = LOSSLESS | OFTEN | {"workers": 4, "scheme": scheme, "full": True, "lr": 1e-2}
+    virtual.start_all("abcd").submit(**options, steps=40)
+    undisturbed = virtual.finish()
+    virtual.start("scheduler", keeps_disk=False)
+    virtual.submit(**options, steps=40)
+    for name, point in (("b", "gradient"), ("scheduler", "stepped")):
+        virtual.next_steps(4)
+        trap = virtual.trap(name, point)
+        virtual.wait_until(lambda trap=trap: not trap)
+        virtual.start(name)
+    assert undisturbed["eval_loss"] < undisturbed["eval_loss_before"] - 1
+    assert virtual.finish()["eval_loss"] == pytest.approx(undisturbed["eval_loss"], abs=0.05)
+    assert [each.step for each in virtual.metrics()] == list(range(1, 41))
+
+
 def test_a_lost_workers_partitions_go_to_the_others_and_then_to_a_newcomer(virtual, finish_exactly):
     virtual.start_all("ab").submit(**LOSSLESS, workers=2, scheme="dgd", steps=32)
     virtual.next_steps(2)

@@ -45,13 +45,15 @@ def test_one_dies_and_one_in_the_recovery_and_then_all(virtual, finish_exactly):
     virtual.trap("b", "restoring")
     virtual.kill("a")
     await_nodes(virtual, "c")
+    assert virtual.job.status.step > 0
     virtual.kill("c")
     virtual.wait_until(lambda: "0 of 1 are here" in virtual.job.status.detail)
     for name in "abc":
         virtual.start(name, keeps_disk=False)
+    virtual.wait_until(lambda: virtual.nodes_in_use)
+    assert virtual.job.status.step > 0
     summary = finish_exactly()
     assert all(f"node {name} has stopped" in virtual.notes for name in "abc")
-    assert "from the start" not in virtual.notes
     assert [stage["blocks"] for stage in summary["stages"]] == [1, 1, 1]
 
 

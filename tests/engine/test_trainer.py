@@ -1,10 +1,15 @@
 """The training loop and the checkpoint path, under each sync strategy."""
 
+import errno
+
 import pytest
 
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.schema.status import JobState
 from support.virtual.jobs import LOSSLESS, OFTEN, PIPELINE, WORKERS
+
+DISK_FULL = OSError(errno.ENOSPC, "No space left on device")
+NO_MEMORY = RuntimeError("DefaultCPUAllocator: can't allocate memory")  # as torch says it
 
 layouts = pytest.mark.parametrize("layout", [PIPELINE, WORKERS], ids=["pipeline", "workers"])
 
@@ -51,14 +56,25 @@ def test_a_job_that_diverges_keeps_only_sound_checkpoints(virtual, layout):
     assert virtual.job.catalog.furthest_step < max(1, status.step)
 
 
-@layouts
-def test_a_full_disk_fails_the_job_and_it_resumes_later(virtual, finish_exactly, layout):
+@pytest.mark.parametrize(
+    ("layout", "victim", "point", "error", "words"),
+    [
+        (PIPELINE, "b", "writing", DISK_FULL, ["node b", "the disk is full"]),
+        (PIPELINE, "scheduler", "manifest", DISK_FULL, ["the disk is full"]),
+        (PIPELINE, "c", "backward", NO_MEMORY, ["node c", "out of memory"]),
+        (WORKERS, "scheduler", "writing", DISK_FULL, ["the disk is full"]),
+    ],
+)
+def test_a_failure_keeps_the_last_good_checkpoint(
+    virtual, finish_exactly, layout, victim, point, error, words
+):
     options = LOSSLESS | layout | OFTEN | {"steps": 12}
     virtual.start_all("abc").submit(**options)
     virtual.wait_until(lambda: virtual.job.catalog.furthest_step)
-    virtual.trap("a scheduler", "writing", OSError(28, "No space left on device"))
+    virtual.trap(victim, point, error)
     status = virtual.wait_for_end()
-    assert (status.state, "the disk is full" in status.detail) == (JobState.FAILED, True)
+    assert status.state is JobState.FAILED
+    assert all(word in status.detail for word in words)
     virtual.resume(**options)
     finish_exactly()
-    assert "going on from the checkpoint" in virtual.notes
+    assert f"from the checkpoint of step {status.exposure.checkpoint_step}" in virtual.notes

@@ -34,7 +34,7 @@ def test_a_bad_job_is_refused(cluster, tiny_gpt2, text_file, tmp_path, option, w
 )
 def test_too_little_text_is_refused(cluster, tiny_gpt2, tmp_path, text, word):
     (tmp_path / "little.txt").write_text(text)
-    result = cluster.train(tiny_gpt2, tmp_path / "little.txt", tmp_path / "out")
+    result = cluster.train(tiny_gpt2, tmp_path / "little.txt", tmp_path / "out", "--steps=1")
     assert_refused(result, "little.txt", word)
 
 

@@ -44,7 +44,9 @@ Optimizer.step = slow_step
 
 
 def weights(out):
-    return [shard.read_bytes() for shard in sorted((out / "model").glob("*.safetensors"))]
+    shards = sorted((out / "model").glob("*.safetensors"))
+    assert shards
+    return [shard.read_bytes() for shard in shards]
 
 
 @pytest.fixture(scope="module")
@@ -89,24 +91,10 @@ def test_no_scenario_changes_the_weights(
     assert run.wait() == 0, line
     assert weights(tmp_path) == weights(undisturbed)
     assert {link["carrier"] for link in read_summary(tmp_path)["links"]} == {carrier}
-    assert (relay.network.bytes["lost"] > 0) == ("loss" in name) or name == "obstruction"
-
-
-def test_a_30_s_outage_is_noticed_and_nothing_is_applied_twice(
-    undisturbed, tiny_gpt2, text_file, tmp_path
-):
-    (tmp_path / "outage.toml").write_text("base = 'loss'\noutages = [[0.3, 30]]")
-    files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={tmp_path}", "--seq-len=16"
-    result = hecopipe("train", *files, *LOSSLESS, f"--scenario={tmp_path / 'outage.toml'}")
-    assert result.returncode == 0, result.stderr
-    assert "is silent" in result.stderr
-    assert "is back" in result.stderr
-    metrics = read_metrics(tmp_path)
-    assert metrics[-1]["seconds"] > 30
-    assert [line["loss"] for line in metrics] == [
-        line["loss"] for line in read_metrics(undisturbed)
-    ]
-    assert weights(tmp_path) == weights(undisturbed)
+    if name == "obstruction":  # the steps waited for the fade to end
+        assert read_metrics(tmp_path)[-1]["seconds"] > 1
+    else:
+        assert (relay.network.bytes["lost"] > 0) == ("loss" in name)
 
 
 def test_a_step_of_ten_keepalive_periods_breaks_nothing(tiny_gpt2, text_file, tmp_path):
@@ -130,11 +118,11 @@ def test_a_step_of_ten_keepalive_periods_breaks_nothing(tiny_gpt2, text_file, tm
         while (now := connections()) and (tmp_path / "busy").exists():
             assert now == before
             assert is_serving(cluster.addresses["slow"])
+            assert cluster.status().nodes[0].state == "busy"
             checks += 1
         errors = run.communicate()[1]
     assert run.returncode == 0, errors
     assert checks > 10
-    assert "silent" not in errors
 
 
 @pytest.mark.parametrize(

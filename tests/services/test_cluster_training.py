@@ -51,7 +51,7 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     assert result.returncode == 0, result.stderr
     left = {"model", "adapter", "metrics.jsonl", "summary.json", "report.html", "run.json"}
     assert {path.name for path in out.iterdir()} == left
-    assert "held-out loss" in result.stdout
+    assert result.stdout.startswith("loss on taught rows")
     assert "step 6/6" in result.stderr
     assert "\x1b" not in result.stderr
 

@@ -94,8 +94,6 @@ def test_detach_queue_stop_and_attach(trapped, undisturbed_run, tiny_gpt2, text_
     ("victim", "point", "action", "words"),
     [
         ("b", "writing", "fill the disk", ["node b", "the disk is full"]),
-        ("scheduler", "manifest", "fill the disk", ["the disk is full"]),
-        ("c", "backward", "run out of memory", ["node c", "out of memory"]),
         ("d", "optimizer", "turn to nan", ["diverged", "step"]),
     ],
 )

@@ -51,7 +51,7 @@ def test_jobs_streams_messages_and_uploads(tiny_gpt2, text_file, tmp_path):
             return refusal(lambda: stub.UploadFile(iter([piece])))
 
         wait_until(lambda: "the disk is full" in upload(1 << 60, b"")[1], "the streams to end")
-        assert upload(5 << 20, bytes(5 << 20))[0] != "DATA_LOSS"
+        assert upload(5 << 20, bytes(5 << 20))[0] == "RESOURCE_EXHAUSTED"
         assert next(stub.WatchJob(watch)).job.id == job
         assert is_serving(cluster.scheduler)
 

@@ -104,7 +104,8 @@ def test_metrics_follow_the_job_and_are_all_documented(watched):
     (tokens,) = values("job_tokens_total")
     wait_until(lambda: values("job_tokens_total")[0] > tokens, "more tokens")
     names = {sample.name.removeprefix("hecopipe_") for sample in samples()}
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/deployment/monitoring.md").read_text()
+    names.add("job_end_timestamp_seconds")  # only of a job that has ended
     assert names == set(re.findall(r"`((?:node|link|job)_(?!id)\w+)`", manual))
     assert set(re.findall(r"hecopipe_(\w+)", (ROOT / "monitoring/alerts.yml").read_text())) <= names
 

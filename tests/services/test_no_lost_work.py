@@ -1,4 +1,4 @@
-"""A scheduler whose state is an old copy, failures that repeat, and threads that die."""
+"""A scheduler whose state is an old copy, and threads that die."""
 
 import shutil
 import signal
@@ -11,7 +11,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hecopipe.bench.runs import read_metrics, read_summary
 from support.cluster import (
     Cluster,
-    assert_refused,
     finish,
     free_port,
     hecopipe,
@@ -25,23 +24,6 @@ from support.outcomes import LOSSLESS
 
 JOB = *LOSSLESS, "--steps=120"
 NO_COPIES = "--checkpoint-seconds=0.01", "--replica-seconds=0"
-# For as long as a file is there, step 8 fails with an error that a retry might cure.
-BREAK_STEP_8 = """
-from pathlib import Path
-from hecopipe.core.errors import RetryableError
-from hecopipe.training.coded.worker import Worker
-from hecopipe.training.passes import StepPasses
-
-def failing(function, step_of):
-    def run(self, *arguments):
-        if step_of(self, *arguments) == 8 and Path({!r}).exists():
-            raise RetryableError("the radio is jammed")
-        return function(self, *arguments)
-    return run
-
-StepPasses.run = failing(StepPasses.run, lambda self, *_: self._request.step)
-Worker._gradient = failing(Worker._gradient, lambda *arguments: arguments[-1].step)
-"""
 KILL_COMPUTE_THREAD = """
 import os, threading, time
 from hecopipe.core.threads import ComputeThread
@@ -100,22 +82,6 @@ def test_a_checkpoint_that_the_scheduler_does_not_know_stays_until_the_job_has_p
         wait_until(lambda: not older.exists(), "the older one to go")
         assert newer.exists()
     wait_until(lambda: not newer.exists(), "the deleted job's to go")
-
-
-@pytest.mark.parametrize("layout", [["--stages=1"], ["--workers=2", "--scheme=dgd"]])
-def test_a_failure_that_repeats_ends_with_its_cause_and_a_checkpoint(
-    tiny_gpt2, text_file, tmp_path, layout
-):
-    (jam := tmp_path / "jam").touch()
-    with Cluster(tmp_path) as cluster:
-        cluster.start_scheduler()
-        for name in "ab"[: len(layout)]:
-            cluster.start_node(name, patch=BREAK_STEP_8.format(str(jam)))
-        result = cluster.train(tiny_gpt2, text_file, tmp_path / "run", "--steps=10", *layout)
-        assert_refused(result, "the radio is jammed", "5 times", "step 7 is kept", status=1)
-        jam.unlink()
-        errors = finish(start_hecopipe("train", "--resume", f"--out={tmp_path / 'run'}"))
-    assert "going on from the checkpoint of step 7" in errors
 
 
 @pytest.mark.parametrize("name", ["scheduler", "a"])

@@ -127,13 +127,23 @@ def test_features_go_together(clusters, model, tmp_path, case):
                 cluster.start("b")
                 next_steps(out, 2)
             if case.new_plan:
+                wait_until(lambda: "c" in nodes_in_use(cluster), "c to be in use")
                 cluster.services["c"].send_signal(signal.SIGTERM)
                 wait_until(lambda: "c" not in nodes_in_use(cluster), "a plan without c")
         finish(run)
 
     summary, (expected, rows) = read_summary(out), plain_training(model, data, spec)
     assert [line["step"] for line in read_metrics(out)] == list(range(1, STEPS + 1))
-    assert summary["recoveries"] >= bool(case.recovery)
+    # A stage that leaves saves first, while a worker just goes.
+    losses = bool(case.recovery) + (bool(case.new_plan) and case.layout != "pipeline")
+    assert summary["recoveries"] == losses
+    bits = summary["bits_per_value"]["gradients"]
+    low, high = {"fp32": (32, 34), "bf16": (16, 18), "int8": (8, 11), "adaptive": (1, 18)}[
+        case.codec
+    ]
+    assert low <= bits <= high
+    carriers = {link["carrier"] for link in summary["links"]}
+    assert carriers == {"grpc" if case.carrier == "grpc" else "udp"}
     got, gain = batch_loss(load(out / "model"), rows).item(), summary["eval_loss_before"] - expected
     assert summary["eval_loss"] == pytest.approx(got, abs=0.01)
     # As a share of what there is to learn. Stale gradients come with a momentum of their own.

@@ -51,7 +51,7 @@ def test_a_job_keeps_to_the_workers_that_it_chose(
 ):
     for name in "ab":
         own.start_node(name, "--role=worker")
-    out, options = tmp_path / "out", (*LOSSLESS, "--steps=100")
+    out, options = tmp_path / "out", (*LOSSLESS, "--steps=120")
     files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={out}"
     hecopipe("train", f"--scheduler={own.scheduler}", *files, "--seq-len=16", *options, "--detach")
     wait_until(lambda: own.job().step, "a step")
@@ -102,11 +102,17 @@ def test_a_budget_is_kept(own, text_file, tmp_path):
 
     start(6_000_000, 9_000_000)
     pipeline = json.loads(plan(own, model, *options, "--json").stdout)["ways"][1]
+    assert len(pipeline["places"]) == 2
     assert all(
         0 < place["need_bytes"] <= place["room_bytes"] <= 9e6 for place in pipeline["places"]
     )
     assert own.train(model, text_file, tmp_path / "tight", *options, "--steps=1").returncode == 0
     assert read_summary(tmp_path / "tight")["recompute"]
+    needs = {place["node"]: place["need_bytes"] for place in pipeline["places"]}
+    held = {
+        each["node"]: each["weight_bytes"] for each in read_summary(tmp_path / "tight")["stages"]
+    }
+    assert held.keys() == needs.keys() and all(0 < held[name] < needs[name] for name in held)
 
     start(100_000, 200_000)
     for more in ((), ("--split=6,6",)):
@@ -116,7 +122,9 @@ def test_a_budget_is_kept(own, text_file, tmp_path):
     assert_refused(
         own.train(model, text_file, tmp_path / "out", "--workers=2"), "does not fit", status=1
     )
-    assert plan(own, model, *options).returncode == 1
+    result = plan(own, model, *options)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "would need" in result.stdout + result.stderr
     assert_refused(hecopipe("node", "--memory=4"), "not a size")
 
 

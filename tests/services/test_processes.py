@@ -37,8 +37,9 @@ Endpoint._on_datagrams = lambda *_: None
 KILLED_AT_ONCE = """
 import os, sys
 if "node" in sys.orig_argv:
-    from hecopipe.node.node import Node
-    Node._start_hardware = lambda _: os.kill(os.getpid(), 9)
+    from hecopipe.node.host import SessionHost
+    assert SessionHost.start_hardware
+    SessionHost.start_hardware = lambda _: os.kill(os.getpid(), 9)
 """
 
 

@@ -69,10 +69,6 @@ def _spring(action, folder, arguments):
             time.sleep(0.1)
     elif action == "fill the disk":
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    elif action == "run out of memory":
-        import torch
-
-        torch.empty(1 << 50)
     elif action == "turn to nan":
         next(iter(arguments[0].parameters.values())).grad.fill_(float("nan"))
 

@@ -94,7 +94,7 @@ class WiredPipeline:
         for node, stage in self.stages.items():
             stage.save_trained(trained[node])
         common = self.config, self.structure, self.spec
-        export_model(self.folder, *common, self.plan, trained, out / "model")
+        rows = export_model(self.folder, *common, self.plan, trained, out / "model")
         if not self.spec.full:
-            export_adapter(ModelRef(str(self.folder)), *common, trained, out / "adapter")
+            export_adapter(ModelRef(str(self.folder)), *common, trained, rows, out / "adapter")
         return out / "model"

@@ -15,7 +15,7 @@ from hecopipe.core.errors import InputError
 from hecopipe.model import hub
 from hecopipe.model.config import parse_config
 from hecopipe.model.export import export_model
-from hecopipe.model.lora import adapters_alone
+from hecopipe.model.lora import adapter_skeleton
 from hecopipe.model.structure import find_structure, tiny_model
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.schema.plan import Plan
@@ -54,7 +54,7 @@ def export(base, out):
     config, spec = parse_config(read_config(base, "m")), TrainSpec()
     structure = find_structure(tiny_model(config))
     torch.manual_seed(0)
-    adapters = adapters_alone(config, structure, spec).named_parameters()
+    adapters = adapter_skeleton(config, structure, spec).named_parameters()
     trained = {name: torch.randn(p.shape) / 100 for name, p in adapters if p.requires_grad}
     save_file(trained, path := out.with_suffix(".safetensors"))
     plan = Plan.whole(structure.blocks)

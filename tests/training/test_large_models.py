@@ -11,7 +11,7 @@ from hecopipe.model.cost import _kept_bytes, measure_costs
 from hecopipe.model.cut import CutModel
 from hecopipe.model.layers import LayerFiles
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import adapters_alone, add_lora
+from hecopipe.model.lora import adapter_skeleton, add_lora
 from hecopipe.model.structure import count_weights, find_structure, tiny_model
 from hecopipe.schema.plan import Plan, Segment
 from hecopipe.schema.spec import TrainSpec
@@ -142,7 +142,7 @@ def test_the_scheduler_has_a_workers_adapters_and_nothing_else(tiny_gpt2):
     add_lora(whole, structure, spec)
     got = [
         (n, p)
-        for n, p in adapters_alone(config, structure, spec).named_parameters()
+        for n, p in adapter_skeleton(config, structure, spec).named_parameters()
         if not p.is_meta
     ]
     expected = [(name, each) for name, each in whole.named_parameters() if each.requires_grad]

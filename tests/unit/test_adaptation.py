@@ -156,14 +156,14 @@ def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
     flows.on_advice(0.0, advice)
     flows.on_advice(0.1, RateAdvice(1, 0.1, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
     flows.on_sent(0.2, stuck, "tensor", 1000)
-    (queue,) = flows.pulse(1.0, rtts)
+    (queue,) = flows.queue_report(1.0, rtts)
     assert (queue.flow, queue.message_bytes) == (stuck, 1000)
     assert queue.wait_s == pytest.approx(0.78, abs=0.01)
     assert flows.bits == {stuck: 8, fine: 7}
 
     flows.on_sent(1.8, fine, "tensor", 1000)
     flows.on_delivered(1.85, fine, "tensor")
-    flows.pulse(2.0, rtts)
+    flows.queue_report(2.0, rtts)
     assert flows.bits == {stuck: 2.5, fine: 7}
     flows.on_advice(2.1, RateAdvice(3, 0.1, advice.rates))
     assert flows.bits == {stuck: 8, fine: 7}

@@ -25,7 +25,7 @@ from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import JobStatus, LinkStats, WorkAtRisk
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import ModelRef
-from hecopipe.storage.scratch import own_scratch
+from hecopipe.storage.scratch import create_scratch
 
 JOB = "0123abcd"
 REQUEST = JobRequest(ModelRef("model"), FileRef("text", "0" * 64, 1))
@@ -157,9 +157,9 @@ def test_one_stall_does_not_excuse_the_next(monkeypatch):
 
 
 def test_what_a_killed_service_left_is_cleared_and_a_live_ones_is_not(tmp_path):
-    live = own_scratch(tmp_path)
+    live = create_scratch(tmp_path)
     (tmp_path / "scratch-dead").mkdir()
     (tmp_path / "files").mkdir()
     (tmp_path / "files/.abc.123.partial").touch()
-    second = own_scratch(tmp_path)
+    second = create_scratch(tmp_path)
     assert {*tmp_path.glob("scratch-*"), *tmp_path.glob("files/*")} == {live, second}

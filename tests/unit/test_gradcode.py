@@ -180,7 +180,7 @@ def test_the_table_takes_late_results_but_waits_for_new_ones():
     assert (decoder.decode(), decoder.awaited()) == (None, [0, 2])
     answer(decoder, second, 2)
     decoded = decoder.decode()
-    assert [(part.partition, part.step) for part in decoded.news] == [(0, 1), (1, 2), (2, 2)]
+    assert [(part.partition, part.step) for part in decoded.fresh_parts] == [(0, 1), (1, 2), (2, 2)]
     assert ([weight for weight, _ in decoded.weighted], decoded.staleness) == ([1 / 3] * 3, 1)
 
 
@@ -204,7 +204,7 @@ def test_evaluation_gets_every_share_whoever_is_gone():
             assert task.seat not in gone
             part = PartitionResult(task.terms[0].partition, 1)
             decoder.accept(WorkResult(1, 1, task.seat, (part,)))
-        assert [part.partition for part in decoder.decode().news] == [0, 1, 2, 3, 4]
+        assert [part.partition for part in decoder.decode().fresh_parts] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_a_late_gradient_is_finished_only_where_it_is_of_use(terms, finishes, is
     work_queue.receive(WorkRequest(1, 1, (Task(0, (Term(0),)),), **terms))
     assert (bool(work_queue.take()), work_queue.next_partition()) == (True, 0)
     work_queue.receive(WorkRequest(2, 2, (Task(0, (Term(1),)),), **terms))
-    work_queue.hear(RequestEnd(3, 3))
+    work_queue.on_request_end(RequestEnd(3, 3))
     assert work_queue.is_worth_finishing == finishes
     work_queue.on_computed(0)
     assert bool(work_queue.finished_task()) == is_sent

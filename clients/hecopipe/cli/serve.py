@@ -23,7 +23,7 @@ from hecopipe.cli.terminal import printable, report_error
 from hecopipe.core.errors import HecopipeError
 from hecopipe.model.library import configure_libraries, keep_downloads_in
 from hecopipe.rpc.address import Address
-from hecopipe.storage.scratch import own_scratch
+from hecopipe.storage.scratch import create_scratch
 
 _ORPHAN_GRACE_S = 4.0
 
@@ -40,7 +40,7 @@ def serve(
 ) -> NoReturn:
     configure_libraries()
     keep_downloads_in(state / "hub")
-    tempfile.tempdir = str(own_scratch(state))
+    tempfile.tempdir = str(create_scratch(state))
     _start_logging(log_format)
     # By default the compute thread could keep the GIL from the event loop for 5 ms at a time.
     sys.setswitchinterval(0.0005)

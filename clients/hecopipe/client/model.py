@@ -25,7 +25,7 @@ from hecopipe.schema.plan import Plan
 from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec, parse
 from hecopipe.schema.status import size
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.model_files import ModelRef, Tuning
+from hecopipe.storage.model_files import AdapterRef, ModelRef
 from hecopipe.v1 import serving_pb2 as pb
 from hecopipe.v1 import serving_pb2_grpc
 
@@ -46,7 +46,7 @@ class Model:
         self._spec, self._say = spec, say
         self._stub = serving_pb2_grpc.ServingStub(client.channel)
 
-        def load(model: ModelRef, tuning: Tuning | None, paths: Mapping[FileRef, Path]) -> None:
+        def load(model: ModelRef, tuning: AdapterRef | None, paths: Mapping[FileRef, Path]) -> None:
             self._reference, self._tuning = model, tuning
             client.upload(paths, lambda sent, total: say(f"uploading {size(total)}"))
             self._load()
@@ -99,7 +99,7 @@ class Model:
         answers = self._call_reloading(
             lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=spec))
         )
-        return map(self._token, answers)
+        return (self._token(each) for each in answers)  # closing it ends the request
 
     def unload(self) -> None:
         """Free the nodes. A job, another model or ten idle minutes also unload the model."""

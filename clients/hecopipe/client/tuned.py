@@ -9,13 +9,13 @@ from pathlib import Path
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.core.errors import InputError
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.model_files import SETTINGS_PATTERNS, ModelRef, Tuning, matching_files
+from hecopipe.storage.model_files import SETTINGS_PATTERNS, AdapterRef, ModelRef, matching_files
 
 
 @dataclass(frozen=True)
 class Tuned:
     base: ModelRef
-    tuning: Tuning
+    tuning: AdapterRef
     paths: dict[FileRef, Path]  # of the tuning's files
 
     @classmethod
@@ -37,4 +37,4 @@ class Tuned:
             return None
         if not (settings and (base.files or base.revision)):
             return None
-        return cls(base, Tuning(adapter, tuple(settings)), settings | {adapter: weights})
+        return cls(base, AdapterRef(adapter, tuple(settings)), settings | {adapter: weights})

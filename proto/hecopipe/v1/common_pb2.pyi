@@ -121,7 +121,7 @@ class TrainSpec(google.protobuf.message.Message):
     batch_size: builtins.int
     """Rows per optimizer step. Default: 8, rounded up to a multiple of `workers`."""
     microbatches: builtins.int
-    """Parts that a batch travels in, or that a worker computes a partition's rows in. Default: planned."""
+    """Microbatches per batch, or on a worker per partition. Default: planned."""
     seq_len: builtins.int
     """Tokens per row. Default: 128, and for a prompt or a chat up to 1,024, within the model's context."""
     lr: builtins.float
@@ -139,7 +139,7 @@ class TrainSpec(google.protobuf.message.Message):
     warmup_steps: builtins.int
     """Default: a tenth of the steps, at most 100."""
     weight_decay: builtins.float
-    """AdamW's, on matrices only. Default 0.01."""
+    """AdamW weight decay; biases and norms are exempt. Default 0.01."""
     clip_norm: builtins.float
     """The bound on the whole model's gradient norm; 0 turns clipping off. Default 1."""
     stages: builtins.int
@@ -160,7 +160,7 @@ class TrainSpec(google.protobuf.message.Message):
     workers: builtins.int
     """Split the data over this many nodes, and not the model; the job waits for them."""
     stragglers: builtins.int
-    """How many of them a step need not wait for. Default: 1, or 0 with one worker."""
+    """How many workers a step need not wait for. Default: 1, or 0 with one worker."""
     scheme: builtins.str
     """"pgc-fresh" (default), "pgc-fr", "pgc-cr", "gc-fr", "gc-cr", "is-gc", "is-sgd" or "dgd"."""
     copies: builtins.int
@@ -170,31 +170,31 @@ class TrainSpec(google.protobuf.message.Message):
     image_size: builtins.int
     """Pixels along each side of what an image classifier sees. Default: the model's own."""
     checkpoint_seconds: builtins.float
-    """The most seconds of work that a restart may cost (default 60), and that a lost node may
-    (default 600). With 0 there are no periodic checkpoints, or no copies of them.
+    """The most seconds of training that a restart may lose (default 60), and that a lost node may
+    (default 600). 0 disables periodic checkpoints, or their backups ("replicas").
     """
     replica_seconds: builtins.float
     text_column: builtins.str
-    """The data's fields, where they do not have the usual names: see docs/data.md."""
+    """The data's fields, where they do not have the usual names: see docs/guides/data.md."""
     prompt_column: builtins.str
     completion_column: builtins.str
     messages_column: builtins.str
     data_format: builtins.str
-    """"text", "json" or "csv"; and a codec's name in Python. Default: by the content."""
+    """"text", "json" or "csv"; and a text encoding, as Python names it. Default: detected."""
     encoding: builtins.str
     raw: builtins.bool
     """Join prompt and completion as they are, even for a model that has a chat template."""
     frozen: builtins.str
-    """What the weights that LoRA leaves frozen are kept in: "auto" (default: as they are stored),
+    """The format of the weights that LoRA leaves frozen: "auto" (default: as they are stored),
     "fp32", "bf16", "fp16" or "int8".
     """
     recompute: builtins.bool
-    """Keep only each block's input, and compute the rest again for the backward pass.
+    """Activation checkpointing: keep only each block's input, and recompute the rest when needed.
     Default: in a pipeline, where memory is short.
     """
     pipeline: builtins.bool
     """Split the model over all idle nodes. Without this, `stages`, `split` and `workers`, the job
-    takes the way that PlanJob finds best.
+    takes the layout that PlanJob finds best.
     """
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -336,7 +336,7 @@ global___TrainSpec = TrainSpec
 
 @typing.final
 class CheckpointPart(google.protobuf.message.Message):
-    """One safetensors file of a checkpoint: see docs/formats.md."""
+    """One safetensors file of a checkpoint: see docs/reference/formats.md."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -375,7 +375,7 @@ class Segment(google.protobuf.message.Message):
     IN_FLIGHT_FIELD_NUMBER: builtins.int
     node: builtins.str
     start: builtins.int
-    """The blocks from `start` up to, and without, `end`. There may be none."""
+    """The blocks from `start` (inclusive) to `end` (exclusive). There may be none."""
     end: builtins.int
     embeds: builtins.bool
     """Whether it begins with the embedding, and whether it ends with the head and the loss."""
@@ -407,11 +407,11 @@ class Plan(google.protobuf.message.Message):
     RECOMPUTE_FIELD_NUMBER: builtins.int
     FRUGAL_FIELD_NUMBER: builtins.int
     microbatches: builtins.int
-    """Parts that a batch travels in."""
+    """Microbatches per batch."""
     recompute: builtins.bool
     """As in TrainSpec."""
     frugal: builtins.bool
-    """Nodes give freed memory back at once, which costs some time."""
+    """Nodes return freed memory to the system at once, which costs some time."""
     @property
     def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """In the order of the forward pass."""
@@ -465,7 +465,7 @@ class LinkStats(google.protobuf.message.Message):
     rate_mbit: builtins.float
     """The highest recent delivery rate: what the link carries when it has enough to send."""
     rtt_s: builtins.float
-    """The smoothed round trip."""
+    """The smoothed round-trip time."""
     loss: builtins.float
     """The recent share of packets lost, from 0 to 1."""
     delivered_bytes: builtins.int
@@ -512,12 +512,12 @@ class PathCheck(google.protobuf.message.Message):
     sender: builtins.str
     peer: builtins.str
     address: builtins.str
-    """Where the sender looked for it."""
+    """The address at which the sender tried to reach the peer."""
     grpc_problem: builtins.str
     """What is in the way, in a few words; empty if it passes. UDP is tried only if gRPC passes."""
     udp_problem: builtins.str
     rtt_s: builtins.float
-    """If UDP passes."""
+    """The round-trip time, if UDP passes."""
     def __init__(
         self,
         *,

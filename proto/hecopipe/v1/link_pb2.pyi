@@ -3,7 +3,7 @@
 isort:skip_file
 A link carries messages (envelope.proto) one way between two services: exactly once, intact, in
 any order. The sender calls Connect. Its packets and the receiver's feedback travel on that
-stream, or as UDP datagrams to the same port number. docs/link.md has both formats.
+stream, or as UDP datagrams to the same port number. docs/design/link.md has both formats.
 
 A session outlives its streams. When one breaks or stalls, the sender opens another, and nothing
 that has arrived is sent again.
@@ -79,7 +79,7 @@ class Hello(google.protobuf.message.Message):
     sender: builtins.str
     """The sender's name."""
     session: builtins.int
-    """Random."""
+    """A random ID, which lasts across streams like a QUIC connection ID."""
     resumes: builtins.bool
     """The sender has had a Welcome for this session before."""
     udp_secret: builtins.bytes
@@ -98,6 +98,8 @@ global___Hello = Hello
 
 @typing.final
 class Welcome(google.protobuf.message.Message):
+    """The receiver's half of the handshake."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     UDP_TOKEN_FIELD_NUMBER: builtins.int
@@ -105,7 +107,7 @@ class Welcome(google.protobuf.message.Message):
     udp_token: builtins.int
     """What this session's datagrams start with."""
     udp_salt: builtins.bytes
-    """The receiver's part in the keys, so that a repeated Hello never brings old keys back."""
+    """The salt for deriving the UDP keys, so that a replayed Hello never brings old keys back."""
     def __init__(
         self,
         *,

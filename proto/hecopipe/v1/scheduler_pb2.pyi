@@ -8,7 +8,7 @@ The scheduler owns jobs and knows the nodes. To train, a client:
   3. reads WatchJob until the stream ends, calling again whenever the connection breaks;
   4. if the job is done, calls DownloadFile for each of its `results`, then DeleteJob.
 
-Jobs outlive the scheduler's process. Past a limit of docs/security.md a call is answered with
+Jobs outlive the scheduler's process. Past a limit of docs/deployment/security.md, a call gets
 RESOURCE_EXHAUSTED.
 
 The server also answers grpc.health.v1.Health and server reflection.
@@ -39,13 +39,13 @@ class _JobStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     JOB_STATE_UNSPECIFIED: _JobState.ValueType  # 0
     JOB_STATE_QUEUED: _JobState.ValueType  # 1
-    """Behind another job."""
+    """Waiting for another job to end."""
     JOB_STATE_CHECKING: _JobState.ValueType  # 2
     """Checking the spec against the model's configuration and the data."""
     JOB_STATE_PREPARING: _JobState.ValueType  # 3
     """Getting the weights, and checking that the architecture can be split."""
     JOB_STATE_WAITING: _JobState.ValueType  # 4
-    """For enough nodes."""
+    """Waiting for enough nodes."""
     JOB_STATE_LOADING: _JobState.ValueType  # 5
     JOB_STATE_EVALUATING: _JobState.ValueType  # 6
     JOB_STATE_TRAINING: _JobState.ValueType  # 7
@@ -59,13 +59,13 @@ class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper): ...
 
 JOB_STATE_UNSPECIFIED: JobState.ValueType  # 0
 JOB_STATE_QUEUED: JobState.ValueType  # 1
-"""Behind another job."""
+"""Waiting for another job to end."""
 JOB_STATE_CHECKING: JobState.ValueType  # 2
 """Checking the spec against the model's configuration and the data."""
 JOB_STATE_PREPARING: JobState.ValueType  # 3
 """Getting the weights, and checking that the architecture can be split."""
 JOB_STATE_WAITING: JobState.ValueType  # 4
-"""For enough nodes."""
+"""Waiting for enough nodes."""
 JOB_STATE_LOADING: JobState.ValueType  # 5
 JOB_STATE_EVALUATING: JobState.ValueType  # 6
 JOB_STATE_TRAINING: JobState.ValueType  # 7
@@ -151,12 +151,12 @@ class SubmitJobRequest(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
     job_id: builtins.str
-    """8 random lower-case hex digits, which make the call safe to repeat. Default: the scheduler's."""
+    """8 random lower-case hex digits, which make the call safe to repeat. Default: a new one."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
     def data(self) -> hecopipe.v1.common_pb2.FileRef:
-        """A file as in docs/data.md, or a tar archive of such files.
+        """A file as in docs/guides/data.md, or a tar archive of such files.
         For an image classifier, one of CIFAR-10's binary files, or a tar archive of those
         or of a folder of images for each class.
         """
@@ -223,7 +223,7 @@ class Job(google.protobuf.message.Message):
     steps: builtins.int
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
-        """Once it is made."""
+        """Unset until the job has been planned."""
 
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
@@ -231,7 +231,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def holdings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holding]:
-        """For a coded job, which has no plan."""
+        """Each worker's partitions, for a gradient-coded job, which has no plan."""
 
     @property
     def exposure(self) -> global___Exposure: ...
@@ -269,7 +269,7 @@ class Exposure(google.protobuf.message.Message):
     """The step that the job would go back to if a service restarted, and if a node was lost for good."""
     replica_step: builtins.int
     restart_s: builtins.float
-    """The work since each."""
+    """The seconds of training since each of those steps."""
     loss_s: builtins.float
     def __init__(
         self,
@@ -285,7 +285,7 @@ global___Exposure = Exposure
 
 @typing.final
 class Holding(google.protobuf.message.Message):
-    """The partitions of the data that a worker answers for."""
+    """The partitions of the data that are assigned to a worker."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -565,7 +565,7 @@ global___DeleteJobResponse = DeleteJobResponse
 
 @typing.final
 class NodeInfo(google.protobuf.message.Message):
-    """A node, in its own words."""
+    """What a node reports about itself."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -617,20 +617,20 @@ class NodeInfo(google.protobuf.message.Message):
     """"cpu" or "cuda"."""
     threads: builtins.int
     epoch: builtins.int
-    """The plan epoch that it has loaded; 0 when it is idle."""
+    """The ID of the plan that it has joined; 0 when it is idle."""
     progress: builtins.int
     """Operations that its compute thread has finished."""
     weight_bytes: builtins.int
     """Size of the weights that it holds."""
     failure: builtins.str
-    """Why it cannot go on with `epoch`, if so. The link that would say it sooner may be the cause."""
+    """Why it cannot go on with that plan, if so. This repeats Failure, whose link may be broken."""
     machine: builtins.str
     """The same for nodes that share their processor cores, and how many those are."""
     cores: builtins.int
     role: builtins.str
     """"stage" or "worker"; empty for a node that may be either."""
     failure_is_setback: builtins.bool
-    """As in Failure."""
+    """Whether `failure` is retryable."""
     busy_s: builtins.float
     """How long its compute thread has been in one operation, and the longest that one has taken in
     this job: 0 until it has trained. Heartbeats go on when that thread is stuck.
@@ -639,7 +639,7 @@ class NodeInfo(google.protobuf.message.Message):
     is_leaving: builtins.bool
     """It has been told to end, and waits for its job to save a checkpoint and let it go."""
     chore_s: builtins.float
-    """How long it has been loading, measuring or saving."""
+    """How long its current long operation (loading, measuring or saving) has taken."""
     budget_bytes: builtins.int
     """As in MeasureResponse."""
     advice: builtins.str
@@ -652,7 +652,7 @@ class NodeInfo(google.protobuf.message.Message):
 
     @property
     def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Of HeCoPipe, torch and transformers."""
+        """The versions of HeCoPipe, torch and transformers."""
 
     @property
     def committed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -699,7 +699,7 @@ class NodeStatus(google.protobuf.message.Message):
     state: builtins.str
     """"idle", "busy", "stuck", "silent" or "lost"."""
     silent_s: builtins.float
-    """Since its last heartbeat."""
+    """The time since its last heartbeat."""
     @property
     def info(self) -> global___NodeInfo: ...
     def __init__(
@@ -738,11 +738,11 @@ class GetStatusResponse(google.protobuf.message.Message):
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]: ...
     @property
     def scheduler_links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.LinkStats]:
-        """Those that the scheduler sends on. A node's link to it has the peer "(scheduler)"."""
+        """The scheduler's outgoing links. A node's link to it has the peer "(scheduler)"."""
 
     @property
     def pace(self) -> global___Pace:
-        """Of the job that runs, if one does."""
+        """The throughput of the running job, if there is one."""
 
     def __init__(
         self,
@@ -759,7 +759,7 @@ global___GetStatusResponse = GetStatusResponse
 
 @typing.final
 class Pace(google.protobuf.message.Message):
-    """A job's steps of the last ten seconds, or its last step if that took longer."""
+    """A job's throughput over the last ten seconds, or over its last step if that took longer."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -772,9 +772,9 @@ class Pace(google.protobuf.message.Message):
     job_id: builtins.str
     tokens_per_s: builtins.float
     cause: builtins.str
-    """What holds it back, in words for a person."""
+    """The bottleneck, in words for a person."""
     counts_images: builtins.bool
-    """Its tokens are a classifier's images."""
+    """The job trains a classifier, so `tokens_per_s` counts images."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodePace]: ...
     @property
@@ -802,7 +802,7 @@ class NodePace(google.protobuf.message.Message):
     STRAGGLED_STEPS_FIELD_NUMBER: builtins.int
     node: builtins.str
     busy_share: builtins.float
-    """Of the time, from 0 to 1, in which it computed."""
+    """The share of the time, from 0 to 1, in which it computed."""
     straggled_steps: builtins.int
     """In the whole job, the steps that did not wait for this worker."""
     def __init__(
@@ -831,7 +831,7 @@ class FlowPace(google.protobuf.message.Message):
     tensors: builtins.str
     """"activations", "gradients" or "weights"."""
     bits: builtins.float
-    """Per value, as the codec emitted them. For workers it is the mean over all."""
+    """Bits per value, as the codec emitted them. For workers it is the mean over all."""
     def __init__(
         self,
         *,
@@ -875,7 +875,7 @@ class PlanJobResponse(google.protobuf.message.Message):
     WAYS_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
     best: builtins.str
-    """The `kind` that a job would take if it named none; empty if the model fits in no way."""
+    """The `kind` that a job would take if it named none; empty if the model fits in no layout."""
     @property
     def ways(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Way]: ...
     def __init__(
@@ -890,6 +890,8 @@ global___PlanJobResponse = PlanJobResponse
 
 @typing.final
 class Way(google.protobuf.message.Message):
+    """A layout: one way to spread a job over the nodes."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     KIND_FIELD_NUMBER: builtins.int
@@ -900,14 +902,14 @@ class Way(google.protobuf.message.Message):
     kind: builtins.str
     """"one device", "pipeline" or "workers"."""
     tokens_per_s: builtins.float
-    """With full rows."""
+    """The predicted throughput, with rows of full length."""
     obstacle: builtins.str
-    """In place of those two, if it does not fit."""
+    """Why the model does not fit, if so; `tokens_per_s` and `places` are then unset."""
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
-        """Not for workers."""
+        """Unset for "workers"."""
 
     def __init__(
         self,
@@ -935,10 +937,10 @@ class Placement(google.protobuf.message.Message):
     node: builtins.str
     layers: builtins.str
     need_bytes: builtins.int
-    """What the job would take at its peak, and what it may. Nodes on one machine share their room."""
+    """The job's peak memory, and the memory available, which nodes on one machine share."""
     room_bytes: builtins.int
     idle_bytes: builtins.int
-    """What the node's process takes besides."""
+    """The memory that the node's process takes without a job."""
     def __init__(
         self,
         *,
@@ -988,7 +990,7 @@ class CheckPathsResponse(google.protobuf.message.Message):
     def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.PathCheck]: ...
     @property
     def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """The scheduler's, as in NodeInfo."""
+        """The scheduler's package versions, as in NodeInfo."""
 
     def __init__(
         self,
@@ -1026,7 +1028,7 @@ class HeartbeatResponse(google.protobuf.message.Message):
     IS_STUCK_FIELD_NUMBER: builtins.int
     MANIFESTS_FIELD_NUMBER: builtins.int
     epoch: builtins.int
-    """The epoch of the plan that this node is part of, or 0. A node unloads any other."""
+    """The ID of the plan that this node is part of, or 0. A node unloads any other."""
     is_stuck: builtins.bool
     """The node should fail its liveness check."""
     @property

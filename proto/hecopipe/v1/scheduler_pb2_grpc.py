@@ -148,7 +148,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PlanJob(self, request, context):
-        """Measure the idle nodes, and compare the ways to run a job on them. It needs no upload.
+        """Measure the idle nodes, and compare the layouts for a job on them. It needs no upload.
         FAILED_PRECONDITION while a job runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

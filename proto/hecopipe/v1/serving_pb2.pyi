@@ -82,15 +82,15 @@ class ServeSpec(google.protobuf.message.Message):
     CARRIER_FIELD_NUMBER: builtins.int
     CACHE_TOKENS_FIELD_NUMBER: builtins.int
     stages: builtins.int
-    """It waits for this many nodes. Default: those that are idle."""
+    """How many nodes to wait for and use. Default: those that are idle."""
     codec: builtins.str
     """"fp32" (default: the tokens of one process), "bf16", "int8" or "adaptive" (8 bits)."""
     frozen: builtins.str
-    """As in TrainSpec; "auto" is fp32, which is faster, for a model that takes under 2 GB in that."""
+    """As in TrainSpec; "auto" is fp32, which is faster, if the model then takes under 2 GB."""
     carrier: builtins.str
     cache_tokens: builtins.int
-    """What all requests together may have cached: their prompts and their `max_new_tokens`.
-    Default 4096.
+    """The KV cache's size in tokens, for all requests together: their prompts and their
+    `max_new_tokens`. Default 4096.
     """
     def __init__(
         self,
@@ -195,7 +195,7 @@ class GenerateSpec(google.protobuf.message.Message):
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """It ends before any of these."""
+        """Stop strings: the text ends before any of these."""
 
     def __init__(
         self,
@@ -262,7 +262,7 @@ class GenerateResponse(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     token: builtins.int
     text: builtins.str
-    """What is new. It lags while a character, or what may be a `stop`, is incomplete."""
+    """The new text. It lags while a character, or what may be a `stop`, is incomplete."""
     finish: builtins.str
     """In the last response: "end" for an end token, "stop", or "length"."""
     @property
@@ -301,9 +301,9 @@ class CallStageRequest(google.protobuf.message.Message):
 
     @property
     def gradient(self) -> hecopipe.v1.envelope_pb2.Array:
-        """With this, the gradient of some loss for the stage's output, the answer is that for its input:
-        for the first stage, for what enters the first block. Without it, the answer is the output,
-        which from the last stage is logits.
+        """The gradient of some loss with respect to the stage's output. If set, the result is the
+        gradient with respect to its input (on the first stage, the first block's input). If not, the
+        result is the output, which from the last stage is logits.
         """
 
     @property

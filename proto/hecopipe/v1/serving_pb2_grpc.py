@@ -49,7 +49,7 @@ class ServingServicer(object):
 
     def Generate(self, request, context):
         """A response for each token. If a stage is lost, the stream pauses and goes on where it was.
-        A request waits while the caches are full. Past 64 at once: RESOURCE_EXHAUSTED.
+        A request waits while the KV caches are full. Past 64 at once: RESOURCE_EXHAUSTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

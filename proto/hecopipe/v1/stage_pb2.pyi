@@ -3,8 +3,10 @@
 isort:skip_file
 A node's part in a pipeline job. The scheduler calls Measure and MeasureLink to make a plan, then
 Open, Load, Export and Close, in that order. Between Load and Export all work moves as Envelopes
-over links (link.proto), so no step waits for an RPC. A new plan has a new epoch, and starts
-from a checkpoint: FindParts says who has it, and SendParts moves it, between Open and Load.
+over links (link.proto), so no step waits for an RPC. A new plan starts from a checkpoint:
+FindParts says who has it, and SendParts moves it, between Open and Load.
+
+Every field named `epoch` holds a plan's ID, not a pass over the data.
 
 The server also answers grpc.health.v1.Health and server reflection.
 """
@@ -64,7 +66,7 @@ class MeasureResponse(google.protobuf.message.Message):
     call_tokens: builtins.float
     """What each microbatch costs whatever its size, counted in tokens."""
     kept_bytes: builtins.float
-    """What a block keeps of one token for the backward pass."""
+    """The activation memory that a block keeps per token for the backward pass."""
     machine: builtins.str
     """Nodes with the same `machine` share its free memory, and `slots` of them can compute at once."""
     memory_bytes: builtins.int
@@ -72,7 +74,7 @@ class MeasureResponse(google.protobuf.message.Message):
     budget_bytes: builtins.int
     """What the node's --memory allows a job; 0 for no limit."""
     idle_bytes: builtins.int
-    """What its process takes without a job."""
+    """The memory that its process takes without a job."""
     copied_bytes: builtins.int
     """What a block keeps of each microbatch whatever its size: bf16 copies of its fp32 weights."""
     def __init__(
@@ -190,7 +192,7 @@ class ReadManifestsResponse(google.protobuf.message.Message):
     MANIFESTS_FIELD_NUMBER: builtins.int
     @property
     def manifests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """Each as JSON (see docs/formats.md), compressed with zstd."""
+        """Each as JSON (see docs/reference/formats.md), compressed with zstd."""
 
     def __init__(
         self,
@@ -231,7 +233,7 @@ class OpenRequest(google.protobuf.message.Message):
     SERVES_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     epoch: builtins.int
-    """A scheduler counts up from a random number."""
+    """The plan's ID. A scheduler counts up from a random number."""
     serves: builtins.bool
     """To generate, and not to train: see serving.proto."""
     @property
@@ -246,7 +248,7 @@ class OpenRequest(google.protobuf.message.Message):
 
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
-        """The parts of a checkpoint that Load is to go on from."""
+        """The parts of a checkpoint that Load is to resume from."""
 
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
@@ -322,7 +324,7 @@ class LoadResponse(google.protobuf.message.Message):
     compute: builtins.str
     """"fp32" or "bf16": what the training passes compute in."""
     state_bytes: builtins.int
-    """What its parts of a checkpoint will take."""
+    """The size that its parts of a checkpoint will have."""
     def __init__(
         self,
         *,
@@ -345,7 +347,7 @@ class SendPartsRequest(google.protobuf.message.Message):
     epoch: builtins.int
     peer: builtins.str
     rate_mbit: builtins.float
-    """The pace to keep to; 0 for as fast as the link goes."""
+    """The rate limit; 0 for as fast as the link goes."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]: ...
     def __init__(

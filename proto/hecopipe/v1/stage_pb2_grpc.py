@@ -94,8 +94,8 @@ class StageServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Open(self, request, context):
-        """Join a plan epoch, leaving any other, and look for the model's files. A node that is not in
-        the plan only gives parts. ABORTED if it has seen a later epoch.
+        """Join a plan, leaving any other, and look for the model's files. A node that has no segment in
+        the plan only supplies checkpoint parts. ABORTED if it has seen a later plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -103,7 +103,7 @@ class StageServicer(object):
 
     def SendParts(self, request, context):
         """Send parts of a checkpoint to a node or the scheduler, as FilePieces.
-        ABORTED, here, in Load and in Export, if `epoch` is not the open one.
+        ABORTED, here, in Load and in Export, if `epoch` is not the open plan's ID.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,7 +124,7 @@ class StageServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Close(self, request, context):
-        """Leave the epoch, and free its memory and links.
+        """Leave the plan, and free its memory and links.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,7 +40,7 @@ class WorkerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Open(self, request, context):
-        """Join a job's epoch, leaving any other, and look for the model's files.
+        """Join a plan, leaving any other, and look for the model's files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -48,7 +48,7 @@ class WorkerServicer(object):
 
     def Load(self, request, context):
         """Wait for the missing files, then load the whole model.
-        ABORTED, here and in Hold, if `epoch` is not the open one.
+        ABORTED, here and in Hold, if `epoch` is not the open plan's ID.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,7 +62,7 @@ class WorkerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Close(self, request, context):
-        """Leave the epoch, free its memory and link, and delete its shards.
+        """Leave the plan, free its memory and link, and delete its shards.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ def own_memory_bytes() -> int:
     return resident
 
 
-def give_memory_back() -> None:
+def trim_heap() -> None:
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -17,9 +17,9 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from hecopipe.core.errors import TemplateError
+from hecopipe.data.escaping import NONCE, escape
 from hecopipe.data.messages import Style, as_messages, styles_for
 from hecopipe.data.samples import ToolCall, Tools, Turn
-from hecopipe.data.vocabulary import NONCE, escape
 from hecopipe.model.tokenizer import Tokenizer
 
 _MARKER = re.compile(f"{NONCE}_[a-z]+_\\d+_")

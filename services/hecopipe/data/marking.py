@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from hecopipe.data.chat import ChatFormat, Exchange
+from hecopipe.data.escaping import encode_escaped
 from hecopipe.data.samples import Dialogue
-from hecopipe.data.vocabulary import encode_escaped
 from hecopipe.model.tokenizer import Tokenizer
 
 

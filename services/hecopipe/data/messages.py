@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from hecopipe.data.escaping import escape
 from hecopipe.data.samples import Turn
-from hecopipe.data.vocabulary import escape
 
 
 class Style(NamedTuple):

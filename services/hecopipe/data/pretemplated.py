@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from hecopipe.core.errors import TemplateError
+from hecopipe.data.escaping import NONCE
 from hecopipe.data.samples import Turn
-from hecopipe.data.vocabulary import NONCE
 from hecopipe.model.tokenizer import Tokenizer
 
 _ROLES = "user", "assistant"

@@ -14,7 +14,7 @@ class DecodedGradient:
     """The results whose weighted sum is a step's mean gradient."""
 
     weighted: tuple[tuple[float, WorkResult], ...]
-    news: tuple[PartitionResult, ...]  # the gradients that no earlier step has used
+    fresh_parts: tuple[PartitionResult, ...]  # the gradients that no earlier step has used
     staleness: int  # the age of the oldest gradient, in steps
     stragglers: tuple[int, ...]
 
@@ -49,13 +49,13 @@ class Decoder:
         if (weighted := self._weigh()) is None:
             return None
         parts = {(p.partition, p.step): p for _, result in weighted for p in result.parts}
-        news = tuple(part for key, part in sorted(parts.items()) if key not in self._used)
+        fresh_parts = tuple(part for key, part in sorted(parts.items()) if key not in self._used)
         oldest = self._step - max(self.scheme.reuse_steps, self.scheme.late_steps)
         self._used = {key for key in self._used | parts.keys() if key[1] > oldest}
         stragglers = tuple(rank for rank in range(self.scheme.n) if rank not in self._answered)
         self._answered, self._request_id = {}, -1
         staleness = self._step - min(step for _, step in parts)
-        return DecodedGradient(tuple(weighted), news, staleness, stragglers)
+        return DecodedGradient(tuple(weighted), fresh_parts, staleness, stragglers)
 
     def _weigh(self) -> list[tuple[float, WorkResult]] | None:
         weights = self.scheme.weigh(list(self._answered))

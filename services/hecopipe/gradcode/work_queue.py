@@ -23,7 +23,7 @@ class WorkQueue:
         self._evaluated: set[int] = set()
         self._may_start_late = False
 
-    def hear(self, end: RequestEnd) -> None:
+    def on_request_end(self, end: RequestEnd) -> None:
         if end.round > self._now.round:
             self._now = end
 
@@ -31,7 +31,7 @@ class WorkQueue:
         """Queue a request in place of any that waits. If it grows late here, it is skipped."""
         # One that is late on arrival may still start: it is the newest that its link can bring.
         self._waiting = request, request.round < self._now.round
-        self.hear(RequestEnd(request.round, request.step))
+        self.on_request_end(RequestEnd(request.round, request.step))
 
     def take(self) -> WorkRequest | None:
         """Start on the request that was waiting, and return it. Call this between gradients."""
@@ -75,7 +75,7 @@ class WorkQueue:
         task = self._tasks.pop(0)
         return task if is_awaited(self.request, self._now) else None
 
-    def useless(self, partitions: Iterable[int]) -> list[int]:
+    def expired(self, partitions: Iterable[int]) -> list[int]:
         """Return those partitions whose kept gradient is too old for any result."""
         return [p for p in partitions if self._age(p) > self.request.reuse_steps]
 

@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig
 
 from hecopipe.core.errors import InputError
 from hecopipe.data.chat import ChatFormat
+from hecopipe.data.escaping import encode_escaped
 from hecopipe.data.samples import Turn
-from hecopipe.data.vocabulary import encode_escaped
 from hecopipe.model.config import context_length, end_tokens, generation_settings
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.pipeline.decoding import Sampling

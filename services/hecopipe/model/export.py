@@ -62,7 +62,7 @@ def export_model(
         _save_shard(model, structure, segments, out / (name if len(shards) > 1 else _WEIGHTS))
         del model, tuner
         gc.collect()
-        machine.give_memory_back()
+        machine.trim_heap()
     if len(shards) > 1:
         write_index(out)
     write_config(base, config, out)

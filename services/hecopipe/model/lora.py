@@ -75,7 +75,7 @@ def _adapt(model: Any, targets: list[str], spec: TrainSpec) -> LoraModel:
     return tuner
 
 
-def put_adapter(
+def load_adapter(
     model: Any, structure: ModelStructure, tensors: Mapping[str, torch.Tensor], *, merge: bool
 ) -> None:
     """Apply a finished run's adapter to the blocks that are loaded.
@@ -95,7 +95,7 @@ def put_adapter(
         tuner.merge_and_unload()
 
 
-def adapters_alone(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:
+def adapter_skeleton(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:
     """Return the whole model on the meta device, with real tensors for its adapters only."""
     model = skeleton(config)
     targets = lora_targets(model, structure)

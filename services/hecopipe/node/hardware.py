@@ -23,7 +23,7 @@ from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision, choose_device, unused_gpu
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import put_adapter
+from hecopipe.model.lora import load_adapter
 from hecopipe.model.structure import ModelStructure, count_weights, find_structure, tiny_model
 from hecopipe.node import process
 from hecopipe.schema.plan import Capacity, Plan, Segment, Weights
@@ -38,7 +38,7 @@ class Hardware:
 
     def __init__(self, device: str, threads: int | None, budget_bytes: int) -> None:
         process.tune_allocator(frugal=bool(budget_bytes))
-        process.yield_to_the_network()
+        process.lower_thread_priority()
         self.device, self._budget_bytes = choose_device(device), budget_bytes
         self.advice = unused_gpu() if device == "auto" and self.device.type == "cpu" else ""
         if threads:
@@ -71,7 +71,7 @@ class Hardware:
         config, structure = _structure_in(folder)
         model = load_segments(folder, config, structure, [segment], self.device, spec.frozen)
         if adapter:
-            put_adapter(model, structure, load_file(adapter), merge=spec.frozen == "fp32")
+            load_adapter(model, structure, load_file(adapter), merge=spec.frozen == "fp32")
         return ServingStage(StageExecutor(CutModel(model, structure), spec, self.device), segment)
 
     def load_learner(self, folder: Path, spec: TrainSpec, dataset: DatasetInfo) -> Learner:
@@ -94,7 +94,7 @@ class Hardware:
     def free_memory(self) -> None:
         gc.collect()  # the wrappers on a model's blocks form reference cycles
         process.tune_allocator(frugal=bool(self._budget_bytes))
-        machine.give_memory_back()
+        machine.trim_heap()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 

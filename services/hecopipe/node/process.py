@@ -23,7 +23,7 @@ def tune_allocator(*, frugal: bool) -> None:
         mallopt(_M_TOP_PAD, 1 << 20 if frugal else 64 << 20)
 
 
-def yield_to_the_network() -> None:
+def lower_thread_priority() -> None:
     """Lower the calling thread's priority, so that on few cores packets do not wait for it."""
     if sys.platform == "linux":  # elsewhere a priority is the whole process's
         thread = threading.get_native_id()

@@ -34,6 +34,6 @@ class QueueReporter:
         while True:
             await asyncio.sleep(QUEUE_REPORT_S)
             rtts = {f: self._exchange.connect(to).empty_rtt_s for f, to in self._receivers.items()}
-            queues = self._flows.pulse(self._loop.time(), rtts)
+            queues = self._flows.queue_report(self._loop.time(), rtts)
             if queues and (previous is None or previous.done()):  # none pile up in an outage
                 previous = self._exchange.send(SCHEDULER, QueueReport(queues))

@@ -31,7 +31,7 @@ class OutgoingFlows:
             self._advice, self._advised_at = advice, now
             self.bits.update((rate.flow, rate.bits) for rate in advice.rates)
 
-    def pulse(self, now: float, empty_rtt_s: Mapping[Flow, float]) -> tuple[FlowQueue, ...]:
+    def queue_report(self, now: float, empty_rtt_s: Mapping[Flow, float]) -> tuple[FlowQueue, ...]:
         """Return the queues since the last call; without recent advice, cut slow flows' bits."""
         found = (self._queue(now, flow, rtt_s) for flow, rtt_s in empty_rtt_s.items())
         queues = {queue.flow: queue for queue in found if queue}

@@ -33,7 +33,7 @@ class ModelRef:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class AdapterRef:
     """A finished run's LoRA adapter and settings files, to serve on top of its base model."""
 
     adapter: FileRef

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def own_scratch(state: Path) -> Path:
+def create_scratch(state: Path) -> Path:
     """Remove abandoned scratch files, and return a new folder locked by this process."""
     with (state / ".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # or one could remove another's before that holds it

@@ -63,7 +63,7 @@ class VirtualCluster:
             (machine, "free_memory_bytes", self._free_memory_bytes),
             # These act on the whole process, or on its real sockets.
             (process, "tune_allocator", lambda **_: None),
-            (process, "yield_to_the_network", lambda: None),
+            (process, "lower_thread_priority", lambda: None),
             (hardware.Hardware, "free_memory", lambda _: None),
             (stream, "tune_connections", lambda _: None),
             (store, "_lock", lambda _: None),

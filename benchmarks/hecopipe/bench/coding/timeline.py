@@ -99,7 +99,7 @@ class Timeline:
                     first.advance(now)
             for worker in workers:
                 worker.unsent = None
-                worker.work_queue.hear(RequestEnd(step + 1, step + 1))
+                worker.work_queue.on_request_end(RequestEnd(step + 1, step + 1))
             yield Step(now, self._weights(decoded), decoded.staleness)
 
     def _weights(self, decoded: DecodedGradient) -> dict[tuple[int, int], float]:

@@ -110,7 +110,7 @@ class SimulatedPipeline:
     def _pulse(self) -> None:
         now, floors = self.world.now, self._floors
         rtts = {flow: self._problem.path(*self._plan.ends_of(flow)).rtt_s for flow in floors}
-        queues, started = self._flows.pulse(now, rtts), time.perf_counter()
+        queues, started = self._flows.queue_report(now, rtts), time.perf_counter()
         decision = self._policy.decide(now, queues, floors, self._compute_s)
         self.deciding_s.append(time.perf_counter() - started)
         rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in floors)

@@ -15,7 +15,7 @@ from hecopipe.rpc.server import Server
 from hecopipe.scheduler.serving.host import ModelHost
 from hecopipe.schema.plan import Segment
 from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec
-from hecopipe.storage.model_files import ModelRef, Tuning
+from hecopipe.storage.model_files import AdapterRef, ModelRef
 from hecopipe.v1 import serving_pb2 as pb
 from hecopipe.v1 import serving_pb2_grpc
 
@@ -38,7 +38,9 @@ class ServingService:
                 raise InputError("a model needs a name")
             model = from_message(ModelRef, request.model)
             spec = from_message(ServeSpec, request.spec)
-            tuning = from_message(Tuning, request.tuning) if request.HasField("tuning") else None
+            tuning = (
+                from_message(AdapterRef, request.tuning) if request.HasField("tuning") else None
+            )
             engine, reported = await self._host.admit(model, tuning, spec), ""
             with engine.used():
                 while not ((deployment := engine.deployment) and deployment.is_ready.is_set()):

@@ -26,7 +26,7 @@ from hecopipe.scheduler.serving.engine import InferenceEngine
 from hecopipe.scheduler.workloads import model_source
 from hecopipe.schema.serve_spec import ServeSpec
 from hecopipe.storage.files import FileStore
-from hecopipe.storage.model_files import ModelRef, Tuning
+from hecopipe.storage.model_files import AdapterRef, ModelRef
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.serving.served import ServedModel
@@ -55,7 +55,7 @@ class ModelHost:
         self._tasks: dict[InferenceEngine, asyncio.Task[None]] = {}
 
     async def admit(
-        self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec
+        self, model: ModelRef, tuning: AdapterRef | None, spec: ServeSpec
     ) -> InferenceEngine:
         """Return the model's engine. A new one loads once the previous model is out of use."""
         # Check before evicting: the client may fall back on the merged model, which may be loaded.
@@ -123,7 +123,7 @@ class ModelHost:
         await supervisor.run(deployment, StageClient, deployment.serve)
 
     def _prepare(
-        self, model: ModelRef, tuning: Tuning | None, spec: ServeSpec, scratch: Path
+        self, model: ModelRef, tuning: AdapterRef | None, spec: ServeSpec, scratch: Path
     ) -> ServedModel:
         from hecopipe.scheduler.serving.served import ServedModel
 

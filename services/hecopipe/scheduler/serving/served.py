@@ -15,7 +15,7 @@ from hecopipe.schema.plan import Plan
 from hecopipe.schema.serve_spec import ServeSpec
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.files import FileStore
-from hecopipe.storage.model_files import ModelRef, Tuning, read_config
+from hecopipe.storage.model_files import AdapterRef, ModelRef, read_config
 
 # A model this small is held in fp32: converting a weight takes longer than using it for one token.
 _FP32_UP_TO_VALUES = 500_000_000
@@ -29,7 +29,7 @@ class ServedModel:
     def __init__(
         self,
         reference: ModelRef,
-        tuning: Tuning | None,
+        tuning: AdapterRef | None,
         asked: ServeSpec,
         store: FileStore,
         scratch: Path,

@@ -23,7 +23,7 @@ from hecopipe.data.rows import TokenDataset, sample_evenly
 from hecopipe.model.config_files import add_end_tokens
 from hecopipe.model.cut import CutModel
 from hecopipe.model.executor import StageExecutor
-from hecopipe.model.lora import adapters_alone
+from hecopipe.model.lora import adapter_skeleton
 from hecopipe.model.token_rows import find_untrained
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.language_model import LanguageModel
@@ -99,7 +99,7 @@ class TextWorkload(Workload):
         if spec.full:
             whole = self.model_folder, config, structure, Plan.whole(structure.blocks).segments
             return TextLearner(StageExecutor.load(*whole, spec, cpu))
-        adapters = CutModel(adapters_alone(config, structure, spec), structure)
+        adapters = CutModel(adapter_skeleton(config, structure, spec), structure)
         return TextLearner(StageExecutor(adapters, spec, cpu))
 
     def parts_for(self, plan: Plan, node: str, parts: Iterable[Part]) -> list[FileRef]:

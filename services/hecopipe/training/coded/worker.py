@@ -89,7 +89,7 @@ class Worker:
                 self._arrived_at.setdefault(message.round, arrived_at)
                 self._work_queue.receive(message)
             else:
-                self._work_queue.hear(message)
+                self._work_queue.on_request_end(message)
 
     def _is_wanted(self) -> bool:
         self._on_progress()
@@ -98,7 +98,7 @@ class Worker:
 
     def _take(self, request: WorkRequest) -> None:
         self._arrived_at = {k: at for k, at in self._arrived_at.items() if k >= request.round}
-        for partition in () if request.evaluates else self._work_queue.useless(self._gradients):
+        for partition in () if request.evaluates else self._work_queue.expired(self._gradients):
             del self._gradients[partition]
         if request.update:
             self._apply(request.update)

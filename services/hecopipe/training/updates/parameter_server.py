@@ -123,7 +123,7 @@ class ParameterServer:
             self.version = WeightVersion(self._weights, self.statistics, self._lattice_step)
         return norm
 
-    def sharpen(self) -> None:
+    def refine_for_evaluation(self) -> None:
         """Publish the weights on a finer lattice, so that rounding does not skew an evaluation."""
         if self._lattice_step:
             step = lattice.finer(self._lattice_step, self._weights, _EVALUATION_BITS)

@@ -61,7 +61,7 @@ class GradientCodingSync:
                 await self.snapshot(step.checkpoint)
 
     async def evaluate(self) -> Evaluation | None:
-        await self._compute.call(self._server.sharpen)
+        await self._compute.call(self._server.refine_for_evaluation)
         request = self._evaluator.begin(next(self._request_ids), self._job.status.step + 1)
         request = replace(request, evaluates=True)
         decoded = await self._requests.run(self._evaluator, request, self._server.version)
@@ -71,7 +71,7 @@ class GradientCodingSync:
         if not self._job.has_trained:
             self.wire_bytes = self.sent_bytes
         self.usage.take_compute_s()
-        parts = decoded.news
+        parts = decoded.fresh_parts
         correct = sum(p.correct for p in parts) if self._setup.workload.dataset.labels else None
         loss_sum, targets = sum(p.loss_sum for p in parts), sum(p.targets for p in parts)
         return Evaluation(loss_sum, targets, self.usage.links(), correct)
@@ -107,8 +107,8 @@ class GradientCodingSync:
         update = partial(server.step, decoded.weighted, step.lr, precision.weight_bits)
         grad_norm = await self._compute.call(update)
         # The end of an epoch may leave no targets to the workers that answered.
-        if targets := sum(part.targets for part in decoded.news):
-            self._loss = sum(part.loss_sum for part in decoded.news) / targets
+        if targets := sum(part.targets for part in decoded.fresh_parts):
+            self._loss = sum(part.loss_sum for part in decoded.fresh_parts) / targets
         return StepResult(
             step=step.number,
             loss=self._loss,
