@@ -252,6 +252,7 @@ def test_generate_joins_the_system_text_as_training_does(read, model):
     assert "joins the user's" in text.notes[0]
 
 
+@pytest.mark.slow
 def test_an_end_token_that_the_model_lacks_is_refused(model, tmp_path):
     given = f"--model={model('end-beyond-embedding')}", INPUTS / "faq.jsonl"
     assert_refused(hecopipe("data", *given), "token 256", "<|im_end|>", "only 256")
@@ -347,6 +348,7 @@ def test_prompts_beside_chats_get_the_template_that_the_result_will_have(read, t
         ("{{ 'a'.center(messages | length * 9999999999) }}", "memory"),
     ],
 )
+@pytest.mark.slow
 def test_a_template_is_bounded(read, tmp_path, template, cause):
     with pytest.raises(InputError, match=f"chat template .*{cause}"):
         read("faq.jsonl", write_chat_model(tmp_path / "m", template=template))

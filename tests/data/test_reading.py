@@ -325,6 +325,7 @@ def test_any_cell_survives(read, pairs, separator):
 @pytest.mark.parametrize(
     "write", [lines, json.dumps, lambda r: table([r[0], *map(dict.values, r)])]
 )
+@pytest.mark.slow
 def test_records_that_straddle_the_pieces_of_a_large_file(read, write):
     assert read(write(RECORDS * 9000)) == TURNS * 9000
 

@@ -104,6 +104,7 @@ def test_there_are_many():
 
 @settings(max_examples=8)
 @given(chats())
+@pytest.mark.slow
 def test_each_reply_is_taught_whole_after_its_prompt_in_use(model, turns):
     found, notes = model.replies(turns)
     taught = [index for index, turn in enumerate(turns) if turn.is_taught]

@@ -11,6 +11,7 @@ POINTS = "optimizer", "stepped", "writing", "written", "recording", "manifest", 
 @pytest.mark.parametrize(
     ("scheme", "points"), [("dgd", POINTS), ("gc-fr", POINTS[:1]), ("gc-cr", POINTS[5:6])]
 )
+@pytest.mark.slow
 def test_an_exact_scheme_outlives_any_death(virtual, finish_exactly, scheme, points):
     virtual.start_all("ab").submit(**LOSSLESS, **OFTEN, workers=2, scheme=scheme, steps=32)
     for name, point in [("a", "gradient"), *(("scheduler", point) for point in points)]:

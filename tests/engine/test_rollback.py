@@ -23,6 +23,7 @@ def await_nodes(virtual, names):
     ],
     ids=["passes", "saving", "committing", "results"],
 )
+@pytest.mark.slow
 def test_a_death_at_any_point_changes_no_weight(virtual, finish_exactly, deaths):
     virtual.start_all("abc").submit(**LOSSLESS, **PIPELINE, **OFTEN, steps=24, eval_every=10)
     virtual.next_steps(3)

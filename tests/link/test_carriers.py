@@ -21,6 +21,8 @@ from hecopipe.rpc.address import Address
 from hecopipe.rpc.server import Server
 from hecopipe.storage.files import FileRef, FileStore
 
+pytestmark = pytest.mark.slow
+
 STABLE = SCENARIOS["stable"]
 
 
@@ -227,7 +229,9 @@ async def test_replayed_and_forged_datagrams_change_nothing():
     async with linked("udp") as (link, relay, host):
         await link.send(b"once", Priority.CONTROL)
         with socket.socket(type=socket.SOCK_DGRAM) as other:
-            for datagram in list(relay.captured):
+            captured = list(relay.captured)
+            await asyncio.sleep(0.3)  # a copy that overtook its original would be no replay
+            for datagram in captured:
                 for sent in (datagram, datagram[:4] + content(60), b""):
                     other.sendto(sent, ("127.0.0.1", host.server.address.port))
             await link.send(b"still fine", Priority.CONTROL)
@@ -237,10 +241,12 @@ async def test_replayed_and_forged_datagrams_change_nothing():
 
 
 @asynccontextmanager
-async def exchanges(folder, epochs=(1, 1)):
+async def exchanges(folder, plan_ids=(1, 1)):
     hosts = {name: await Host().start(name) for name in "ab"}
     addresses = {name: host.server.address for name, host in hosts.items()}
     received, errors = [], []
+    for host in hosts.values():
+        host.endpoint.on_message = host.endpoint.router.receive
 
     def take(sender, body, release):
         received.append(body)
@@ -248,9 +254,9 @@ async def exchanges(folder, epochs=(1, 1)):
 
     pair = [
         Exchange(
-            host.endpoint, epoch, addresses, "auto", FileStore(folder), None, take, errors.append
+            host.endpoint, plan_id, addresses, "auto", FileStore(folder), None, take, errors.append
         )
-        for host, epoch in zip(hosts.values(), epochs, strict=True)
+        for host, plan_id in zip(hosts.values(), plan_ids, strict=True)
     ]
     yield *pair, received
     for exchange, host in zip(pair, hosts.values(), strict=True):
@@ -259,10 +265,15 @@ async def exchanges(folder, epochs=(1, 1)):
     assert errors == []
 
 
-async def test_another_epochs_message_is_dropped(tmp_path):
-    async with exchanges(tmp_path, epochs=(1, 2)) as (sender, _, received):
+async def test_a_message_goes_to_its_own_plan_or_is_dropped(tmp_path):
+    async with exchanges(tmp_path, plan_ids=(1, 2)) as (sender, receiver, received):
         await sender.send("b", GlobalGradNorm(0, 1.0))
-        assert received == []
+        own, peers = [], receiver._addresses
+        store, take = FileStore(tmp_path), lambda _, body, release: own.append(body)
+        beside = Exchange(receiver._endpoint, 1, peers, "auto", store, None, take, own.append)
+        await sender.send("b", GlobalGradNorm(1, 2.0))
+        beside.close()
+        assert (received, own) == ([], [GlobalGradNorm(1, 2.0)])
 
 
 async def test_a_600_mb_file_and_tensor_arrive_in_chunks(tmp_path):

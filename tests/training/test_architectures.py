@@ -26,6 +26,8 @@ from support.models import (
 from support.reference import train_reference
 from support.wired import WiredPipeline
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.randint(256, (2, 4, 11), generator=torch.Generator().manual_seed(0))
 BATCHES = [[TokenSequence(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
 
@@ -138,7 +140,7 @@ def test_a_stage_holds_only_its_own_weights(tiny_gpt2):
         "transformer.h.2",
     }
     block = load(tiny_gpt2).transformer.h[0]
-    assert stage.weight_bytes == 2 * 4 * sum(p.numel() for p in block.parameters())
+    assert stage.executor.weight_bytes == 2 * 4 * sum(p.numel() for p in block.parameters())
 
 
 def test_sharded_bf16_weights_load(tmp_path):

@@ -58,6 +58,7 @@ class Stages:
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "lfm2"])
+@pytest.mark.slow
 def test_greedy_tokens_are_those_of_transformers(architecture, tmp_path, device):
     mixed = {"layer_types": ["conv", "full_attention"] * 2, "num_key_value_heads": 2}
     folder = write_model(

@@ -25,6 +25,8 @@ from support import observe_model
 from support.chat import write_chat_model
 from support.models import LIVELY
 
+pytestmark = pytest.mark.slow
+
 OLDER = Path(sys.prefix, "lib/transformers-4")
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 THETA = {"rope_type": "default", "rope_theta": 500.0}

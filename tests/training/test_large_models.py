@@ -44,6 +44,7 @@ def parts(folder):
     return config, find_structure(tiny_model(config))
 
 
+@pytest.mark.slow
 def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path, device):
     spec = TrainSpec(codec="fp32", lr=1e-3, frozen=stored_form(folder), recompute=True)
     pipeline = WiredPipeline(folder, spec, [1, 3, 0], device=device)
@@ -53,6 +54,7 @@ def test_frozen_bf16_and_recomputing_change_no_result(folder, tmp_path, device):
     assert_same_weights(load(pipeline.export(tmp_path)), expected, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stage_loads_from_its_own_layers_alone(folder, tmp_path):
     config, structure = parts(folder)
     layers = LayerFiles(folder, config, structure, tmp_path / "layers")

@@ -26,6 +26,7 @@ def walks(seed, count):
     return rows
 
 
+@pytest.mark.slow
 def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tiny_gpt2):
     pipeline = WiredPipeline(tiny_gpt2, TrainSpec(full=True, lr=1e-2, compute="fp32"), [2, 2])
     pipeline.train([walks(step, 16) for step in range(120)])

@@ -89,6 +89,7 @@ def test_tied_embeddings_end_with_the_single_process_weights(
 
 
 @pytest.mark.parametrize("codec", ["adaptive", "bf16", "int8"])
+@pytest.mark.slow
 def test_lossy_codecs_learn_and_keep_the_tied_copies_equal(tiny_gpt2, codec, device):
     spec = TrainSpec(full=True, codec=codec, lr=1e-3)
     pipeline = WiredPipeline(tiny_gpt2, spec, [1, 1, 1, 1], device=device)
@@ -106,6 +107,7 @@ def test_the_network_does_not_change_a_lossy_run(tiny_gpt2):
 
 
 @pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.slow
 def test_each_flow_stays_in_step_while_its_precision_changes(tiny_gpt2, ring):
     spec = TrainSpec(full=True, lr=1e-3, microbatches=2, steps=16)
     pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2], ring=ring, delivery_seed=1)
@@ -162,6 +164,7 @@ def test_cuda_without_a_gpu_is_an_error():
 
 @pytest.mark.parametrize("spec", [FULL, TrainSpec(codec="fp32", lr=1e-2)], ids=["full", "lora"])
 @pytest.mark.parametrize("then", [{"n0": 4}, {"n0": 1, "n1": 3}, {"n1": 3, "n2": 1, "n0": 0}])
+@pytest.mark.slow
 def test_any_plan_goes_on_from_a_checkpoint(tiny_gpt2, tmp_path, spec, then, device):
     _, expected = train_reference(tiny_gpt2, spec, batches(8))
     pipeline = WiredPipeline(tiny_gpt2, spec, [2, 2, 0], device=device)

@@ -43,6 +43,7 @@ def steps_of(name, n, s, duration, count):
 
 
 @pytest.mark.parametrize("name", ["gc-fr", "gc-cr"])
+@pytest.mark.slow
 def test_gc_recovers_the_exact_gradient_from_every_set_of_survivors(name):
     for n, s in [(n, s) for n, s in SMALL if name == "gc-cr" or n % (s + 1) == 0] + [(12, 3)]:
         scheme = make_scheme(name, n, s)
@@ -115,6 +116,7 @@ def test_pgc_fresh_rotates_through_its_partitions():
 
 
 @pytest.mark.parametrize("name", PGC)
+@pytest.mark.slow
 def test_pgc_converges_geometrically_to_a_neighbourhood_that_shrinks_with_the_rate(name):
     random = np.random.default_rng(0)
     curvatures, centres = random.uniform(0.5, 1.5, (6, 8)), random.normal(size=(6, 8))
@@ -143,6 +145,7 @@ def test_pgc_converges_geometrically_to_a_neighbourhood_that_shrinks_with_the_ra
 
 
 @given(st.sampled_from(SCHEMES[1:]), st.integers(0, 10**6), st.sets(st.integers(0, 5), max_size=2))
+@pytest.mark.slow
 def test_s_workers_may_freeze_at_any_time_and_staleness_is_bounded(name, seed, frozen):
     delays = Stragglers("exponential", 0, seed)
 

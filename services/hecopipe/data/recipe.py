@@ -1,7 +1,7 @@
 """How long and how fast to train, and whether to hold rows out, where the user has not said.
 
 A small file is there to be learned by heart, which takes many passes at a high rate. A large one
-gets one pass. docs/guides/training.md has the runs that the constants rest on.
+gets one pass. docs/benchmarks/resources.md has the runs that the constants rest on.
 """
 
 from __future__ import annotations
