@@ -19,7 +19,7 @@ def main(
     keep: Annotated[Path | None, typer.Option(help="Keep the runs in this folder")] = None,
 ) -> None:
     """Train on each FAQ with no options, then ask the export every question in transformers."""
-    print_header("FAQ", "Rows", "Steps", "Seconds of training", "Answered exactly, and stopped")
+    print_header("FAQ", "Rows", "Steps", "Answered exactly, and stopped")
     with tempfile.TemporaryDirectory() as scratch:
         for faq in faqs:
             data = Path(scratch, f"{faq}.csv") if faq.isdigit() else Path(faq)
@@ -31,7 +31,7 @@ def main(
             out = (keep or Path(scratch)) / f"run-{data.stem}"
             summary = run_training(f"--model={model}", f"--data={data}", out=out)
             right = _count_right(out / "model", pairs)
-            print_row(faq, len(pairs), summary["steps"], f"{summary['seconds']:.0f}", right)
+            print_row(faq, len(pairs), summary["steps"], right)
 
 
 def _count_right(folder: Path, pairs: list[list[str]]) -> int:

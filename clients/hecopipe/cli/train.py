@@ -40,7 +40,7 @@ def train(
     ] = None,
     steps: Annotated[int | None, option("Train for N optimizer steps.", "N")] = None,
     epochs: Annotated[
-        float | None, option("Train for E passes over the data.", "E", "1; many for a small file")
+        float | None, option("Train for E passes over the data.", "E", "1; 16+ up to 1,000 rows")
     ] = None,
     batch_size: Annotated[
         int | None,
@@ -60,7 +60,7 @@ def train(
         option(
             "Set the peak learning rate.",
             "X",
-            "5e-4; 5e-5 with --full; 3e-4 for images; more for a small file",
+            "5e-4; 5e-5 with --full; 3e-4 for images; up to 4 times that for a small file",
         ),
     ] = None,
     warmup_steps: Annotated[

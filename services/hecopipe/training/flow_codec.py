@@ -26,7 +26,7 @@ class FlowCodec:
         bits = self._advised_bits.get(flow) or self._spec.target_bits(backward=flow.backward)
         payload = codec.encode(
             tensor,
-            "bf16" if bits == UNCODED_BITS else self._spec.codec,
+            "bf16" if self._spec.adapts and bits == UNCODED_BITS else self._spec.codec,
             bits=bits,
             dither_seed=seed if flow.backward else None,
             # At the highest precision the link is fast, so rotating is not worth its time.

@@ -18,8 +18,8 @@ _WORKER_WEIGHT_NATS = 0.05
 # How far the loss is taken to fall, beyond what a coded job has shown so far.
 _EXPECTED_FALL_NATS = 0.5
 _LOSS_EMA_WEIGHT = 0.3
-# The measurement sees only what the model uses today. Noise also hides what it has yet to learn,
-# which is nearly all for a new model, so this share of 4^-bits is added.
+# The measured noise understates the harm to a model that has much to learn, since its gradients
+# show only what it uses already. So this many nats times 4^-bits are added.
 _UNSEEN_NATS = 0.14
 _MIN_ACTIVATION_BITS, _MIN_GRADIENT_BITS = 1.5, 1.0
 # A floor rises quickly and sinks slowly.

@@ -20,7 +20,7 @@ from hecopipe.schema.spec import MAX_BITS, UNCODED_BITS
 UNAVOIDABLE_S = 0.006
 # While the pressure is between _LOW and _HIGH, nothing changes.
 _LOW, _TARGET, _HIGH = 0.3, 0.5, 0.75
-# Above this the channel is hardly ever idle, and a spare symbol delays more than it saves.
+# Above this pressure the channel is full, and proactive repair adds more delay than it saves.
 _FULL = 2.0
 _MAX_GROWTH = 1.4
 # Going uncoded doubles the bytes at once, so it needs a wide margin and is not soon tried again.

@@ -26,11 +26,11 @@ from hecopipe.schema.status import SCHEDULER, NodeInfo
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.language_model import LanguageModel
 
-# Links are timed one after another, since they may share a channel.
+# With more nodes only neighbours are measured: links may share a channel, so are timed in turn.
 _ALL_PAIRS_UP_TO = 6
 # The rest of a node's memory is for messages and the allocator's slack, which are not modelled.
 _USABLE_MEMORY = 0.85
-# On a link slow enough to matter, the guard and rotation leave about this of the first step's bits.
+# On a slow link the adaptive codec settles at about this fraction of its first bits per value.
 _ADAPTED_SIZE = 0.6
 # A smaller part of a checkpoint crosses any link in seconds.
 _WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0

@@ -18,7 +18,7 @@ from hecopipe.schema.status import size
 # A smaller speed-up is within the forecast's error, so the simpler layout is kept.
 _GAIN = 1.15
 _SHORT_PIPELINE = 4
-# For each trained value and worker: its bits down and up on a slow link, and coding them.
+# Per trained value and worker: the bits sent both ways on a slow link, and the seconds of coding.
 _WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
 _REQUEST_S = 0.02
 # The weight, its gradient, two moments, and the versions that workers have.
@@ -88,7 +88,7 @@ def _workers(
     for name in uplinks:
         whole = Segment(name, 0, problem.weights.blocks, embeds=True, head=True)
         plan = Plan((whole,), passes, problem.recompute, bool(problem.nodes[name].budget_bytes))
-        # A worker has no optimizer, and about as much in the updates that it is sent.
+        # A worker has no optimizer state, but its weight updates take about as much memory.
         needs[name] = own.memory_bytes(plan, name)
         compute_s[name] = passes * own.compute_s(whole, own.step_tokens / passes, plan.recompute)
     if short := problem.short_of(needs):

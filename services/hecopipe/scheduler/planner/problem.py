@@ -18,7 +18,7 @@ _TRAINED_BYTES = 16
 _LOGIT_BYTES = 12
 # What a backward pass holds for a moment, as a share of one block's saved activations.
 _TRANSIENT_SHARE = 1.0
-# What activations take over their size, as measured on GPT-2: see `Plan.frugal`.
+# Peak memory as a multiple of the activations' size on GPT-2, with and without `Plan.frugal`.
 _FRUGAL_SPREAD, _USUAL_SPREAD = 1.2, 1.9
 # The share of both passes that is the forward one, under LoRA; a little less with --full.
 _RECOMPUTED_SHARE = 0.45

@@ -19,7 +19,7 @@ _PROMISING_REVERSALS = 3
 # Smaller speed-ups are within the cost model's error, so the simpler plan is kept.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 _MAX_MICROBATCHES_PER_STAGE = 8
-# From this width on, a tensor takes far longer to compute than its pages do to map.
+# From this hidden size on, returning freed memory to the system (`frugal`) costs little time.
 _WIDE = 1536
 
 

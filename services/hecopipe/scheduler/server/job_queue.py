@@ -218,6 +218,6 @@ class JobQueue:
 
 
 def _is_same(known: JobRequest, request: JobRequest) -> bool:
-    """The scheduler may have pinned the model's commit since."""
+    """Return whether the requests match but for the model's revision, which is filled in later."""
     unpinned = replace(known.model, revision=request.model.revision)
     return replace(known, model=unpinned) == request

@@ -47,7 +47,7 @@ class InferenceEngine:
         return time.monotonic() < self.pinned_until
 
     def pin(self) -> None:
-        """Put off eviction until the loading client can use it, or two could evict each other."""
+        """Block eviction briefly, so that two clients cannot keep evicting each other's model."""
         self.pinned_until = time.monotonic() + _PIN_S
 
     def report(self, text: str) -> None:

@@ -11,7 +11,7 @@ from statistics import fmean
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import WorkAtRisk
 
-# Backups get at most the first share of the link's time. Under the second, all are backed up.
+# Backups may use 10% of the link's time. If they need under 1%, every checkpoint is backed up.
 _LINK_SHARE, _NEGLIGIBLE_SHARE = 0.1, 0.01
 # A copy is sent at this share of the link's rate, so that steps go on beside it.
 BACKUP_RATE_SHARE = 1 / 3

@@ -141,7 +141,7 @@ class JobStore:
             self._migrate_from_1()
 
     def _migrate_from_1(self) -> None:
-        """Give trained jobs the recipe that all had then: held-out rows, one pass, usual rate."""
+        """Give started jobs version 1's defaults: held-out rows, one epoch, an unscaled rate."""
         with self._db as db:
             for job_id, text in db.execute("SELECT id, totals FROM jobs").fetchall():
                 if (totals := from_json(Totals, text)).steps_run:

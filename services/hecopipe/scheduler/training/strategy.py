@@ -29,7 +29,7 @@ class SyncStrategy(Protocol):
 
     @property
     def wire_bytes(self) -> int:
-        """Return a running count of bytes sent, beyond those that each `StepResult` reports."""
+        """Return the cumulative bytes sent. The recorder adds each `StepResult.wire_bytes`."""
 
     def train(self, steps: Iterable[Step]) -> AsyncIterator[StepResult]:
         """Run the steps in order, and yield their results. End early to pause the training."""

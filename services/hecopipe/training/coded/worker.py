@@ -151,7 +151,7 @@ class Worker:
         gradients = [self._gradients[term.partition] for term in task.terms]
         pieces, noise = vectors.encode_gradient(
             _weighted_sum(task, [each.values for each in gradients]),
-            "bf16" if request.bits == UNCODED_BITS else self._spec.codec,
+            "bf16" if self._spec.adapts and request.bits == UNCODED_BITS else self._spec.codec,
             request.bits,
             derive_seed(self._spec.seed, "dither", request.step, task.seat),
         )
