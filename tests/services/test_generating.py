@@ -79,7 +79,7 @@ def test_a_stage_takes_arrays_of_any_size_and_refuses_wrong_ones(api, cluster, m
     ):
         with pytest.raises(client.InputError):
             stages[stage].forward(inputs)
-    with pytest.raises(client.InputError, match=r"output's \(1, 2, 32\)"):
+    with pytest.raises(client.InputError, match=r"output's shape, \(1, 2, 32\)"):
         stages[0].backward([[1, 2]], np.ones((1, 3, 32)))
 
     whole = load(model)

@@ -163,7 +163,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
 
     @property
     def eval_data(self) -> hecopipe.v1.common_pb2.FileRef:
-        """Default: the end of `data`, which is then not trained on."""
+        """Default: some rows of `data`. See docs/guides/data.md for when those are not trained on."""
 
     @property
     def spec(self) -> hecopipe.v1.common_pb2.TrainSpec: ...
