@@ -365,6 +365,7 @@ def notes(tmp_path):
     return tmp_path / "notes"
 
 
+@pytest.mark.slow
 def test_the_model_says_whether_a_folder_is_text_or_images(notes, model, tmp_path):
     shown = json.loads(hecopipe("data", notes, f"--model={model('plain')}", "--json").stdout)
     assert (shown["examples"], len(shown["skipped"])) == (10, 8)

@@ -79,6 +79,7 @@ def test_ragged_rows_and_a_short_batch_give_the_single_process_loss(
     ("split", "ring"),
     [([1, 1, 1, 1], False), ([0, 2, 1, 1], True), ([2, 2], True), ([2, 2], False)],
 )
+@pytest.mark.slow
 def test_tied_embeddings_end_with_the_single_process_weights(
     tiny_gpt2, tmp_path, split, ring, device
 ):
