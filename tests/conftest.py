@@ -22,8 +22,10 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The slow ones first, so that both workers end together."""
+    """Put the slow tests first, so that the workers end together. Those marked `alone` go before
+    them, while there is no long test to wait for."""
     items.sort(key=lambda item: item.path.parent.name != "services")
+    items.sort(key=lambda item: not item.get_closest_marker("alone"))
 
 
 def pytest_collection_finish():
