@@ -32,7 +32,7 @@ _CASES: Mapping[str, Mapping[str, Any]] = {
     "int8-frozen": {"stages": 2, "frozen": "int8", "recompute": True},
     "workers": {"workers": 2, "full": True},
 }
-_MAX_LOSS_ERROR = 0.02  # nats; int8 frozen weights differ from the exported ones
+_MAX_LOSS_ERROR = 0.005  # nats; int8 frozen weights differ from the exported ones
 
 
 def main(out: Path, device: str = "cuda", steps: int = 12) -> None:
@@ -72,7 +72,7 @@ def _check(cluster: Any, summary: Mapping[str, Any], run: Path, held_out: Path) 
     exported: Any = AutoModelForCausalLM.from_pretrained(run / "model", dtype=torch.float32)
     tokenizer: Any = AutoTokenizer.from_pretrained(run / "model")
     ids = tokenizer.encode(held_out.read_text("utf-8"))
-    row = torch.tensor([[*ids, tokenizer.eos_token_id]])
+    row = torch.tensor([ids])
     exported_loss = exported(row, labels=row).loss.item()
     expected = exported.generate(row[:, :16], max_new_tokens=16, do_sample=False)[0, 16:].tolist()
     loaded = cluster.load(run, stages=2)
