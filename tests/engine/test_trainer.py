@@ -5,6 +5,7 @@ import errno
 import pytest
 
 from hecopipe.pipeline.learning_rate import learning_rate
+from hecopipe.scheduler.placement import planning
 from hecopipe.schema.status import JobState
 from support.virtual.jobs import LOSSLESS, OFTEN, PIPELINE, WORKERS
 
@@ -46,6 +47,15 @@ def test_a_restart_costs_no_more_than_the_checkpoint_interval(virtual, layout):
         virtual.next_steps(1)
         assert virtual.job.status.exposure.restart_s <= 2
     assert 0 < virtual.job.status.exposure.checkpoint_step < virtual.job.status.step
+
+
+def test_a_link_too_slow_for_backups_is_named_with_what_a_loss_may_cost(virtual, monkeypatch):
+    monkeypatch.setattr(planning, "_UNMEASURED_MBIT", 0.1)
+    goals = {"checkpoint_seconds": 5, "replica_seconds": 10}
+    virtual.start_all("a").submit(**LOSSLESS, **goals, stages=1, steps=1)
+    virtual.finish()
+    # 36,864 bytes take 2.95 s: 29.5 s between backups, 5 s to a checkpoint, and 10.6 s to send it.
+    assert "a lost node may cost up to 45 s of work" in virtual.notes
 
 
 @layouts
