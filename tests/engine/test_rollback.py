@@ -23,9 +23,11 @@ def await_nodes(virtual, names):
     ],
     ids=["passes", "saving", "committing", "results"],
 )
+@pytest.mark.parametrize("staleness", ["auto", "1"])
 @pytest.mark.slow
-def test_a_death_at_any_point_changes_no_weight(virtual, finish_exactly, deaths):
-    virtual.start_all("abc").submit(**LOSSLESS, **PIPELINE, **OFTEN, steps=24, eval_every=10)
+def test_a_death_at_any_point_changes_no_weight(virtual, finish_exactly, deaths, staleness):
+    length = {"steps": 24, "eval_every": 10}
+    virtual.start_all("abc").submit(**LOSSLESS, **PIPELINE, **OFTEN, **length, staleness=staleness)
     virtual.next_steps(3)
     for name, point in deaths:
         trap = virtual.trap(name, point)
@@ -35,6 +37,7 @@ def test_a_death_at_any_point_changes_no_weight(virtual, finish_exactly, deaths)
             virtual.next_steps(1)
     summary = finish_exactly()
     assert summary["recoveries"] == len(deaths)
+    assert summary["staleness"] == (staleness == "1")
     assert [each["step"] for each in summary["evaluations"]] == [0, 10, 20, 24]
     virtual.wait(3)
     assert not list(virtual.folder.glob("*/checkpoints/*"))

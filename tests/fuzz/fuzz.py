@@ -90,16 +90,17 @@ def codec_target():
     import torch
 
     with atheris.instrument_imports(include=["hecopipe"]):
-        from hecopipe.codec import Rotator, decode, encode
+        from hecopipe.codec import encode
+        from hecopipe.codec.flows import GradientDecoder, GradientEncoder
 
     tensor = torch.randn(9, 5) ** 7
     seeds = [encode(tensor, name) for name in ("fp32", "bf16", "int8")]
     seeds += [
         encode(tensor, "adaptive", bits=b, dither_seed=s) for b in (1, 3, 8) for s in (None, 1)
     ]
-    flat, rotator = torch.randn(256, 2) @ torch.randn(2, 32), Rotator()
-    seeds += [encode(flat, "adaptive", bits=2, rotator=rotator) for _ in range(2)]
-    return lambda data: decode(data, max_values=1 << 16), seeds
+    flat, encoder = torch.randn(256, 2) @ torch.randn(2, 32), GradientEncoder()
+    seeds += [encoder.encode(flat, 2, seed) for seed in range(2)]
+    return lambda data: GradientDecoder(flat.device).decode(data, max_values=1 << 16), seeds
 
 
 def envelope_target():

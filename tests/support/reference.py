@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -49,17 +50,42 @@ def train_reference(folder, spec, batches):
             {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
         ]
     )
-    losses = []
+    losses, lagging = [], _Lagging(trained, optimizer) if spec.staleness == "1" else None
     for step, rows in enumerate(batches, 1):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, len(batches), spec.peak_lr, spec.warmup_steps)
-        loss = batch_loss(model, rows)
-        loss.backward()
+        with lagging.weights() if lagging else nullcontext():
+            loss = batch_loss(model, rows)
+            loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, spec.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
     return losses, model if spec.full else model.merge_and_unload()
+
+
+class _Lagging:
+    """Each step computes on the weights of two updates ago, moved on by AdamW's last direction."""
+
+    def __init__(self, trained, optimizer):
+        self._trained, self._optimizer = trained, optimizer
+        self._predicted = [each.data.clone() for each in trained]
+
+    @contextmanager
+    def weights(self):
+        real, lr = [each.data for each in self._trained], self._optimizer.param_groups[0]["lr"]
+        for parameter, predicted in zip(self._trained, self._predicted, strict=True):
+            parameter.data = predicted
+        yield
+        for parameter, data in zip(self._trained, real, strict=True):
+            parameter.data = data
+        self._predicted = [each.data - lr * self._direction(each) for each in self._trained]
+
+    def _direction(self, parameter):
+        if not (state := self._optimizer.state.get(parameter)):
+            return 0
+        mean = state["exp_avg"] / (1 - 0.9 ** state["step"])
+        return mean / ((state["exp_avg_sq"] / (1 - 0.999 ** state["step"])).sqrt() + 1e-8)
 
 
 def _with_lora(model, spec):

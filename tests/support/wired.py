@@ -1,6 +1,8 @@
-"""Real stages in one process, with their messages delivered in a seeded random order."""
+"""Real stages in one process, whose messages and codec tasks come in a seeded random order."""
 
 import random
+from collections import defaultdict, deque
+from concurrent.futures import Future
 
 import torch
 
@@ -10,7 +12,7 @@ from hecopipe.model.executor import StageExecutor
 from hecopipe.model.export import export_adapter, export_model
 from hecopipe.model.structure import find_structure, tiny_model
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.pipeline.messages import StepRequest
+from hecopipe.pipeline.messages import STEPS_AHEAD, StepRequest
 from hecopipe.rpc.envelope import decode_envelope, encode_envelope
 from hecopipe.scheduler.planner.cuts import make_plan
 from hecopipe.schema.status import SCHEDULER
@@ -20,14 +22,16 @@ from hecopipe.training.stage import PipelineStage
 
 
 class WiredPipeline:
-    def __init__(self, folder, spec, split, *, ring=False, delivery_seed=0, device="cpu"):
+    def __init__(self, folder, spec, split, *, ring=False, delivery_seed=0, device="cpu", **plan):
         self.folder, self.spec = folder, spec
         self.config = parse_config((folder / "config.json").read_text())
         self.structure = find_structure(tiny_model(self.config))
         self._flying, self.bits, self._device = [], {}, torch.device(device)
         self._random = random.Random(delivery_seed)
         blocks = {f"n{i}": count for i, count in enumerate(split)}
-        self._load(make_plan(blocks, ring=ring, recompute=spec.recompute))
+        self._coding, self.most_open = deque(), 0
+        plan |= {"recompute": spec.recompute, "staleness": int(spec.staleness == "1")}
+        self._load(make_plan(blocks, ring=ring, **plan))
 
     def _load(self, plan):
         self.plan, self._rounds, self.snapshots = plan, 0, []
@@ -37,7 +41,13 @@ class WiredPipeline:
                 *model, plan.segments_of(node), self.spec, self._device, recompute=plan.recompute
             )
             self.stages[node] = PipelineStage(
-                executor, plan, node, send=self._send, advised_bits=self.bits, save=self._save
+                executor,
+                plan,
+                node,
+                send=self._send,
+                offload=self._offload,
+                advised_bits=self.bits,
+                save=self._save,
             )
 
     def move_to(self, plan, checkpoint_store):
@@ -47,7 +57,7 @@ class WiredPipeline:
         ]
         self._load(plan)
         for stage in self.stages.values():
-            stage.optimizer.restore(read_parts(checkpoint_store, files))
+            stage.restore(read_parts(checkpoint_store, files))
 
     def _save(self, snapshot):
         self.snapshots.append(snapshot)
@@ -55,30 +65,55 @@ class WiredPipeline:
     def _send(self, node, message):
         self._flying.append((node, encode_envelope(1, message)))
 
+    def _offload(self, task):
+        self._coding.append((task, Future()))
+        return self._coding[-1][1]
+
     def run_step(self, rows, step=0, lr=0.0, checkpoint=""):
         """The mean loss. The nodes' reports are left in `reports`."""
-        microbatches = split_batch(rows, self.spec.microbatches or 2)
+        return self.run_steps([(rows, step, lr, checkpoint)])[0]
+
+    def run_steps(self, steps):
+        """The mean losses, with as many steps sent ahead as the scheduler would."""
+        waiting, sent, reports, losses = deque(steps), deque(), defaultdict(list), []
+        while waiting or sent:
+            while waiting and len(sent) < STEPS_AHEAD:
+                sent.append(self._request(*waiting.popleft()))
+            while len(reports[sent[0].index]) < len(self.stages):
+                self._tick(reports)
+            self.reports = reports[(done := sent.popleft()).index]
+            losses.append(sum(report.loss_sum for report in self.reports) / done.target_tokens)
+        return losses
+
+    def _request(self, rows, step, lr, checkpoint=""):
+        microbatches = split_batch(rows, self.spec.microbatches or 2, self.plan.slices)
         work = StepRequest(self._rounds, step, lr, count_targets(rows), microbatches, checkpoint)
         self._rounds += 1
-        first, last = self.plan.segments[0].node, self.plan.segments[-1].node
         for node in self.stages:
-            self._send(node, work.trimmed(inputs=node == first, targets=node == last))
-        self.reports = []
-        while len(self.reports) < len(self.stages):
-            worked = [stage.advance() for stage in self.stages.values()]
-            assert any(worked) or self._flying, "the pipeline is stuck"
-            if self._flying and self._random.random() < 0.7:
-                node, data = self._flying.pop(self._random.randrange(len(self._flying)))
-                deliver = self.reports.append if node == SCHEDULER else self.stages[node].accept
-                deliver(decode_envelope(data, [1])[1])
-        return sum(report.loss_sum for report in self.reports) / work.target_tokens
+            self._send(node, work.for_node(self.plan, node, self.spec))
+        return work
+
+    def _tick(self, reports):
+        worked = [stage.advance() for stage in self.stages.values()]
+        self.most_open = max(self.most_open, *(len(each._open) for each in self.stages.values()))
+        assert any(worked) or self._flying or self._coding, "the pipeline is stuck"
+        if self._coding and self._random.random() < 0.7:
+            task, done = self._coding.popleft()
+            done.set_result(task())
+        if self._flying and self._random.random() < 0.7:
+            node, data = self._flying.pop(self._random.randrange(len(self._flying)))
+            message = decode_envelope(data, [1])[1]
+            if node == SCHEDULER:
+                reports[message.round].append(message)
+            else:
+                self.stages[node].accept(message)
 
     def train(self, batches):
-        spec = self.spec
-        return [
-            self.run_step(rows, step, learning_rate(step, len(batches), spec.peak_lr, None))
+        count, peak = len(batches), self.spec.peak_lr
+        return self.run_steps(
+            (rows, step, learning_rate(step, count, peak, None))
             for step, rows in enumerate(batches, 1)
-        ]
+        )
 
     @torch.no_grad()
     def logits(self, tokens):

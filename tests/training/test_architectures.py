@@ -12,7 +12,7 @@ from hecopipe.core.errors import InputError
 from hecopipe.data.rows import TokenSequence
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
-from hecopipe.model.parity import checked_structure
+from hecopipe.model.parity import can_slice, checked_structure
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.schema.spec import TrainSpec
 from support.models import (
@@ -43,6 +43,15 @@ def test_it_passes_the_parity_check_and_can_be_measured(folder):
     assert structure.blocks == 4
     costs = measure_costs(config, structure, TrainSpec(seq_len=8), torch.device("cpu"))
     assert min(costs.embedding_s, costs.block_s, costs.head_s, costs.kept_bytes) > 0
+
+
+def test_its_rows_can_be_trained_in_slices(folder):
+    spec = TrainSpec(codec="fp32", lr=1e-2)
+    pipeline = WiredPipeline(folder, spec, [1, 2, 1], slices=3)
+    if not can_slice(pipeline.config, pipeline.structure):
+        pytest.skip("the planner never slices this architecture")
+    losses, _ = train_reference(folder, spec, BATCHES)
+    assert pipeline.train(BATCHES) == pytest.approx(losses, abs=1e-5)
 
 
 @pytest.mark.parametrize("full", [False, True], ids=["lora", "full"])

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 
-from hecopipe import codec
+from hecopipe.codec.flows import GradientDecoder, GradientEncoder
 from hecopipe.data.rows import TokenSequence
-from hecopipe.pipeline.messages import StepRequest, TensorMessage, TiedGradient
+from hecopipe.pipeline.messages import TiedGradient
+from hecopipe.pipeline.schedule import Pass
 from hecopipe.schema.plan import Flow
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.training.flow_codec import Encoded
 from hecopipe.training.noise import NoiseMeter
 from hecopipe.training.updates import tied
 from support.wired import WiredPipeline
@@ -46,10 +48,11 @@ def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tin
 @pytest.mark.parametrize("bits", [1.5, 3, 6])
 def test_a_gradients_noise_is_reported_as_it_is(bits):
     gradient = torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0))
-    payload = codec.encode(gradient, "adaptive", bits=bits, dither_seed=1)
-    meter = NoiseMeter(StepRequest(0, 1, 0.0, 256, ("one microbatch",)))
-    meter.on_encoded(gradient, TensorMessage(0, 0, 0, True, payload), bits)
-    real = (codec.decode(payload) - gradient).square().sum() / gradient.square().sum()
+    payload, meter = GradientEncoder().encode(gradient, bits, 1), NoiseMeter(256)
+    meter.on_encoded(gradient, Pass(0, 0, True), Encoded(payload, bits))
+    decoded = GradientDecoder(gradient.device).decode(payload)
+    real = (decoded.values - gradient).square().sum() / gradient.square().sum()
+    assert float(decoded.variances.mean()) == pytest.approx(float(real), rel=0.05)
     assert meter.coded[0].noise == pytest.approx(float(real), rel=0.05)
 
 

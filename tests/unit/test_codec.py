@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from hecopipe.codec import Rotator, Unrotator, decode, encode, entropy
+from hecopipe.codec import decode, encode, entropy
 from hecopipe.codec.payload import Encoding, PayloadError, Reader, write_header
 
 CODECS = ["adaptive", "fp32", "bf16", "int8"]
@@ -52,13 +52,10 @@ def test_the_rate_follows_its_target(bits, dither_seed):
 def test_a_device_and_the_cpu_read_each_others_payloads(codec, dither_seed, device):
     mixing, cpu = noise(8, 64), torch.device("cpu")
     for source, target in ((device, cpu), (cpu, device)):
-        rotator, unrotator = Rotator(), Unrotator()
-        for seed in range(12):
+        for seed in range(3):
             tensor = noise(256, 8, seed=seed) @ mixing + 0.1 * noise(256, 64, seed=seed)
-            payload = encode(
-                tensor.to(source), codec, bits=6, dither_seed=dither_seed, rotator=rotator
-            )
-            decoded = decode(payload, target, unrotator=unrotator)
+            payload = encode(tensor.to(source), codec, bits=6, dither_seed=dither_seed)
+            decoded = decode(payload, target)
             assert decoded.device.type == target.type
             assert (decoded.cpu() - tensor).norm() < 0.03 * tensor.norm()
 

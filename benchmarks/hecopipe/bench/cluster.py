@@ -36,7 +36,7 @@ def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[st
 
 
 class Cluster:
-    def __init__(self, stack: ExitStack, folder: Path, model: Path) -> None:
+    def __init__(self, stack: ExitStack, folder: Path, model: Path, pace_ms: float = 0.0) -> None:
         self._folder, self._model = folder, model
         self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, STAGES + 1)))
         for host in range(STAGES + 1):
@@ -47,8 +47,14 @@ class Cluster:
                 f"--listen={host_address(host)}:7470", f"--state={folder / name}",
                 f"--model-dir={model}", "--insecure",
             ]  # fmt: skip
+            is_paced = pace_ms and host != _SCHEDULER_HOST
             service = Service(
-                name, arguments, folder / f"{name}.log", launcher=self._air.launcher(host)
+                name,
+                arguments,
+                folder / f"{name}.log",
+                launcher=self._air.launcher(host),
+                module="hecopipe.bench.paced" if is_paced else "hecopipe.cli",
+                environment={"PACE_MS": str(pace_ms)} if is_paced else None,
             )
             stack.callback(service.stop)
             service.read_address()

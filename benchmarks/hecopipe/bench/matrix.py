@@ -96,15 +96,10 @@ class Runner:
         return Cluster(self._stack, self._materials.folder, self._materials.model)
 
     def _once(self, key: tuple[object, ...], measure: Callable[[], Run]) -> Run:
-        if run := self._store.get(*key):
-            return run
-        self._say(" ".join(map(str, key)))
-        return self._store.put(measure(), *key)
+        return self._store.once(key, measure, self._say)
 
     def _options(self, steps: int, held_out: str = "glimpse") -> tuple[str, ...]:
-        data = self._materials.text("train"), self._materials.text(held_out)
-        run = f"--steps={steps}", f"--data={data[0]}", f"--eval-data={data[1]}"
-        return *self._workload.options, *run
+        return *self._workload.options, *self._materials.options(steps, held_out)
 
     def _time(self, name: str, seed: int, *options: str) -> Run:
         """Train just long enough to measure the speed, with the workload's warm-up."""

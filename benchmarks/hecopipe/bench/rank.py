@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from hecopipe.bench.airlink import enter_namespace
+from hecopipe.bench.paced import pace
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.data.batches import training_batch
 from hecopipe.node.process import tune_allocator
@@ -65,7 +66,9 @@ class Rank(BaseModel):
         import torch
 
         size, length = self.spec.batch_size, self.spec.seq_len
-        rows = training_batch(Materials(self.materials).rows("train"), size, self.seed, step)
+        rows = training_batch(
+            Materials(self.materials, length or 0).rows("train"), size, self.seed, step
+        )
         whole = ([row for row in rows if len(row.inputs) == length] * size)[:size]
         return torch.tensor([r.inputs for r in whole]), torch.tensor([r.targets for r in whole])
 
@@ -93,4 +96,6 @@ def run_rank(module: str, rank: Rank, namespace: str | None, pipe: Connection) -
     if namespace:
         enter_namespace(namespace)
     os.environ["GLOO_SOCKET_IFNAME"] = "air0" if namespace else "lo"
+    if pace_ms := WORKLOADS[rank.workload].pace_ms:
+        pace(pace_ms)
     importlib.import_module(f"hecopipe.bench.{module}").main(rank, wait_for_start)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Run:
     held_out_loss: float | None = None  # after the workload's steps
     curve: Sequence[tuple[float, float]] = ()  # (step, held-out loss)
     split: Sequence[int] = ()
+    stages: Sequence[Mapping[str, Any]] = ()  # as in summary.json
 
     def window(self, rate: Rate) -> tuple[float, float]:
         """Return the start and end, in seconds, of the trace's whole loops after the first step."""
@@ -93,6 +95,15 @@ class Store:
         partial.write_text(json.dumps(asdict(run)))
         partial.replace(self._path(key))
         return run
+
+    def once(
+        self, key: tuple[object, ...], measure: Callable[[], Run], say: Callable[[str], None]
+    ) -> Run:
+        """Return the stored run, or else announce it, measure it and store it."""
+        if run := self.get(*key):
+            return run
+        say(" ".join(map(str, key)))
+        return self.put(measure(), *key)
 
     def _path(self, key: Sequence[object]) -> Path:
         return self._folder / ("_".join(re.sub(r"[^\w.]+", "-", str(k)) for k in key) + ".json")

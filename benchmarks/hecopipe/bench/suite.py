@@ -12,9 +12,11 @@ from pathlib import Path
 
 from hecopipe.bench.airlink import check_available
 from hecopipe.bench.coding.trials import TRIALS
+from hecopipe.bench.edge.runner import EdgeRunner
+from hecopipe.bench.edge.tables import EdgeTables
 from hecopipe.bench.matrix import HEADLINE, Matrix, Runner
 from hecopipe.bench.results import Store, claim_folder
-from hecopipe.bench.systems import INT8, LABELS, OURS
+from hecopipe.bench.systems import INT8, LABELS, OURS, SYNCHRONOUS
 from hecopipe.bench.tables import Tables
 from hecopipe.bench.workloads import WORKLOADS, Materials
 from hecopipe.client.scenarios import load_scenario
@@ -23,6 +25,9 @@ from hecopipe.emulator.scenario import SCENARIOS, Scenario
 from hecopipe.storage.files import FileRef
 
 _QUICK_SYSTEMS = (OURS, INT8, "peer-bbr", "ftpipehd-bbr")
+_EDGE_SCENARIOS = ("stable", HEADLINE, "obstruction")
+# The peer is written for GPT-2.
+_EDGE_SYSTEMS = {"edge": (OURS, SYNCHRONOUS, "peer-bbr"), "edge-smollm2": (OURS, SYNCHRONOUS)}
 
 
 def choose_matrix(
@@ -39,14 +44,19 @@ def choose_matrix(
     ):
         for name in (each for each in given if each not in known):
             raise InputError(f"--{flag} {name!r} is not one of {', '.join(known)}")
-    loaded = {}
-    for given in scenarios or ([HEADLINE] if quick else SCENARIOS):
+    loaded, is_edge = {}, bool(WORKLOADS[workload].pace_ms)
+    if is_edge and (odd := set(systems) - set(_EDGE_SYSTEMS[workload])):
+        raise InputError(f"--workload {workload} has no --system {min(odd)}")
+    for given in scenarios or ([HEADLINE] if quick else _EDGE_SCENARIOS if is_edge else SCENARIOS):
         name = re.sub(r"[^\w-]+", "-", Path(given).stem)
         if name in loaded or (name in SCENARIOS and name != given):
             raise InputError(f"--scenario {given}: the name {name} is taken")
         scenario = load_scenario(given)
         loaded[name] = replace(scenario, rate=scenario.rate.scaled(WORKLOADS[workload].rate_scale))
-    chosen = tuple(systems or (_QUICK_SYSTEMS if quick else LABELS))
+    usual = _QUICK_SYSTEMS if quick else [each for each in LABELS if each != SYNCHRONOUS]
+    chosen = tuple(
+        systems or (_EDGE_SYSTEMS[workload][: 1 if quick else None] if is_edge else usual)
+    )
     return Matrix(
         workload, loaded, chosen, seeds or (1 if quick else 3), 1 if quick else 2, not quick
     )
@@ -61,13 +71,16 @@ def run_benchmark(matrix: Matrix, data: Path, out: Path, say: Callable[[str], No
     store = Store(out / "raw")
     for name, scenario in matrix.scenarios.items():
         pin_scenario(out / "raw" / f"{name}.scenario", scenario)
-    tables = Tables(matrix, store)
+    is_edge = matrix.workload.pace_ms
+    tables = EdgeTables(matrix, store) if is_edge else Tables(matrix, store)
     with ExitStack() as stack:
-        stack.callback(tables.write_plots, out)
+        if isinstance(tables, Tables):
+            stack.callback(tables.write_plots, out)
         stack.callback(lambda: (out / "tables.md").write_text(tables.markdown() + "\n", "utf-8"))
-        materials = Materials(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        materials = Materials(scratch, matrix.workload.seq_len)
         materials.prepare(matrix.workload, data)
-        Runner(matrix, materials, store, stack, say).run_all()
+        (EdgeRunner if is_edge else Runner)(matrix, materials, store, stack, say).run_all()
     return tables.markdown()
 
 

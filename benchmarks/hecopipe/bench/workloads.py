@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,14 +30,22 @@ class Workload:
     # Multiplies a scenario's rate, so that two cores load the link as edge GPUs would.
     rate_scale: float
     allowed_nats: float  # how far a fixed precision's held-out loss may be above fp32's
-    free_steps: int  # the steps that are timed on an unconstrained link
+    free_steps: int  # the steps that are timed on an unconstrained link, or in any edge run
     baseline_bytes: int  # the memory that one baseline's ranks take
     only_timed_under: tuple[str, ...]  # scenarios in which a run is stopped once it is timed
     has_curves: bool  # whether to evaluate 11 times, which for GPT-2 takes longer than training
+    # For an edge workload: the time added to each block for each token, and the model's blocks.
+    pace_ms: float = 0.0
+    blocks: int = 0
+    unpaced_tokens_per_s: float = 250.0
+
+    @property
+    def seq_len(self) -> int:
+        return self.spec.seq_len or mini.SEQ_LEN
 
     @property
     def tokens_per_step(self) -> int:
-        return self.spec.batch_size * mini.SEQ_LEN
+        return self.spec.batch_size * self.seq_len
 
     @property
     def steps(self) -> int:
@@ -77,6 +85,16 @@ WORKLOADS = {
         has_curves=False,
     ),
 }
+WORKLOADS["edge"] = replace(
+    WORKLOADS["gpt2"],
+    spec=TrainSpec(steps=100, batch_size=8, seq_len=64, lr=1e-3),
+    free_steps=20,
+    pace_ms=2.0,
+    blocks=12,
+)
+WORKLOADS["edge-smollm2"] = replace(
+    WORKLOADS["edge"], model="HuggingFaceTB/SmolLM2-135M-Instruct", width=576, blocks=30
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,7 @@ class Materials:
     """The model and the text, laid out in one folder."""
 
     folder: Path
+    seq_len: int = mini.SEQ_LEN
 
     @property
     def model(self) -> Path:
@@ -96,10 +115,14 @@ class Materials:
         """
         return self.folder / f"{part}.txt"
 
+    def options(self, steps: int, held_out: str = "glimpse") -> tuple[str, ...]:
+        data = self.text("train"), self.text(held_out)
+        return f"--steps={steps}", f"--data={data[0]}", f"--eval-data={data[1]}"
+
     def rows(self, part: str) -> PackedRows:
         import numpy as np
 
-        return PackedRows(np.memmap(self.folder / f"{part}.tokens", np.uint32, "r"), mini.SEQ_LEN)
+        return PackedRows(np.memmap(self.folder / f"{part}.tokens", np.uint32, "r"), self.seq_len)
 
     def prepare(self, workload: Workload, data: Path) -> None:
         text = "".join(read_text(data, str(data)))
@@ -119,21 +142,24 @@ class Materials:
             "glimpse": text[-200:],
         }.items():
             self.text(part).write_text(content, encoding="utf-8")
-            pack_text(self.text(part), part, encode, mini.SEQ_LEN, self.folder / f"{part}.tokens")
+            pack_text(self.text(part), part, encode, self.seq_len, self.folder / f"{part}.tokens")
 
     def held_out_batches(self) -> list[torch.Tensor]:
         """Return batches of full held-out rows, each with one extra token as its last target."""
         import torch
 
         tokens = torch.tensor(self.rows("held-out").tokens.tolist())
-        return list(tokens.unfold(0, mini.SEQ_LEN + 1, mini.SEQ_LEN).split(8))
+        return list(tokens.unfold(0, self.seq_len + 1, self.seq_len).split(8))
 
     def held_out_loss(self, model: Path) -> float:
         """Return a saved model's held-out loss in nats, computed with transformers alone."""
         import torch
         from transformers import AutoModelForCausalLM
 
-        loaded, batches = AutoModelForCausalLM.from_pretrained(model), self.held_out_batches()
+        loaded, batches = (
+            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+            self.held_out_batches(),
+        )
         total = 0.0
         with torch.no_grad():
             for rows in batches:

@@ -27,8 +27,8 @@ def bench(
     workload: Annotated[
         str,
         option(
-            "Run this workload: mini or gpt2 on a pipeline; coding, coding-resnet or "
-            "coding-distilgpt2 on gradient-coded workers.",
+            "Run this workload: edge, edge-smollm2, mini or gpt2 on a pipeline; coding, "
+            "coding-resnet or coding-distilgpt2 on gradient-coded workers.",
             "NAME",
         ),
     ] = "mini",
@@ -40,7 +40,7 @@ def bench(
         list[str] | None,
         option(
             "Measure this system: hecopipe, peer-cubic, peer-bbr, ftpipehd-cubic, ftpipehd-bbr, "
-            "int8-bbr, no-harq or fixed-rate. Repeatable.",
+            "int8-bbr, no-harq, fixed-rate or synchronous. Repeatable.",
             "NAME",
             "all",
         ),

@@ -31,7 +31,7 @@ _DISPLACES = {
     "lora_rank": ("full",),
     "stages": ("split", "workers", "stragglers", "scheme", "copies"),
     "split": ("stages", "workers", "stragglers", "scheme", "copies"),
-    "workers": ("stages", "split", "pipeline"),
+    "workers": ("stages", "split", "pipeline", "staleness"),
     "pipeline": ("workers", "stragglers", "scheme", "copies"),
     "scheme": ("copies",),
     "codec": ("activation_bits", "gradient_bits", "tolerance"),

@@ -113,6 +113,7 @@ class TrainSpec(google.protobuf.message.Message):
     RECOMPUTE_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
     TRAINED_TOKENS_FIELD_NUMBER: builtins.int
+    STALENESS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Optimizer steps, or passes over the data; not both. Default: many passes over a small
     file, and one over a large one.
@@ -196,6 +197,10 @@ class TrainSpec(google.protobuf.message.Message):
     """Split the model over all idle nodes. Without this, `stages`, `split` and `workers`, the job
     takes the layout that PlanJob finds best.
     """
+    staleness: builtins.str
+    """Steps that a pipeline's gradients lag: "0", "1", or "auto" (default), which is "1" where that
+    is known to reach a loss sooner, and never with the "fp32" codec.
+    """
     @property
     def split(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Blocks per stage, for the nodes in the order of their names. Default: planned."""
@@ -250,9 +255,10 @@ class TrainSpec(google.protobuf.message.Message):
         recompute: builtins.bool | None = ...,
         pipeline: builtins.bool | None = ...,
         trained_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        staleness: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "trained_tokens", b"trained_tokens", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_staleness", b"_staleness", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "stages", b"stages", "staleness", b"staleness", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activation_bits", b"_activation_bits", "_batch_size", b"_batch_size", "_carrier", b"_carrier", "_checkpoint_seconds", b"_checkpoint_seconds", "_clip_norm", b"_clip_norm", "_codec", b"_codec", "_completion_column", b"_completion_column", "_compute", b"_compute", "_copies", b"_copies", "_data_format", b"_data_format", "_encoding", b"_encoding", "_epochs", b"_epochs", "_eval_every", b"_eval_every", "_frozen", b"_frozen", "_full", b"_full", "_gradient_bits", b"_gradient_bits", "_image_size", b"_image_size", "_lora_dropout", b"_lora_dropout", "_lora_rank", b"_lora_rank", "_lr", b"_lr", "_messages_column", b"_messages_column", "_microbatches", b"_microbatches", "_momentum", b"_momentum", "_pipeline", b"_pipeline", "_prompt_column", b"_prompt_column", "_raw", b"_raw", "_recompute", b"_recompute", "_replica_seconds", b"_replica_seconds", "_scheme", b"_scheme", "_seed", b"_seed", "_seq_len", b"_seq_len", "_stages", b"_stages", "_staleness", b"_staleness", "_steps", b"_steps", "_stragglers", b"_stragglers", "_text_column", b"_text_column", "_tolerance", b"_tolerance", "_warmup_steps", b"_warmup_steps", "_weight_decay", b"_weight_decay", "_workers", b"_workers", "activation_bits", b"activation_bits", "batch_size", b"batch_size", "carrier", b"carrier", "checkpoint_seconds", b"checkpoint_seconds", "clip_norm", b"clip_norm", "codec", b"codec", "completion_column", b"completion_column", "compute", b"compute", "copies", b"copies", "data_format", b"data_format", "encoding", b"encoding", "epochs", b"epochs", "eval_every", b"eval_every", "frozen", b"frozen", "full", b"full", "gradient_bits", b"gradient_bits", "image_size", b"image_size", "lora_dropout", b"lora_dropout", "lora_rank", b"lora_rank", "lr", b"lr", "messages_column", b"messages_column", "microbatches", b"microbatches", "momentum", b"momentum", "pipeline", b"pipeline", "prompt_column", b"prompt_column", "raw", b"raw", "recompute", b"recompute", "replica_seconds", b"replica_seconds", "scheme", b"scheme", "seed", b"seed", "seq_len", b"seq_len", "split", b"split", "stages", b"stages", "staleness", b"staleness", "steps", b"steps", "stragglers", b"stragglers", "text_column", b"text_column", "tolerance", b"tolerance", "trained_tokens", b"trained_tokens", "warmup_steps", b"warmup_steps", "weight_decay", b"weight_decay", "workers", b"workers"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activation_bits", b"_activation_bits"]) -> typing.Literal["activation_bits"] | None: ...
     @typing.overload
@@ -317,6 +323,8 @@ class TrainSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_seq_len", b"_seq_len"]) -> typing.Literal["seq_len"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stages", b"_stages"]) -> typing.Literal["stages"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_staleness", b"_staleness"]) -> typing.Literal["staleness"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
     @typing.overload
@@ -398,7 +406,9 @@ global___Segment = Segment
 
 @typing.final
 class Plan(google.protobuf.message.Message):
-    """Who computes what. A node appears twice when it holds both ends of the model."""
+    """Who computes what. A node appears twice when it holds both ends of the model. If the last two
+    segments both have the head, the odd microbatches end at the first of them.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -406,12 +416,18 @@ class Plan(google.protobuf.message.Message):
     MICROBATCHES_FIELD_NUMBER: builtins.int
     RECOMPUTE_FIELD_NUMBER: builtins.int
     FRUGAL_FIELD_NUMBER: builtins.int
+    STALENESS_FIELD_NUMBER: builtins.int
+    SLICES_FIELD_NUMBER: builtins.int
     microbatches: builtins.int
     """Microbatches per batch."""
     recompute: builtins.bool
     """As in TrainSpec."""
     frugal: builtins.bool
     """Nodes return freed memory to the system at once, which costs some time."""
+    staleness: builtins.int
+    """1 if a step starts before the update of the one before it."""
+    slices: builtins.int
+    """Each microbatch is cut into this many along its rows, and each counts as one. Not set: 1."""
     @property
     def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """In the order of the forward pass."""
@@ -423,8 +439,12 @@ class Plan(google.protobuf.message.Message):
         microbatches: builtins.int = ...,
         recompute: builtins.bool = ...,
         frugal: builtins.bool = ...,
+        staleness: builtins.int = ...,
+        slices: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frugal", b"frugal", "microbatches", b"microbatches", "recompute", b"recompute", "segments", b"segments"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slices", b"_slices", "slices", b"slices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slices", b"_slices", "frugal", b"frugal", "microbatches", b"microbatches", "recompute", b"recompute", "segments", b"segments", "slices", b"slices", "staleness", b"staleness"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_slices", b"_slices"]) -> typing.Literal["slices"] | None: ...
 
 global___Plan = Plan
 

@@ -140,11 +140,11 @@ class Microbatch(google.protobuf.message.Message):
     rows: builtins.int
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Token ids, row after row. Only for the node with the embedding."""
+        """Token ids, row after row. For the node with the embedding; for all if the codec predicts."""
 
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each input, the token to predict, or -1 for none. Only for the node with the head."""
+        """For each input, the token to predict, or -1 for none. Only for nodes with the head."""
 
     def __init__(
         self,
@@ -205,6 +205,7 @@ class Tensor(google.protobuf.message.Message):
     MICROBATCH_FIELD_NUMBER: builtins.int
     BACKWARD_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
+    SENT_AT_FIELD_NUMBER: builtins.int
     round: builtins.int
     segment: builtins.int
     """The index in the plan of the segment that it is for."""
@@ -213,6 +214,8 @@ class Tensor(google.protobuf.message.Message):
     """A gradient, and not an activation."""
     payload: builtins.bytes
     """Describes its own shape and encoding: see docs/design/codec.md."""
+    sent_at: builtins.float
+    """In seconds, by the sender's monotonic clock."""
     def __init__(
         self,
         *,
@@ -221,8 +224,9 @@ class Tensor(google.protobuf.message.Message):
         microbatch: builtins.int = ...,
         backward: builtins.bool = ...,
         payload: builtins.bytes = ...,
+        sent_at: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backward", b"backward", "microbatch", b"microbatch", "payload", b"payload", "round", b"round", "segment", b"segment"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward", b"backward", "microbatch", b"microbatch", "payload", b"payload", "round", b"round", "segment", b"segment", "sent_at", b"sent_at"]) -> None: ...
 
 global___Tensor = Tensor
 
@@ -308,6 +312,8 @@ class Report(google.protobuf.message.Message):
     COMPUTE_S_FIELD_NUMBER: builtins.int
     WIRE_BYTES_FIELD_NUMBER: builtins.int
     LINKS_FIELD_NUMBER: builtins.int
+    CODING_S_FIELD_NUMBER: builtins.int
+    LINK_WAIT_S_FIELD_NUMBER: builtins.int
     round: builtins.int
     loss_sum: builtins.float
     """Summed over target tokens; 0 from nodes without the head."""
@@ -316,6 +322,10 @@ class Report(google.protobuf.message.Message):
     """Time that the compute thread worked."""
     wire_bytes: builtins.int
     """All that this node's links have sent since its previous report."""
+    coding_s: builtins.float
+    """Time that the codec thread worked."""
+    link_wait_s: builtins.float
+    """Time that the compute thread was idle while a tensor for it was on a link."""
     @property
     def coded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Coded]:
         """For a training step, codec statistics of each flow that this node sends."""
@@ -332,8 +342,10 @@ class Report(google.protobuf.message.Message):
         compute_s: builtins.float = ...,
         wire_bytes: builtins.int = ...,
         links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
+        coding_s: builtins.float = ...,
+        link_wait_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["coded", b"coded", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coded", b"coded", "coding_s", b"coding_s", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "link_wait_s", b"link_wait_s", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___Report = Report
 

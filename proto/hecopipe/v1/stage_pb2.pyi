@@ -59,6 +59,8 @@ class MeasureResponse(google.protobuf.message.Message):
     BUDGET_BYTES_FIELD_NUMBER: builtins.int
     IDLE_BYTES_FIELD_NUMBER: builtins.int
     COPIED_BYTES_FIELD_NUMBER: builtins.int
+    CODING_S_FIELD_NUMBER: builtins.int
+    CODING_CALL_S_FIELD_NUMBER: builtins.int
     embedding_s: builtins.float
     """Seconds for the forward and backward pass of one token."""
     block_s: builtins.float
@@ -77,6 +79,9 @@ class MeasureResponse(google.protobuf.message.Message):
     """The memory that its process takes without a job."""
     copied_bytes: builtins.int
     """What a block keeps of each microbatch whatever its size: bf16 copies of its fp32 weights."""
+    coding_s: builtins.float
+    """Seconds to encode or to decode a tensor: for each token, and whatever its size."""
+    coding_call_s: builtins.float
     def __init__(
         self,
         *,
@@ -91,8 +96,10 @@ class MeasureResponse(google.protobuf.message.Message):
         budget_bytes: builtins.int = ...,
         idle_bytes: builtins.int = ...,
         copied_bytes: builtins.int = ...,
+        coding_s: builtins.float = ...,
+        coding_call_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "budget_bytes", b"budget_bytes", "call_tokens", b"call_tokens", "copied_bytes", b"copied_bytes", "embedding_s", b"embedding_s", "head_s", b"head_s", "idle_bytes", b"idle_bytes", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_s", b"block_s", "budget_bytes", b"budget_bytes", "call_tokens", b"call_tokens", "coding_call_s", b"coding_call_s", "coding_s", b"coding_s", "copied_bytes", b"copied_bytes", "embedding_s", b"embedding_s", "head_s", b"head_s", "idle_bytes", b"idle_bytes", "kept_bytes", b"kept_bytes", "machine", b"machine", "memory_bytes", b"memory_bytes", "slots", b"slots"]) -> None: ...
 
 global___MeasureResponse = MeasureResponse
 

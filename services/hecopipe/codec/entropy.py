@@ -10,8 +10,6 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -25,7 +23,6 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=1
 )
 _SYMBOL_BITS = (1, 2, 4, 8)
-_BAND_STARTS = (0, 6, 24, 96)
 
 
 class _Contexts(threading.local):
@@ -44,20 +41,6 @@ def write_levels(levels: torch.Tensor) -> bytes:
 def read_levels(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
     levels = torch.from_numpy(read_integers(reader, rows * columns))
     return levels.to(device).view(rows, columns)
-
-
-def write_bands(levels: torch.Tensor) -> bytes:
-    """Encode columns of decreasing variance in bands, each with its own entropy code."""
-    return b"".join(write_levels(levels[:, start:end]) for start, end in _bands(levels.shape[1]))
-
-
-def read_bands(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
-    bands = [read_levels(reader, rows, end - start, device) for start, end in _bands(columns)]
-    return torch.cat(bands, dim=1)
-
-
-def _bands(columns: int) -> Iterable[tuple[int, int]]:
-    return pairwise((*(start for start in _BAND_STARTS if start < columns), columns))
 
 
 def write_integers(values: NDArray[np.float32]) -> bytes:

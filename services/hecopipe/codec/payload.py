@@ -24,6 +24,8 @@ class Encoding(IntEnum):
     INT8 = 3
     CENTRED = 4
     DITHERED = 5
+    PREDICTED = 6
+    ROTATED = 7
 
 
 class Reader:

@@ -13,12 +13,13 @@ import struct
 import torch
 
 from hecopipe.codec import fixed
-from hecopipe.codec.entropy import read_bands, read_levels, write_bands, write_levels
+from hecopipe.codec.contexts import read_matrix, write_matrix
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.sampling import sample_rows
 from hecopipe.codec.subspace import Subspace, clip_row_norms, estimate_rate, max_directions
 
 _HEADER = "<HBB"  # the rank, the rotation's number, and whether the rotation itself follows
+_UNROTATED = None, struct.pack(_HEADER, 0, 0, False)
 _MIN_ROWS = 16
 _TRIAL_ROWS, _LEARNED_ROWS = 128, 256
 # Rows between attempts to update the rotation. The interval doubles up to the maximum.
@@ -58,21 +59,25 @@ class Rotator:
         self._rows = self._replaced_at = 0
         self._update_at = _MIN_UPDATE_ROWS
 
-    def rotate(self, scaled: torch.Tensor) -> tuple[int, bytes]:
-        """Rotate `scaled` in place. Return the rank, and the header with any new rotation."""
+    def expect_change(self) -> None:
+        """Try a new rotation soon, since the rows are about to look different."""
+        self._update_at = self._rows + 2 * _MIN_UPDATE_ROWS
+
+    def rotate(self, scaled: torch.Tensor) -> tuple[Rotation | None, bytes]:
+        """Rotate `scaled` in place. Return the rotation, and a header, which holds it if new."""
         rows, columns = scaled.shape
         self._columns = self._columns or columns
         if rows < _MIN_ROWS or not max_directions(columns) or columns != self._columns:
-            return UNROTATED
+            return _UNROTATED
         sample = clip_row_norms(sample_rows(scaled, _LEARNED_ROWS))
         update = self._update_rotation(sample) if self._rows >= self._update_at else b""
         self._subspace.add(sample)  # only now: a rotation is judged on rows that it has not seen
         self._rows += rows
         if not (rotation := self._rotation):
-            return UNROTATED
+            return _UNROTATED
         rotation.rotate(scaled)
         header = struct.pack(_HEADER, rotation.rank, rotation.number, bool(update))
-        return rotation.rank, header + update
+        return rotation, header + update
 
     def _update_rotation(self, sample: torch.Tensor) -> bytes:
         """Replace the rotation if the saving repays sending it, and return the bytes to send."""
@@ -92,14 +97,7 @@ class Rotator:
         levels = (torch.geqrf(self._in_use)[0].tril(-1) * scales).round_()
         number = (self._rotation.number + 1) % 256 if self._rotation else 0
         self._rotation, self._replaced_at = Rotation(levels / scales, number), self._rows
-        return b"".join((fixed.write_values(scales, torch.float32), write_bands(levels)))
-
-
-UNROTATED = 0, struct.pack(_HEADER, 0, 0, False)
-
-
-def write_rotated(levels: torch.Tensor, rank: int) -> bytes:
-    return write_bands(levels[:, :rank]) + write_levels(levels[:, rank:])
+        return b"".join((fixed.write_values(scales, torch.float32), write_matrix(levels)))
 
 
 class Unrotator:
@@ -108,23 +106,20 @@ class Unrotator:
     def __init__(self) -> None:
         self._rotation: Rotation | None = None
 
-    def read(
-        self, reader: Reader, rows: int, columns: int, device: torch.device
-    ) -> tuple[torch.Tensor, Rotation | None]:
-        """Return the levels and their rotation, as `rotate` and `write_rotated` wrote them."""
+    def read(self, reader: Reader, columns: int, device: torch.device) -> Rotation | None:
+        """Read the header that `rotate` returned, and return the rotation that it names."""
         rank, number, follows = reader.unpack(_HEADER)
         if not rank:
-            return read_levels(reader, rows, columns, device), None
+            return None
         if rank > max_directions(columns):
             raise PayloadError(f"a rotation of rank {rank} is too large for {columns} channels")
         if follows:
             scales = fixed.read_values(reader, rank, torch.float32, device)
             if not (scales >= 1).all():
                 raise PayloadError("its rotation has a scale below one")
-            reflectors = read_bands(reader, columns, rank, device).div_(scales)
+            reflectors = read_matrix(reader, columns, rank, device).div_(scales)
             self._rotation = Rotation(reflectors, number)
         known = self._rotation
         if not known or (known.rank, known.number, known.columns) != (rank, number, columns):
             raise PayloadError("it builds on an earlier one of its flow, which was not decoded")
-        first = read_bands(reader, rows, rank, device)
-        return torch.cat((first, read_levels(reader, rows, columns - rank, device)), dim=1), known
+        return known

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-_MAX_DIRECTIONS, _MIN_COLUMNS, _MAX_COLUMNS = 256, 32, 1 << 15
+_MAX_DIRECTIONS, _MIN_COLUMNS, _MAX_COLUMNS = 64, 32, 1 << 15
 _KEPT_ROWS_PER_COLUMN, _MAX_KEPT_VALUES = 4, 1 << 22
 _MAX_NORM_RATIO = 2.0  # of a row's norm to the median norm
 

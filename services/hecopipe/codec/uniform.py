@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from hecopipe.codec.entropy import read_levels, write_levels
 from hecopipe.codec.payload import PayloadError, Reader
 from hecopipe.codec.rate import step_for_rate
-from hecopipe.codec.rotation import UNROTATED, Rotator, Unrotator, write_rotated
 from hecopipe.codec.sampling import sample_rows, spread_indices
 
 _SAMPLE_VALUES = 8192
@@ -31,28 +30,27 @@ _CODER_LOSS_BITS = 0.03
 _SUBTRACT_ABOVE_STEPS = 0.1
 
 
-def write_centred(matrix: torch.Tensor, peak: float, bits: float, rotator: Rotator | None) -> bytes:
+def centred_step(matrix: torch.Tensor, peak: float, bits: float) -> tuple[float, torch.Tensor]:
+    """Return the step at which the centred values take `bits`, and each channel's centre."""
     rows = len(matrix)
     centre = sample_rows(matrix, _MEDIAN_ROWS).median(dim=0).values
     if rows < 8:
         centre.zero_()  # it would cost more than it saves
     budget = (bits - _CODER_LOSS_BITS) * rows / (rows + 1)  # the centres cost about one more row
-    step = step_for_rate(_sample(matrix, centre), 0.0, budget, min_step(peak))
+    return step_for_rate(_sample(matrix, centre), 0.0, budget, min_step(peak)), centre
+
+
+def write_centred(matrix: torch.Tensor, peak: float, bits: float) -> bytes:
+    step, centre = centred_step(matrix, peak, bits)
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()
     scaled = torch.add(centre / -_CENTRES_PER_STEP, matrix, alpha=1 / step)
-    rank, header = rotator.rotate(scaled) if rotator else UNROTATED
-    levels = write_rotated(scaled.round_(), rank)
-    return struct.pack("<f", step) + write_levels(centre) + header + levels
+    return struct.pack("<f", step) + write_levels(centre) + write_levels(scaled.round_())
 
 
-def read_centred(
-    reader: Reader, rows: int, columns: int, device: torch.device, unrotator: Unrotator
-) -> torch.Tensor:
+def read_centred(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
     step = read_step(reader)
     centre = read_levels(reader, 1, columns, device)
-    scaled, rotation = unrotator.read(reader, rows, columns, device)
-    if rotation:
-        rotation.rotate_back(scaled)
+    scaled = read_levels(reader, rows, columns, device)
     return scaled.add_(centre, alpha=1 / _CENTRES_PER_STEP).mul_(step)
 
 
@@ -63,32 +61,49 @@ def dithered_step(matrix: torch.Tensor, peak: float, bits: float) -> float:
     return step_for_rate(sample, trial_dither, bits - _CODER_LOSS_BITS, min_step(peak))
 
 
-def write_dithered(
-    matrix: torch.Tensor, peak: float, bits: float, seed: int, rotator: Rotator | None
-) -> bytes:
+class Dither:
+    """The noise that makes rounding unbiased, and the rows from which it is taken out again."""
+
+    def __init__(self, step: float, seed: int, subtracted: NDArray[np.bool_], columns: int) -> None:
+        self.step, self._seed, self._subtracted = step, seed, subtracted
+        self.values = _dither(seed, len(subtracted) * columns).reshape(-1, columns)
+
+    @classmethod
+    def for_rows(cls, scaled: torch.Tensor, step: float, seed: int) -> Dither:
+        subtracted = scaled.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS
+        return cls(step, seed, subtracted.cpu().numpy(), scaled.shape[1])
+
+    @classmethod
+    def read(cls, reader: Reader, rows: int, columns: int) -> Dither:
+        step, (seed,) = read_step(reader), reader.unpack("<Q")
+        flags = np.unpackbits(np.frombuffer(reader.take(-(-rows // 8)), np.uint8), count=rows)
+        return cls(step, seed, flags.view(np.bool_), columns)
+
+    def header(self) -> bytes:
+        return struct.pack("<fQ", self.step, self._seed) + np.packbits(self._subtracted).tobytes()
+
+    def round(self, scaled: torch.Tensor) -> torch.Tensor:
+        return scaled.add_(torch.from_numpy(self.values).to(scaled.device)).round_()
+
+    def variances(self, levels: torch.Tensor) -> torch.Tensor:
+        """Return the variance of the noise in each row, as the receiver can estimate it."""
+        flags = torch.from_numpy(self._subtracted).to(levels.device)
+        return levels.square().mean(dim=1).masked_fill_(flags, 1 / 12).mul_(self.step**2)
+
+    def subtract(self, levels: torch.Tensor) -> torch.Tensor:
+        flags = torch.from_numpy(self._subtracted).to(levels.device, torch.float32).unsqueeze(1)
+        return levels.addcmul_(torch.from_numpy(self.values).to(levels.device), flags, value=-1)
+
+
+def write_dithered(matrix: torch.Tensor, peak: float, bits: float, seed: int) -> bytes:
     step = dithered_step(matrix, peak, bits)
-    scaled = matrix / step
-    rank, header = rotator.rotate(scaled) if rotator else UNROTATED
-    subtract = scaled.abs().mean(dim=1) > _SUBTRACT_ABOVE_STEPS
-    flags = np.packbits(subtract.cpu().numpy()).tobytes()
-    dither = torch.from_numpy(_dither(seed, matrix.numel())).to(matrix.device).view(matrix.shape)
-    levels = write_rotated(dither.add_(scaled).round_(), rank)
-    return struct.pack("<fQ", step, seed) + flags + header + levels
+    dither = Dither.for_rows(scaled := matrix / step, step, seed)
+    return dither.header() + write_levels(dither.round(scaled))
 
 
-def read_dithered(
-    reader: Reader, rows: int, columns: int, device: torch.device, unrotator: Unrotator
-) -> torch.Tensor:
-    step = read_step(reader)
-    (seed,) = reader.unpack("<Q")
-    flags = np.unpackbits(np.frombuffer(reader.take(-(-rows // 8)), np.uint8), count=rows)
-    scaled, rotation = unrotator.read(reader, rows, columns, device)
-    dither = torch.from_numpy(_dither(seed, rows * columns)).to(device).view(rows, columns)
-    subtract = torch.from_numpy(flags).to(device, torch.float32).unsqueeze(1)
-    scaled.addcmul_(dither, subtract, value=-1)
-    if rotation:
-        rotation.rotate_back(scaled)
-    return scaled.mul_(step)
+def read_dithered(reader: Reader, rows: int, columns: int, device: torch.device) -> torch.Tensor:
+    dither = Dither.read(reader, rows, columns)
+    return dither.subtract(read_levels(reader, rows, columns, device)).mul_(dither.step)
 
 
 def _dither(seed: int, count: int) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""The one thread on which a service does what is too heavy for its event loop."""
+"""A thread on which a service does what is too heavy for its event loop."""
 
 from __future__ import annotations
 
@@ -37,6 +37,9 @@ class ComputeThread:
         self._tasks.put(task)
 
     async def call(self, task: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(task))
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
 
         def run() -> None:
@@ -47,7 +50,7 @@ class ComputeThread:
                     future.set_exception(error)
 
         self.post(run)
-        return await asyncio.wrap_future(future)
+        return future
 
     def _run(self) -> None:
         try:

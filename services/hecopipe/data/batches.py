@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,15 +74,37 @@ def count_targets(batch: Sequence[TokenSequence]) -> int:
     return sum(len(row.targets) - row.targets.count(NO_TARGET) for row in batch)
 
 
-def split_batch(batch: Sequence[TokenSequence], microbatches: int) -> tuple[Microbatch, ...]:
-    """Split a batch as evenly as possible, and right-pad each microbatch to its longest row."""
+def split_batch(
+    batch: Sequence[TokenSequence], microbatches: int, slices: int = 1
+) -> tuple[Microbatch, ...]:
+    """Split a batch as evenly as possible, and right-pad each microbatch to its longest row,
+    or so that each of its `slices` has a token."""
     count = min(microbatches, len(batch))
     edges = [len(batch) * part // count for part in range(count + 1)]
-    return tuple(_pad(batch[edges[part] : edges[part + 1]]) for part in range(count))
+    return tuple(_pad(batch[edges[part] : edges[part + 1]], slices) for part in range(count))
 
 
-def _pad(rows: Sequence[TokenSequence]) -> Microbatch:
-    length = max(len(row.inputs) for row in rows)
+class Slice(NamedTuple):
+    """A stretch of a microbatch's rows. An array is empty if the request left those tokens out."""
+
+    start: int
+    inputs: NDArray[np.int64]  # from the rows' beginning to the stretch's end
+    targets: NDArray[np.int64]  # of the stretch alone
+
+
+def slice_of(microbatches: Sequence[Microbatch], number: int, slices: int) -> Slice:
+    """Return slice `number`, counted through all microbatches, of which each has `slices`."""
+    batch, index = microbatches[number // slices], number % slices
+    inputs, targets = (
+        np.array(each, np.int64).reshape(batch.rows, -1) for each in (batch.inputs, batch.targets)
+    )
+    length = max(inputs.shape[1], targets.shape[1])
+    start, end = length * index // slices, length * (index + 1) // slices
+    return Slice(start, inputs[:, :end], targets[:, start:end])
+
+
+def _pad(rows: Sequence[TokenSequence], min_length: int) -> Microbatch:
+    length = max(min_length, *(len(row.inputs) for row in rows))
     inputs: list[int] = []
     targets: list[int] = []
     for row in rows:

@@ -36,6 +36,7 @@ class _Run:
     dropout_seed: int | None = None
     cache: Any = None  # a KV cache; the inputs follow the tokens that it holds
     to_logits: bool = False
+    to_head: bool = False  # stop at the head's input
 
 
 class CutModel:
@@ -49,6 +50,8 @@ class CutModel:
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
         for index, block in enumerate(model.get_submodule(structure.blocks_path)):
             block.forward = partial(self._run_block, index, block.forward)
+        if structure.has_plain_head:
+            model.get_submodule(structure.head_path).register_forward_pre_hook(self._before_head)
 
     def hidden(
         self,
@@ -81,6 +84,19 @@ class CutModel:
         last = self.structure.blocks
         rows = hidden.unsqueeze(1)  # one token to a row, so that no context limit applies
         return self._forward(rows, _Run(last, last, rows, to_logits=True)).squeeze(1)
+
+    def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Return what a plain head would multiply by its weight, for states as in `logits`."""
+        last, rows = self.structure.blocks, hidden.unsqueeze(1)
+        try:
+            self._forward(rows, _Run(last, last, rows, to_logits=True, to_head=True))
+        except _EarlyExit as early_exit:
+            return early_exit.hidden.squeeze(1)
+        raise RuntimeError("the model's forward never reached its head")
+
+    def _before_head(self, _: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if self._run.to_head:
+            raise _EarlyExit(inputs[0])
 
     def _forward(self, inputs: torch.Tensor, run: _Run) -> torch.Tensor:
         if run.received is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from transformers import PreTrainedConfig
 
 from hecopipe.model.compact import stored_bytes
@@ -28,6 +29,8 @@ class Activations:
     inputs: torch.Tensor
     output: torch.Tensor
     loss_gradient: torch.Tensor | None = None  # for `output`, once the head has run
+    # Keys and values, each with the detached copy in which later slices leave its gradient.
+    cached: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
 class StageExecutor:
@@ -75,9 +78,11 @@ class StageExecutor:
         precision = self._training_precision if trains else self._fp32
         with torch.set_grad_enabled(trains), precision():
             output = self.cut.hidden(inputs, segment.start, segment.end, seed, kv_cache)
-        return Activations(inputs, output)
+        if not trains or kv_cache is None:
+            return Activations(inputs, output)
+        return Activations(inputs, output, cached=_detach(kv_cache, segment))
 
-    def loss(self, activations: Activations, targets: Sequence[int], scale: float | None) -> float:
+    def loss(self, activations: Activations, targets: ArrayLike, scale: float | None) -> float:
         """Return the summed loss. With a `scale`, also backpropagate it through the head."""
         trains, wanted = scale is not None, torch.tensor(targets, device=self.device)
         precision = self._training_precision if trains else self._fp32
@@ -94,5 +99,20 @@ class StageExecutor:
         gradient = activations.loss_gradient if gradient is None else gradient
         assert gradient is not None
         if output.requires_grad:  # not so for a frozen embedding alone
-            output.backward(gradient.to(output.dtype))
+            later = [
+                (each, copy.grad) for each, copy in activations.cached if copy.grad is not None
+            ]
+            roots, gradients = zip((output, gradient.to(output.dtype)), *later, strict=True)
+            torch.autograd.backward(roots, gradients)
         return activations.inputs.grad
+
+
+def _detach(kv_cache: Any, segment: Segment) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Cut the cache off from the slice that filled it, so that each slice has its own graph."""
+    pairs = []
+    for layer in kv_cache.layers[segment.start : segment.end]:
+        for name in ("keys", "values"):
+            if (tensor := getattr(layer, name)).requires_grad:
+                setattr(layer, name, copy := tensor.detach().requires_grad_())
+                pairs.append((tensor, copy))
+    return pairs

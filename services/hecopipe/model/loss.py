@@ -1,13 +1,22 @@
-"""The head and the loss, a chunk of tokens at a time: logits are a stage's largest tensor."""
+"""The head and the loss, a part of the logits at a time: they are a stage's largest tensor."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch.nn.functional import cross_entropy
 
+from hecopipe.model.compact import Compact
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
+from hecopipe.model.structure import TOKEN_ROWS
 from hecopipe.schema.plan import LOGITS_PER_CHUNK
+
+# On a CPU, a tile of the head's weight stays in the cache between its two products.
+_CPU_TILE_VALUES = 1 << 19
+# Below this a probability is nothing in fp32, and further below, arithmetic on it is very slow.
+_MIN_LOG_SHARE = -60.0
 
 
 def head_loss(
@@ -25,18 +34,57 @@ def head_loss(
     flat, targets = hidden.detach().flatten(0, 1), targets.flatten()
     gradient = None if gradient_scale is None else torch.zeros_like(flat)
     total = torch.zeros((), dtype=torch.float64, device=flat.device)
-    positions = (targets >= 0).nonzero().squeeze(1)
+    positions, weight = (targets >= 0).nonzero().squeeze(1), _frozen_plain_head(model)
     chunk_tokens = max(1, LOGITS_PER_CHUNK // model.model.config.vocab_size)
-    chunks = positions.chunk(-(-len(positions) // chunk_tokens)) if len(positions) else ()
-    for chunk in chunks:
+    count = -(-len(positions) // chunk_tokens) if weight is None else 1
+    for chunk in positions.chunk(count) if len(positions) else ():
         inputs = flat[chunk].requires_grad_(gradient is not None)
         with precision():
-            logits = model.logits(inputs)
-        loss = cross_entropy(logits.float(), targets[chunk], reduction="sum")
-        del logits
+            if weight is None:
+                loss = cross_entropy(model.logits(inputs).float(), targets[chunk], reduction="sum")
+            else:
+                loss = _tiled_loss(model.head_inputs(inputs).float(), weight, targets[chunk])
         total += loss.detach()
         if gradient is not None and gradient_scale is not None:
             (loss * gradient_scale).backward()
             assert inputs.grad is not None
             gradient[chunk] = inputs.grad
     return float(total), None if gradient is None else gradient.view_as(hidden)
+
+
+def _frozen_plain_head(model: CutModel) -> torch.Tensor | None:
+    structure, module = model.structure, model.model.get_submodule
+    if not structure.has_plain_head or hasattr(module(structure.head_owner), TOKEN_ROWS):
+        return None
+    weight: torch.Tensor = module(structure.head_path).weight
+    return None if weight.requires_grad else weight
+
+
+def _tiled_loss(inputs: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return the summed loss, and find its gradient in the same single pass over the vocabulary.
+
+    The gradient is the mean of the head's rows under the softmax, less the target's row. An online
+    softmax gives that mean a tile of rows at a time, as in FlashAttention.
+    """
+    rows_of = weight.rows if isinstance(weight, Compact) else weight.__getitem__
+    (tokens, width), states = inputs.shape, inputs.detach()
+    tile_values = LOGITS_PER_CHUNK if inputs.is_cuda else _CPU_TILE_VALUES
+    tile = max(64, tile_values // max(tokens, width))
+    peak, sums = states.new_full((tokens,), -math.inf), states.new_zeros(tokens)
+    chosen, means = states.new_zeros(tokens), torch.zeros_like(states)
+    for start in range(0, len(weight), tile):
+        rows = rows_of(slice(start, start + tile))
+        logits = (rows @ states.T).float()
+        # A later tile overwrites this for the targets that it holds.
+        picked = logits.gather(0, (targets - start).clamp_(0, len(rows) - 1).unsqueeze(0))[0]
+        chosen = torch.where(targets >= start, picked, chosen)
+        old_peak, peak = peak, torch.maximum(peak, logits.amax(dim=0))
+        shares, kept = logits.sub_(peak).clamp_min_(_MIN_LOG_SHARE).exp_(), (old_peak - peak).exp_()
+        sums = sums * kept + shares.sum(dim=0)
+        if inputs.requires_grad:
+            means.mul_(kept.unsqueeze(1)).add_(shares.T @ rows)
+    loss = (peak - chosen + sums.log()).sum()
+    if not inputs.requires_grad:
+        return loss
+    gradient = means.div_(sums.unsqueeze(1)).sub_(rows_of(targets))
+    return loss + ((inputs - states) * gradient).sum()  # adds zero, and that gradient

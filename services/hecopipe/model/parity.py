@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.model.cut import CutModel
@@ -54,6 +55,18 @@ def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     except Exception:
         return False
     return True
+
+
+def can_slice(config: PreTrainedConfig, structure: ModelStructure) -> bool:
+    """Return whether rows can be trained a slice at a time, through a KV cache.
+
+    Recurrent layers overwrite their state, and some rotary embeddings depend on the row's length.
+    """
+    rope = str(getattr(config, "rope_parameters", None))
+    if "dynamic" in rope or "longrope" in rope or not can_cache(config, structure):
+        return False
+    layers = DynamicCache(config=config).layers
+    return all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in layers)
 
 
 def _check(whole: Any, structure: ModelStructure) -> None:

@@ -30,6 +30,7 @@ class ModelStructure:
     before_blocks: frozenset[str]  # the weights that run ahead of the first block
     aliases: dict[str, str]  # maps each further name of a shared parameter to its first name
     head_path: str = ""  # of the layer that gives the logits, if that is a linear one
+    has_plain_head: bool = False  # its output is the logits, with no bias, scale or cap
 
     @property
     def head_owner(self) -> str:
@@ -166,4 +167,16 @@ def find_structure(model: Any) -> ModelStructure:
     head = model.get_output_embeddings()
     heads = (path for path, m in model.named_modules() if m is head and isinstance(m, nn.Linear))
     head_path = next(heads, "")
-    return ModelStructure(blocks_path, count, block_outputs, before_blocks, aliases, head_path)
+    is_plain = bool(head_path) and head.bias is None and _passes_on_logits(model, head)
+    return ModelStructure(
+        blocks_path, count, block_outputs, before_blocks, aliases, head_path, is_plain
+    )
+
+
+@torch.no_grad()
+def _passes_on_logits(model: Any, head: nn.Module) -> bool:
+    """Return whether the model leaves the head's output as it is, however large that is."""
+    probe = torch.linspace(-500, 500, 4 * model.config.vocab_size).view(1, 4, -1)
+    with head.register_forward_hook(lambda *_: probe.clone()):
+        logits = model(input_ids=torch.full((1, 4), 2), use_cache=False).logits
+    return type(head) is nn.Linear and torch.equal(logits, probe)

@@ -58,15 +58,17 @@ def add_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int])
         raise InputError(f"the model has no token {max(tokens)}: use IDs below {len(weight)}")
     device = torch.device("cpu") if weight.is_meta else weight.device
     ids = torch.tensor(tokens, device=device)
-    rows = nn.Parameter(torch.zeros(len(ids), weight.shape[1], device=device))
-    owner.register_parameter(TOKEN_ROWS, rows)
+    zeros = torch.zeros(len(ids), weight.shape[1], device=device)
+    owner.register_parameter(TOKEN_ROWS, nn.Parameter(zeros))
 
     def add_to_logits(_: nn.Module, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> None:
+        rows = owner.get_parameter(TOKEN_ROWS)  # each time, since steps swap its versions
         logits.index_add_(-1, ids, (inputs[0] @ rows.T).to(logits.dtype))
 
     def add_to_embeddings(
         _: nn.Module, inputs: tuple[torch.Tensor], embeddings: torch.Tensor
     ) -> torch.Tensor:
+        rows: torch.Tensor = owner.get_parameter(TOKEN_ROWS)
         chosen = (inputs[0].unsqueeze(-1) == ids).to(rows.dtype)
         return embeddings + chosen @ rows * getattr(owner, "embed_scale", 1.0)
 

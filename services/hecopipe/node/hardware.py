@@ -31,6 +31,7 @@ from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import size
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
+from hecopipe.training.coding_cost import measure_coding
 
 
 class Hardware:
@@ -47,11 +48,19 @@ class Hardware:
         # A full collection over the libraries' objects would stall the links for 100 ms or more.
         gc.freeze()
 
+    def adopt_codec_thread(self) -> None:
+        """Set up the calling thread to code tensors, on one core, beside the compute thread."""
+        process.lower_thread_priority()
+        torch.get_num_threads()  # or torch would later set this thread's count to the default
+        torch.set_num_threads(1)
+
     def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
-        costs = measure_costs(*_architecture(config_json), spec, self.device)
+        config, structure = _architecture(config_json)
+        costs = measure_costs(config, structure, spec, self.device)
+        coding = measure_coding(config.hidden_size, spec, self.device)
         self.free_memory()
         idle, free = machine.own_memory_bytes(), machine.free_memory_bytes()
-        costs = replace(costs, budget_bytes=self._budget_bytes, idle_bytes=idle)
+        costs = replace(costs, budget_bytes=self._budget_bytes, idle_bytes=idle, **coding._asdict())
         if self.device.type == "cuda":
             gpu = torch.cuda.get_device_properties(self.device)
             if not gpu.is_integrated:  # on shared memory, CUDA counts the page cache as used

@@ -53,7 +53,7 @@ class SessionHost:
         self._newest_plan_id = self.progress = 0
         self._hardware: Hardware | None = None
         self.current: Session[Any] | None = None
-        self.compute = ComputeThread(self._advance)
+        self.compute, self.coding = ComputeThread(self._advance), ComputeThread()
 
     @property
     def hardware(self) -> Hardware:
@@ -90,6 +90,7 @@ class SessionHost:
 
         settings = self.settings
         self._hardware = Hardware(settings.device, settings.threads, settings.budget_bytes)
+        self.coding.post(self._hardware.adopt_codec_thread)
 
     def _advance(self) -> bool:
         session = self.current

@@ -40,6 +40,7 @@ class NodeResources(Protocol):
 
     endpoint: Endpoint
     compute: ComputeThread
+    coding: ComputeThread
     store: FileStore
     checkpoint_store: CheckpointStore
     watchdog: ComputeWatchdog

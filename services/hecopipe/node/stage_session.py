@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from hecopipe.node.queue_reporter import QueueReporter
 from hecopipe.node.session import Assignment, NodeResources, Session
@@ -17,6 +20,7 @@ from hecopipe.pipeline.messages import (
     StepReport,
     TensorMessage,
 )
+from hecopipe.pipeline.waiting import LinkWaitMeter
 from hecopipe.rpc.envelope import Body
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.status import SCHEDULER
@@ -36,7 +40,7 @@ class StageSession(Session["PipelineStage"]):
         super().__init__(assignment, node)
         self._plan, self._parts = plan, parts
         self._reporter = QueueReporter(plan, self._name, self.exchange)
-        self._reported_wire_bytes = self.exchange.wire_bytes
+        self._reported_wire_bytes, self._waits = self.exchange.wire_bytes, LinkWaitMeter()
 
     async def find_files(self) -> list[FileRef]:
         return await super().find_files() if self._name in self._plan.nodes else []
@@ -56,6 +60,7 @@ class StageSession(Session["PipelineStage"]):
             return False
         worked = self._guarded(stage.advance)
         self._node.watchdog.has_trained |= stage.has_trained
+        self._waits.on_advance(time.monotonic(), worked=bool(worked))
         return bool(worked)
 
     async def _load(self) -> str:
@@ -67,12 +72,17 @@ class StageSession(Session["PipelineStage"]):
             from hecopipe.training.stage import PipelineStage
 
             executor = self._hardware.load_stage(folder, self._plan, self._name, self._spec)
-            place, bits = (self._plan, self._name), self._reporter.bits
             stage = PipelineStage(
-                executor, *place, send=self._send, advised_bits=bits, save=self._save
+                executor,
+                self._plan,
+                self._name,
+                send=self._send,
+                offload=self._offload,
+                advised_bits=self._reporter.bits,
+                save=self._save,
             )
             if self._parts:
-                stage.optimizer.restore(read_parts(self._node.checkpoint_store, self._parts))
+                stage.restore(read_parts(self._node.checkpoint_store, self._parts))
             self._runner = stage
             self.weight_bytes, self.state_bytes = executor.weight_bytes, stage.state_bytes
             return self._hardware.precision(self._spec)
@@ -96,6 +106,11 @@ class StageSession(Session["PipelineStage"]):
         await self.exchange.send_file(SCHEDULER, path, file)
         return file
 
+    def _offload(self, task: Callable[[], Any]) -> Future[Any]:
+        done = self._node.coding.submit(task)
+        done.add_done_callback(lambda _: self._wake_compute())
+        return done
+
     def _save(self, snapshot: Snapshot) -> None:
         watchdog, store = self._node.watchdog, self._node.checkpoint_store
 
@@ -111,6 +126,8 @@ class StageSession(Session["PipelineStage"]):
 
     def _receive(self, sender: str, body: Body, release: Callable[[], None]) -> None:
         def accept() -> None:
+            if isinstance(body, TensorMessage):
+                self._waits.on_tensor(arrived_at, sender, body.sent_at, rtt_s)
             if (stage := self._runner) is not None and isinstance(body, StageInput):
                 self._guarded(lambda: stage.accept(body))
             release()
@@ -119,9 +136,14 @@ class StageSession(Session["PipelineStage"]):
             self._reporter.on_advice(body)
             release()
         else:
+            arrived_at, rtt_s = time.monotonic(), self.exchange.connect(sender).empty_rtt_s
             self._node.compute.post(accept)
 
     def _send(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
+        if isinstance(body, StepReport):
+            body.link_wait_s = self._waits.take_waited_s()
+        elif isinstance(body, TensorMessage):
+            body = replace(body, sent_at=time.monotonic())
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
 
     def _send_on_loop(self, peer: str, body: StageOutput | CheckpointSaved) -> None:

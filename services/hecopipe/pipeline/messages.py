@@ -8,7 +8,8 @@ from dataclasses import astuple, dataclass, replace
 
 from hecopipe.checkpoint.manifest import Part
 from hecopipe.core.errors import HecopipeError, RetryableError
-from hecopipe.schema.plan import Flow
+from hecopipe.schema.plan import Flow, Plan
+from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import LinkStats
 
 NO_TARGET = -1
@@ -39,8 +40,10 @@ class StepRequest:
     def trains(self) -> bool:
         return self.step > 0
 
-    def trimmed(self, *, inputs: bool, targets: bool) -> StepRequest:
-        """Return this request with only the tokens that one node needs."""
+    def for_node(self, plan: Plan, node: str, spec: TrainSpec) -> StepRequest:
+        """Return this request with only the tokens that a node, or its codec, needs."""
+        own = plan.segments_of(node)
+        inputs, targets = own[0].embeds or (self.trains and spec.codec == "adaptive"), own[-1].head
         microbatches = tuple(
             Microbatch(each.rows, each.inputs if inputs else (), each.targets if targets else ())
             for each in self.microbatches
@@ -55,6 +58,7 @@ class TensorMessage:
     microbatch: int
     backward: bool
     payload: bytes
+    sent_at: float = 0.0
 
     @property
     def flow(self) -> Flow:
@@ -123,6 +127,8 @@ class StepReport:
     compute_s: float = 0.0
     wire_bytes: int = 0
     links: tuple[LinkStats, ...] = ()
+    coding_s: float = 0.0
+    link_wait_s: float = 0.0
 
 
 @dataclass(frozen=True)

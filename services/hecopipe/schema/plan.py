@@ -11,6 +11,16 @@ from typing import NamedTuple
 LOGITS_PER_CHUNK = 8_000_000
 
 
+def predictor_rows(width: int) -> int:
+    """Return how many rows each end of a flow of activations keeps, to predict the next ones."""
+    return max(2, min(8192, 2**23 // width))
+
+
+def coder_bytes(width: int) -> int:
+    """Return what the adaptive codec keeps at one end of a cut: those rows, and as many samples."""
+    return 2 * 4 * width * predictor_rows(width)
+
+
 class Flow(NamedTuple):
     """One direction across the cut that follows segment `cut`."""
 
@@ -46,6 +56,8 @@ class Plan:
     microbatches: int = 1
     recompute: bool = False
     frugal: bool = False
+    staleness: int = 0  # 1 if a step starts before the previous one's update
+    slices: int = 1  # of each microbatch, along its rows' length
 
     @classmethod
     def whole(cls, blocks: int) -> Plan:
@@ -55,6 +67,17 @@ class Plan:
     def flows(self) -> list[Flow]:
         cuts = range(len(self.segments) - 1)
         return [Flow(cut, backward) for cut in cuts for backward in (False, True)]
+
+    @property
+    def shares_head(self) -> bool:
+        return len(self.segments) > 1 and self.segments[-2].head
+
+    def last_segment(self, microbatch: int) -> int:
+        """Return the segment that computes a microbatch's loss. Two heads take turns."""
+        return len(self.segments) - 1 - (microbatch % 2 and self.shares_head)
+
+    def most_in_flight(self, segment: Segment) -> int:
+        return min(segment.in_flight, self.microbatches * self.slices * (1 + self.staleness))
 
     def ends_of(self, flow: Flow) -> tuple[str, str]:
         """Return the names of a flow's sender and receiver."""
@@ -110,6 +133,8 @@ class Capacity:
     budget_bytes: int = 0
     idle_bytes: int = 0
     copied_bytes: int = 0
+    coding_s: float = 0.0
+    coding_call_s: float = 0.0
 
     @property
     def room_bytes(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from hecopipe.core.errors import InputError
 from hecopipe.storage.stored import from_fields
@@ -112,6 +112,12 @@ class TrainSpec(DataSpec):
     recompute: bool = False
     pipeline: bool = False
     trained_tokens: Annotated[tuple[CountOrZero, ...], Field(max_length=4096)] = ()
+    staleness: Literal["auto", "0", "1"] = "auto"
+
+    @field_validator("staleness", mode="before")
+    @classmethod
+    def _take_a_number(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value
 
     @model_validator(mode="before")
     @classmethod
@@ -158,6 +164,11 @@ class TrainSpec(DataSpec):
             raise ValueError("--workers splits the data, and --stages the model: give one")
         if self.activation_bits:
             raise ValueError("workers send no activations: leave out --activation-bits")
+        if self.staleness == "1" or (self.staleness == "0" and self.has_stale_workers):
+            raise ValueError(
+                "how stale the workers' gradients are is up to --scheme: leave out --staleness, "
+                "and for fresh ones use --scheme dgd"
+            )
         if s >= n:
             raise ValueError(
                 f"--stragglers {s} leaves none of {n} workers to wait for: "
@@ -201,8 +212,11 @@ class TrainSpec(DataSpec):
         """AdamW's first beta. The default is lower with stale gradients, which act as momentum."""
         if self.momentum is not None:
             return self.momentum
-        is_stale = self.workers and self.straggler_count and self.scheme_name.startswith("pgc")
-        return 0.6 if is_stale else 0.9
+        return 0.6 if self.has_stale_workers else 0.9
+
+    @property
+    def has_stale_workers(self) -> bool:
+        return bool(self.workers and self.straggler_count and self.scheme_name.startswith("pgc"))
 
     @property
     def adapts(self) -> bool:

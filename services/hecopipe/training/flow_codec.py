@@ -4,40 +4,79 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from hecopipe import codec
+from hecopipe.codec.flows import (
+    ActivationDecoder,
+    ActivationEncoder,
+    GradientDecoder,
+    GradientEncoder,
+    NoisyGradient,
+)
+from hecopipe.codec.prediction import Tokens
+from hecopipe.core.seeds import derive_seed
+from hecopipe.pipeline.schedule import Pass
 from hecopipe.schema.plan import Flow
 from hecopipe.schema.spec import MAX_BITS, UNCODED_BITS, TrainSpec
 
 
+class Encoded(NamedTuple):
+    payload: bytes
+    bits: float  # the precision
+    error: torch.Tensor | None = None  # of activations below the highest precision
+
+
 class FlowCodec:
+    """Codes tensors for the pass that takes them. Use it on one thread, in each flow's order."""
+
     def __init__(
-        self, spec: TrainSpec, device: torch.device, advised_bits: Mapping[Flow, float]
+        self,
+        spec: TrainSpec,
+        device: torch.device,
+        staleness: int,
+        advised_bits: Mapping[Flow, float],
     ) -> None:
         """Another thread may change `advised_bits` at any time."""
         self._spec, self._device, self._advised_bits = spec, device, advised_bits
-        self._rotators: dict[Flow, codec.Rotator] = defaultdict(codec.Rotator)
-        self._unrotators: dict[Flow, codec.Unrotator] = defaultdict(codec.Unrotator)
-
-    def encode(self, tensor: torch.Tensor, flow: Flow, seed: int) -> tuple[bytes, float]:
-        """Return the tensor's payload, and its precision in bits."""
-        bits = self._advised_bits.get(flow) or self._spec.target_bits(backward=flow.backward)
-        payload = codec.encode(
-            tensor,
-            "bf16" if self._spec.adapts and bits == UNCODED_BITS else self._spec.codec,
-            bits=bits,
-            dither_seed=seed if flow.backward else None,
-            # At the highest precision the link is fast, so rotating is not worth its time.
-            rotator=self._rotators[flow] if bits < MAX_BITS else None,
+        self._staleness = staleness
+        # All by cut.
+        self._activation_encoders = defaultdict[int, ActivationEncoder](ActivationEncoder)
+        self._activation_decoders = defaultdict[int, ActivationDecoder](
+            lambda: ActivationDecoder(device)
         )
-        return payload, bits
+        self._gradient_encoders = defaultdict[int, GradientEncoder](GradientEncoder)
+        self._gradient_decoders = defaultdict[int, GradientDecoder](lambda: GradientDecoder(device))
+
+    def encode(self, tensor: torch.Tensor, to: Pass, tokens: Tokens, step: int) -> Encoded:
+        spec, flow = self._spec, to.inflow
+        seed = derive_seed(spec.seed, "dither", step, to.segment, to.microbatch)
+        bits = self._advised_bits.get(flow) or spec.target_bits(backward=flow.backward)
+        # At the highest precision the link is fast, so the flow's history is not worth its time.
+        if spec.codec != "adaptive" or bits >= MAX_BITS:
+            name = "bf16" if spec.adapts and bits == UNCODED_BITS else spec.codec
+            dither_seed = seed if flow.backward else None
+            return Encoded(codec.encode(tensor, name, bits=bits, dither_seed=dither_seed), bits)
+        if flow.backward:
+            return Encoded(self._gradient_encoders[flow.cut].encode(tensor, bits, seed), bits)
+        encoder = self._activation_encoders[flow.cut]
+        # Only from steps that have surely ended, so that the result does not depend on timing.
+        encoder.sensitivity.learn_before(step - self._staleness)
+        payload, error = encoder.encode(tensor, tokens, bits)
+        return Encoded(payload, bits, error)
 
     def encode_for_evaluation(self, tensor: torch.Tensor) -> bytes:
         """Encode at high precision, so that the codec moves held-out loss by about 1e-4 nats."""
         name = self._spec.codec
         return codec.encode(tensor, name if name == "fp32" else "adaptive", bits=MAX_BITS)
 
-    def decode(self, payload: bytes, flow: Flow) -> torch.Tensor:
-        return codec.decode(payload, self._device, unrotator=self._unrotators[flow])
+    def decode_activations(self, payload: bytes, to: Pass, tokens: Tokens) -> torch.Tensor:
+        return self._activation_decoders[to.inflow.cut].decode(payload, tokens)
+
+    def decode_gradient(self, payload: bytes, to: Pass, step: int) -> NoisyGradient:
+        decoded = self._gradient_decoders[to.inflow.cut].decode(payload)
+        if encoder := self._activation_encoders.get(to.inflow.cut):
+            encoder.sensitivity.offer(decoded.values, step)
+        return decoded

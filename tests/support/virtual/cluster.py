@@ -23,6 +23,7 @@ from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import DEFAULT_GRACE_S, JobState
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import ModelRef, list_model_files
+from hecopipe.training.coding_cost import CodingCost
 from support.traps import locate
 from support.virtual.loop import (
     Killed,
@@ -58,6 +59,8 @@ class VirtualCluster:
             (host, "ComputeThread", VirtualCompute),
             (service, "ComputeThread", VirtualCompute),
             (hardware, "measure_costs", lambda *_: _COSTS),
+            (hardware, "measure_coding", lambda *_: CodingCost(1e-5, 1e-3)),
+            (hardware.Hardware, "adopt_codec_thread", lambda _: None),
             (planning, "_UNMEASURED_MBIT", 10_000),  # so that a tiny checkpoint is copied at once
             (machine, "identity", lambda: current_process.get().name),
             (machine, "free_memory_bytes", self._free_memory_bytes),

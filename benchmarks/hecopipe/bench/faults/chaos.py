@@ -29,8 +29,10 @@ NODES = "a", "b", "c", "d"
 SERVICES = "scheduler", *NODES
 JOBS = {
     "pipeline, LoRA": ("--pipeline",),
+    "pipeline, LoRA, steps overlapped": ("--pipeline", "--staleness=1"),
     "dgd": ("--workers=3", "--scheme=dgd"),
     "pipeline, --full, one spare": ("--full", "--stages=3"),
+    "pipeline, --full, steps overlapped": ("--full", "--pipeline", "--staleness=1"),
     "gc-cr": ("--workers=4", "--scheme=gc-cr"),
 }
 _OPTIONS = "--codec=fp32", "--seq-len=16", "--batch-size=12", "--lr=1e-4"

@@ -71,13 +71,13 @@ class SimulatedPipeline:
 
     def step(self) -> None:
         plan, self._arrived = self._plan, set()
-        self._orders = {
-            n: PipelineSchedule(plan, n, plan.microbatches, trains=True) for n in plan.nodes
-        }
+        self._orders = {node: PipelineSchedule(plan, node) for node in plan.nodes}
+        for order in self._orders.values():
+            order.add(0, plan.microbatches, trains=True)
         first = plan.nodes[0]
         self._work(first)
         self.world.run(
-            until=lambda: self._orders[first].finished and not self._busy, each=self._collect
+            until=lambda: self._orders[first].is_finished(0) and not self._busy, each=self._collect
         )
 
     def _work(self, node: str) -> None:

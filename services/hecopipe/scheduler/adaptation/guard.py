@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from hecopipe.pipeline.messages import CodecStats
 from hecopipe.schema.plan import Flow
@@ -24,6 +24,8 @@ _UNSEEN_NATS = 0.14
 _MIN_ACTIVATION_BITS, _MIN_GRADIENT_BITS = 1.5, 1.0
 # A floor rises quickly and sinks slowly.
 _RISE, _SINK = 0.4, 0.15
+# In a fade a step may cost this many tolerances more, if earlier steps have left them unused.
+_MAX_EXTRA_SHARE = 3.0
 
 
 def damage(coded: CodecStats) -> float:
@@ -31,6 +33,10 @@ def damage(coded: CodecStats) -> float:
     if coded.backward or not coded.noise:
         return _GRADIENT_NATS * coded.noise
     return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * coded.coarseness / coded.values
+
+
+def _min_bits(flow: Flow) -> float:
+    return _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
 
 
 class WorkerDamage:
@@ -59,11 +65,27 @@ class QualityGuard:
     """Sets each flow's floor in bits. Equal shares of the tolerance take the fewest bits in all."""
 
     def __init__(self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage = damage) -> None:
-        self._damage = damage
+        self._damage, self._tolerance, self._unused_steps = damage, spec.tolerated_nats, 0.0
         self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
         self._share = spec.tolerated_nats / max(1, len(self.floors))
         self.fixed = {flow for flow in self.floors if spec.fixed_bits(backward=flow.backward)}
         self._measured: set[Flow] = set()
+
+    def floors_now(self, horizon_steps: float) -> dict[Flow, float]:
+        """Return floors that would spend the unused tolerance within that many steps."""
+        self._unused_steps = min(self._unused_steps, _MAX_EXTRA_SHARE * horizon_steps)
+        spare_bits = math.log(1 + self._unused_steps / horizon_steps, 4)
+        return {
+            flow: bits if flow in self.fixed else max(bits - spare_bits, _min_bits(flow))
+            for flow, bits in self.floors.items()
+        }
+
+    def observe_step(self, flows: Sequence[CodecStats]) -> None:
+        """Observe each flow, and save what the step left of the tolerance."""
+        for coded in flows:
+            self.observe(coded)
+        used = sum(map(self._damage, flows)) / self._tolerance
+        self._unused_steps = max(0.0, self._unused_steps + 1 - used)
 
     def observe(self, coded: CodecStats) -> None:
         flow, nats = coded.flow, self._damage(coded)
@@ -71,8 +93,7 @@ class QualityGuard:
             return
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
-        min_bits = _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
-        change = min(max(needed, min_bits), MAX_BITS) - self.floors[flow]
+        change = min(max(needed, _min_bits(flow)), MAX_BITS) - self.floors[flow]
         if flow in self._measured:
             change *= _RISE if change > 0 else _SINK
         self.floors[flow] += change

@@ -50,7 +50,8 @@ async def forecast_layouts(
     """Measure these nodes, and forecast each layout. There are at most `rows` workers."""
     spec = planning.spec
     stages = [member.name for member in members if member.info.role != "worker"]
-    workers = [m.name for m in members if m.info.role != "stage" and not spec.activation_bits]
+    is_for_stages = spec.activation_bits or spec.staleness == "1"
+    workers = [m.name for m in members if m.info.role != "stage" and not is_for_stages]
     able = workers if spec.workers else stages if spec.wanted_stages else members
     if len(able) < (wanted := spec.wanted_stages or spec.workers or 1):
         raise InputError(f"too few idle nodes: {len(able)} can run this, and {wanted} are needed")

@@ -19,7 +19,7 @@ from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_
 from hecopipe.scheduler.planner.revision import MoveDecision, judge_move
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.state.totals import Totals
-from hecopipe.schema.plan import Capacity, PathSpeed, Plan
+from hecopipe.schema.plan import Capacity, PathSpeed, Plan, coder_bytes
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import SCHEDULER, NodeInfo
 
@@ -31,9 +31,11 @@ _ALL_PAIRS_UP_TO = 6
 # The rest of a node's memory is for messages and the allocator's slack, which are not modelled.
 _USABLE_MEMORY = 0.85
 # On a slow link the adaptive codec settles at about this fraction of its first bits per value.
-_ADAPTED_SIZE = 0.6
+_ADAPTED_SIZE = 0.45
 # A smaller part of a checkpoint crosses any link in seconds.
 _WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
+_MIN_STALE_STEPS = 20
+_MIN_SLICE_TOKENS, _MAX_SLICES_PER_STAGE = 32, 4
 _FROZEN_BYTES = {"bf16": 2, "fp16": 2, "int8": 1}
 
 
@@ -47,9 +49,15 @@ class Planning:
         totals: Totals,
         fill: float = 1.0,
         cache_bytes: int = 0,
+        steps: int | None = None,
     ) -> None:
-        """Take a `spec` with its defaults filled in. `Problem` explains the last two arguments."""
+        """Take a `spec` with its defaults filled in, and the run's length if that is known.
+
+        `Problem` explains `fill` and `cache_bytes`.
+        """
         self._model, self.spec, self._totals = model, spec, totals
+        self._may_lag = not cache_bytes and _lagging_pays(spec, steps)
+        self._staleness = int(spec.staleness == "1")
         self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
         self._ring, self._has_budgets = wants_ring(spec, model.weights, self._seq_len), False
         self._stages: Mapping[str, StageClient] = {}
@@ -75,8 +83,12 @@ class Planning:
         fits = len(spec.split) == len(stages)
         self._split = dict(zip(stages, spec.split, strict=True)) if fits else None
         if spec.codec == "fp32" and not spec.microbatches:
-            usual = min(spec.batch_size, _untimed_microbatches([each.info for each in members]))
-            self._microbatches = totals.microbatches = totals.microbatches or usual
+            if not totals.microbatches:
+                wanted = _untimed_microbatches([each.info for each in members])
+                totals.microbatches = min(spec.batch_size, wanted)
+                enough = (n for n in self._possible_slices() if n * spec.batch_size <= wanted)
+                totals.slices = max(enough, default=1)
+            self._microbatches = totals.microbatches
 
     @property
     def can_revise(self) -> bool:
@@ -85,8 +97,14 @@ class Planning:
     async def plan(self, last: Plan | None, steps_left: int, *, may_leave_out: bool) -> Plan:
         """Return a plan that is near the `last` one, unless moving more of the checkpoint pays."""
         if self._split and self._microbatches and not self._has_budgets:
-            given = make_plan(self._split, ring=self._ring, microbatches=self._microbatches)
-            return replace(given, recompute=self.spec.recompute)
+            return make_plan(
+                self._split,
+                ring=self._ring,
+                microbatches=self._microbatches,
+                recompute=self.spec.recompute,
+                staleness=int(self._staleness or (self._may_lag and len(self._split) > 1)),
+                slices=self._totals.slices,
+            )
         problem = await self.measure()
         try:
             best = await self._best(problem)
@@ -151,8 +169,11 @@ class Planning:
 
     async def measure(self) -> Problem:
         spec, size = self.spec, _ADAPTED_SIZE if self.spec.codec == "adaptive" else 1
+        weights, trains = self._model.weights, not self._cache_bytes
+        is_head_frozen = not (spec.full or spec.trained_tokens)
+        is_coded = trains and spec.codec == "adaptive"
         return Problem(
-            weights=self._model.weights,
+            weights=weights,
             rows=spec.batch_size,
             seq_len=self._seq_len,
             full=spec.full,
@@ -166,7 +187,22 @@ class Planning:
             recompute=spec.recompute,
             fill=self._fill,
             cache_bytes=self._cache_bytes,
+            coder_bytes=coder_bytes(weights.width) if is_coded else 0,
+            staleness=self._staleness,
+            may_lag=self._may_lag,
+            # The first node holds a tied head's weight anyway.
+            may_share_head=is_coded and is_head_frozen and bool(weights.tied) and not self._split,
+            slice_counts=(self._totals.slices,) if self._microbatches else self._possible_slices(),
         )
+
+    def _possible_slices(self) -> tuple[int, ...]:
+        """Return the counts of slices worth trying: none once there are many rows for a stage."""
+        spec, stages = self.spec, len(self._stages)
+        if stages == 1 or spec.recompute or not self._model.can_slice:
+            return (1,)
+        by_length = int(self._seq_len * self._fill) // _MIN_SLICE_TOKENS
+        most = min(by_length, _MAX_SLICES_PER_STAGE * stages // spec.batch_size)
+        return tuple(1 << power for power in range(max(most, 1).bit_length()))
 
     async def _measure_nodes(self) -> dict[str, Capacity]:
         """Measure all machines at once, but the nodes that share a machine one after another."""
@@ -204,6 +240,12 @@ class Planning:
         if path != USELESS:  # an outage may be over by the next time
             self._paths[pair] = path
         return path
+
+
+def _lagging_pays(spec: TrainSpec, steps: int | None) -> bool:
+    """Return whether `auto` may overlap steps. docs/benchmarks/pipelines.md has the evidence."""
+    is_long = steps is None or steps >= _MIN_STALE_STEPS
+    return spec.staleness == "auto" and spec.codec != "fp32" and not spec.full and is_long
 
 
 def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:

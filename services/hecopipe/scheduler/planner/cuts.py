@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain
+from typing import Any
 
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.schema.plan import Plan, Segment, Weights
@@ -34,6 +35,9 @@ def make_plan(
     microbatches: int = 1,
     per_stage: int = 2,
     recompute: bool = False,
+    shares_head: bool = False,
+    staleness: int = 0,
+    slices: int = 1,
 ) -> Plan:
     """Build a plan in which each stage has `per_stage` microbatches in flight per later stage.
 
@@ -43,12 +47,20 @@ def make_plan(
     segments = [
         Segment(node, edges[i], edges[i + 1], embeds=i == 0) for i, node in enumerate(split)
     ]
-    if ring and len(segments) > 1:
+    if (ring or shares_head) and len(segments) > 1:
+        segments[-1] = replace(segments[-1], head=shares_head)
         segments.append(Segment(segments[0].node, edges[-1], edges[-1]))
     segments[-1] = replace(segments[-1], head=True)
     last = len(segments) - 1
-    limited = (replace(s, in_flight=per_stage * (last - i) + 1) for i, s in enumerate(segments))
-    return Plan(tuple(limited), microbatches, recompute)
+    limits = ((per_stage * (last - index) + 1) * slices for index in range(last + 1))
+    limited = (replace(each, in_flight=n) for each, n in zip(segments, limits, strict=True))
+    return Plan(tuple(limited), microbatches, recompute, staleness=staleness, slices=slices)
+
+
+def plan_for(problem: Problem, split: Mapping[str, int], **schedule: Any) -> Plan:
+    """Build a plan with the problem's placing of the head, and its staleness."""
+    ring, shares_head, staleness = problem.ring, problem.shares_head, problem.staleness
+    return make_plan(split, ring=ring, shares_head=shares_head, staleness=staleness, **schedule)
 
 
 def balanced_split(
@@ -62,11 +74,12 @@ def balanced_split(
     tokens = problem.tokens(min(problem.rows, 2 * len(order)))
 
     def load_with_one_more_s(node: str) -> float:
-        part = Segment(node, 0, split[node] + 1, node == order[0], node == head_node)
-        return problem.compute_s(part, tokens)
+        has_head = node == head_node or (problem.shares_head and node == order[0])
+        part = Segment(node, 0, split[node] + 1, node == order[0], has_head)
+        return problem.mean_compute_s(part, tokens)
 
     def fitting(nodes: Sequence[str], per_stage: int, recompute: bool) -> Iterator[str]:
-        make = partial(make_plan, ring=problem.ring, microbatches=microbatches or problem.rows)
+        make = partial(plan_for, problem, microbatches=microbatches or problem.rows)
         for node in nodes:
             lean = make(split | {node: split[node] + 1}, per_stage=per_stage, recompute=recompute)
             if problem.fits_on(replace(lean, frugal=True), node):

@@ -14,6 +14,8 @@ from hecopipe.schema.status import size
 _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0
 # A weight in fp32, its gradient, and AdamW's two moments.
 _TRAINED_BYTES = 16
+# Two more versions of the weight, and a second gradient.
+_STALE_BYTES = 12
 # In fp32: the logits, their softmax, and a gradient.
 _LOGIT_BYTES = 12
 # What a backward pass holds for a moment, as a share of one block's saved activations.
@@ -44,6 +46,13 @@ class Problem:
     recompute: bool = False  # whether the user asked for activation checkpointing
     fill: float = 1.0  # the mean row's length, over the longest's
     cache_bytes: int = 0  # each block's KV cache, if the model only generates
+    coder_bytes: int = 0  # what the codec keeps at each end of a cut
+    staleness: int = 0
+    shares_head: bool = False
+    # What the search may try besides.
+    may_lag: bool = False
+    may_share_head: bool = False
+    slice_counts: tuple[int, ...] = (1,)
 
     @property
     def step_tokens(self) -> float:
@@ -60,6 +69,16 @@ class Problem:
         per_token = node.block_s * blocks * (1 + _RECOMPUTED_SHARE * recompute)
         per_token += node.embedding_s * segment.embeds + node.head_s * segment.head
         return per_token * (tokens + node.call_tokens)
+
+    def mean_compute_s(self, segment: Segment, tokens: float) -> float:
+        """Return `compute_s` as a mean over microbatches, of which a shared head gets half."""
+        seconds = self.compute_s(segment, tokens)
+        if self.shares_head and segment.head:
+            return (seconds + self.compute_s(replace(segment, head=False), tokens)) / 2
+        return seconds
+
+    def coding_s(self, node: str, tokens: float) -> float:
+        return self.nodes[node].coding_call_s + self.nodes[node].coding_s * tokens
 
     def path(self, a: str, b: str) -> PathSpeed:
         return self.paths[frozenset((a, b))]
@@ -79,11 +98,11 @@ class Problem:
     def memory_bytes(self, plan: Plan, node: str) -> int:
         """Return a node's peak memory under a plan, beyond what it takes when idle."""
         segments, weights = plan.segments_of(node), self.weights
-        tokens = self.tokens(plan.microbatches)
+        tokens = self.tokens(plan.microbatches) // plan.slices
         frozen = 0 if self.full else self.frozen_bytes * weights.held(segments)
         if self.cache_bytes:
             return frozen + self.cache_bytes * sum(each.end - each.start for each in segments)
-        passes = sum((s.end - s.start) * min(s.in_flight, plan.microbatches) for s in segments)
+        passes = sum((s.end - s.start) * plan.most_in_flight(s) for s in segments)
         block_bytes = self.nodes[node].kept_bytes
         kept = passes * 4 * weights.width + block_bytes if plan.recompute else passes * block_bytes
         logits = min(tokens * weights.vocabulary, LOGITS_PER_CHUNK) * any(s.head for s in segments)
@@ -91,8 +110,9 @@ class Problem:
         working = tokens * (kept + transient) + _LOGIT_BYTES * logits
         spread = _FRUGAL_SPREAD if plan.frugal else _USUAL_SPREAD
         copies = self.nodes[node].copied_bytes * (min(passes, 1) if plan.recompute else passes)
-        trained = _TRAINED_BYTES * self.trained_values(segments)
-        return frozen + trained + copies + int(spread * working)
+        trained = (_TRAINED_BYTES + _STALE_BYTES * plan.staleness) * self.trained_values(segments)
+        cuts = sum((not each.embeds) + (each is not plan.segments[-1]) for each in segments)
+        return frozen + trained + copies + cuts * self.coder_bytes + int(spread * working)
 
     def memory_short(self, plan: Plan) -> dict[str, float]:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})
@@ -128,7 +148,7 @@ class Problem:
 
 def even_nodes(nodes: Mapping[str, Capacity]) -> dict[str, Capacity]:
     """Give nodes near the median speed that speed, so that like devices always get the same cut."""
-    fields = ("embedding_s", "block_s", "head_s", "call_tokens")
+    fields = ("embedding_s", "block_s", "head_s", "call_tokens", "coding_s", "coding_call_s")
     usual = {name: median(getattr(each, name) for each in nodes.values()) for name in fields}
 
     def block_s(node: Capacity) -> float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, pairwise, permutations, product
 
 from hecopipe.core.errors import HecopipeError
-from hecopipe.scheduler.planner.cuts import balanced_split, make_plan
+from hecopipe.scheduler.planner.cuts import balanced_split, plan_for
 from hecopipe.scheduler.planner.problem import Problem
 from hecopipe.scheduler.planner.timing import step_seconds
 from hecopipe.schema.plan import Plan
@@ -18,6 +19,9 @@ _ALL_ORDERS_UP_TO, _ALL_REVERSALS_UP_TO = 4, 8
 _PROMISING_REVERSALS = 3
 # Smaller speed-ups are within the cost model's error, so the simpler plan is kept.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
+# A stale gradient is worth a little less, and a shared head is one more link to fade.
+_STALE_GAIN, _SHARED_HEAD_GAIN = 1.08, 1.04
+_FADE_DEPTH = 20  # a radio's rate may fall by this factor
 _MAX_MICROBATCHES_PER_STAGE = 8
 # From this hidden size on, returning freed memory to the system (`frugal`) costs little time.
 _WIDE = 1536
@@ -40,13 +44,44 @@ def best_plan(
     A given split is tried even if memory seems short, though not beyond a node's budget.
     """
     chosen = split or _best_split(problem, microbatches)
-    counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(chosen))
+    best = _best_schedule(problem, chosen, microbatches, is_given=bool(split))
+    if len(chosen) == 1:
+        return best
+    variants = [(False, 1)] * problem.may_lag + [(True, problem.staleness)] * problem.may_share_head
+    variants += [(True, 1)] * (problem.may_lag and problem.may_share_head)
+    best_cost = _cost(problem, best)
+    for shares_head, staleness in variants:
+        variant = replace(problem, shares_head=shares_head, staleness=staleness)
+        if shares_head:
+            chosen = split or balanced_split(variant, list(chosen), microbatches)
+        with suppress(NoRoomError):
+            plan = _best_schedule(variant, chosen, microbatches, is_given=False)
+            if (cost := _cost(problem, plan)) < best_cost:
+                best, best_cost = plan, cost
+    return best
+
+
+def _cost(problem: Problem, plan: Plan) -> float:
+    handicap = _STALE_GAIN**plan.staleness * _SHARED_HEAD_GAIN**plan.shares_head
+    return handicap * step_seconds(problem, plan)
+
+
+def _best_schedule(
+    problem: Problem, split: Mapping[str, int], microbatches: int | None, *, is_given: bool
+) -> Plan:
+    counts = [microbatches] if microbatches else _microbatch_counts(problem.rows, len(split))
 
     def plans(counts: Sequence[int], depths: Sequence[int], recompute: bool) -> list[Plan]:
         recompute = recompute or problem.recompute
-        make = partial(make_plan, chosen, ring=problem.ring, recompute=recompute)
-        made = (make(microbatches=n, per_stage=depth) for n, depth in product(counts, depths))
-        return [replace(plan, frugal=True) for plan in made]
+        # Slices help only once whole rows are too few, and recomputing would fill a cache twice.
+        shapes = [(count, problem.slice_counts[0]) for count in counts]
+        shapes += [(counts[-1], slices) for slices in problem.slice_counts[1:]]
+        make = partial(plan_for, problem, split, recompute=recompute)
+        made = (
+            make(microbatches=count, slices=1 if recompute else slices, per_stage=depth)
+            for (count, slices), depth in product(shapes, depths)
+        )
+        return [replace(plan, frugal=True) for plan in dict.fromkeys(made)]
 
     # Fewer than two per stage leave no slack for a link's bad moment, so only memory forces that.
     for candidates in (
@@ -59,13 +94,37 @@ def best_plan(
             good_s = _SCHEDULE_GAIN * min(seconds)
             best = next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
             loose = replace(best, frugal=False)
-            return best if problem.weights.width >= _WIDE or problem.memory_short(loose) else loose
+            if problem.weights.width < _WIDE and not problem.memory_short(loose):
+                best = loose
+            return _deepened(problem, best) if _may_fade(problem, best, good_s) else best
     (leanest,) = plans(counts[-1:], [0], True)
     needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
     for name in problem.short_of(needs):
-        if not split or 0 < problem.nodes[name].budget_bytes < needs[name]:
+        if not is_given or 0 < problem.nodes[name].budget_bytes < needs[name]:
             raise NoRoomError(problem.explain(needs, name))
     return leanest
+
+
+def _may_fade(problem: Problem, plan: Plan, step_s: float) -> bool:
+    """Return whether the links are loaded enough that a fade would hold up the stages."""
+    transfer_s = sum(
+        problem.transfer_s(
+            *plan.ends_of(flow), problem.tensor_bits(problem.step_tokens, backward=flow.backward)
+        )
+        for flow in plan.flows
+    )
+    return transfer_s * _FADE_DEPTH > step_s
+
+
+def _deepened(problem: Problem, plan: Plan) -> Plan:
+    """Let as many microbatches be in flight as memory allows, as work for the stages in a fade."""
+    most = plan.microbatches * plan.slices * (1 + plan.staleness)
+    for limit in (most, 3 * most // 4, most // 2):
+        segments = (replace(s, in_flight=max(s.in_flight, limit)) for s in plan.segments[:-1])
+        deeper = replace(plan, segments=(*segments, plan.segments[-1]))
+        if not problem.memory_short(deeper):
+            return deeper
+    return plan
 
 
 def _best_split(problem: Problem, microbatches: int | None) -> dict[str, int]:
@@ -121,7 +180,7 @@ def _rough_cost(
     count = min(problem.rows, 2 * len(order))
     split, tokens = balanced_split(problem, order, microbatches), problem.tokens(count)
     microbatches = microbatches or problem.rows
-    plan = make_plan(split, ring=problem.ring, microbatches=microbatches, per_stage=1)
+    plan = plan_for(problem, split, microbatches=microbatches, per_stage=1)
     loads = [sum(problem.compute_s(s, tokens) for s in plan.segments_of(node)) for node in order]
     size_bits = sum(problem.tensor_bits(tokens, backward=each) for each in (False, True))
     hops = [(a.node, b.node) for a, b in pairwise(plan.segments)]

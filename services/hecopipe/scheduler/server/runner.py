@@ -76,7 +76,8 @@ class Runner:
         supervisor = Supervisor(registry, endpoint, job.note)
         if not job.request.spec.workers:
             text = cast("TextWorkload", workload)
-            planning = Planning(text.model, text.spec, job.totals, text.mean_row / text.seq_len)
+            fill = text.mean_row / text.seq_len
+            planning = Planning(text.model, text.spec, job.totals, fill, steps=text.steps)
             while not (job.spec.has_layout or job.has_trained):
                 try:
                     await choose_layout(job, planning, len(text.train), registry, endpoint)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hecopipe.core.errors import HecopipeError
@@ -36,6 +36,8 @@ class StepResult:
     wire_bytes: int = 0  # beyond those in the running count that the recorder is given
     staleness: int = 0
     stragglers: tuple[str, ...] = ()
+    coding_s: Mapping[str, float] = field(default_factory=dict)
+    link_wait_s: Mapping[str, float] = field(default_factory=dict)
 
 
 class MetricsRecorder:
@@ -78,8 +80,13 @@ class MetricsRecorder:
         totals.wire_bytes += wire_bytes
         totals.queue_byte_s += byte_s
         totals.queue_message_s += message_s
-        for node, seconds in result.compute_s.items():
-            totals.compute_s[node] = totals.compute_s.get(node, 0.0) + seconds
+        for total, by_node in (
+            (totals.compute_s, result.compute_s),
+            (totals.coding_s, result.coding_s),
+            (totals.link_wait_s, result.link_wait_s),
+        ):
+            for node, seconds in by_node.items():
+                total[node] = total.get(node, 0.0) + seconds
         for node in result.stragglers:
             totals.straggled_steps[node] = totals.straggled_steps.get(node, 0) + 1
         totals.staleness_sum += result.staleness
@@ -110,6 +117,20 @@ class MetricsRecorder:
 
     def busy_share(self, node: str) -> float:
         return self._totals.compute_s.get(node, 0.0) / (self._totals.seconds or 1)
+
+    def time_shares(self, node: str) -> dict[str, float]:
+        """Return how a stage spent the run. It codes while it does the three other things."""
+        totals, busy = self._totals, self.busy_share(node)
+        coding, link = (
+            each.get(node, 0.0) / (totals.seconds or 1)
+            for each in (totals.coding_s, totals.link_wait_s)
+        )
+        return {
+            "busy_share": busy,
+            "coding_share": coding,
+            "link_wait_share": link,
+            "bubble_share": max(0.0, 1 - busy - link),
+        }
 
     def summary(self) -> dict[str, Any]:
         totals = self._totals

@@ -29,6 +29,8 @@ class Totals:
     queue_byte_s: float = 0.0
     queue_message_s: float = 0.0
     compute_s: dict[str, float] = field(default_factory=dict)
+    coding_s: dict[str, float] = field(default_factory=dict)
+    link_wait_s: dict[str, float] = field(default_factory=dict)
     flows: dict[str, FlowTotal] = field(default_factory=dict)
     straggled_steps: dict[str, int] = field(default_factory=dict)
     staleness_sum: int = 0
@@ -39,8 +41,9 @@ class Totals:
     recoveries: int = 0
     replans: int = 0
     recipe: Recipe | None = None
-    # A lossless run keeps its first plan's count, since that decides how sums are rounded.
+    # A lossless run keeps its first plan's counts, since they decide how sums are rounded.
     microbatches: int | None = None
+    slices: int = 1
     # What was added to the spec of a job that named neither stages nor workers.
     layout: dict[str, bool | int | str] = field(default_factory=dict)
     # The nodes that the layout was chosen for.

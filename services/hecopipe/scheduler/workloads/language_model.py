@@ -9,7 +9,7 @@ from pathlib import Path
 from hecopipe.core.errors import InputError
 from hecopipe.model.config import parse_config
 from hecopipe.model.layers import LayerFiles
-from hecopipe.model.parity import checked_structure
+from hecopipe.model.parity import can_slice, checked_structure
 from hecopipe.model.structure import ModelStructure, count_weights
 from hecopipe.schema.plan import Weights
 from hecopipe.schema.spec import TrainSpec
@@ -39,7 +39,7 @@ class LanguageModel:
             )
 
     def check_architecture(self) -> None:
-        self.structure, self.weights = _checked(self.config_json)
+        self.structure, self.weights, self.can_slice = _checked(self.config_json)
 
     def inspect_files(self, reference: ModelRef, folder: Path, scratch: Path) -> None:
         """Read the weights' stored dtype, which until now was taken from config.json."""
@@ -54,9 +54,10 @@ class LanguageModel:
 
 
 @lru_cache(maxsize=8)
-def _checked(config_json: str) -> tuple[ModelStructure, Weights]:
+def _checked(config_json: str) -> tuple[ModelStructure, Weights, bool]:
     config = parse_config(config_json)
     structure = checked_structure(config)
+    is_sliceable = can_slice(config, structure)
     gc.collect()
     gc.freeze()  # later full collections would stall the links
-    return structure, count_weights(config, structure)
+    return structure, count_weights(config, structure), is_sliceable

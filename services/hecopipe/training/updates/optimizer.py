@@ -10,6 +10,8 @@ from torch import nn
 from hecopipe.core.errors import HecopipeError
 from hecopipe.schema.spec import TrainSpec
 
+_ADAMW_STATE = ("step", "exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
     def __init__(self, parameters: Mapping[str, nn.Parameter], spec: TrainSpec) -> None:
@@ -42,6 +44,18 @@ class Optimizer:
         self._adamw.step()
         self.discard_gradients()
 
+    @torch.no_grad()
+    def predict(self, into: Mapping[str, torch.Tensor], lr: float) -> None:
+        """Write the weights as the next step would leave them, if it repeated the last update."""
+        (beta1, beta2), eps = self._adamw.defaults["betas"], self._adamw.defaults["eps"]
+        for name, parameter in self.parameters.items():
+            into[name].copy_(parameter)
+            if state := self._adamw.state.get(parameter):
+                scale = (state["exp_avg_sq"] / (1 - beta2 ** state["step"])).sqrt_().add_(eps)
+                into[name].addcdiv_(
+                    state["exp_avg"], scale.mul_(1 - beta1 ** state["step"]), value=-lr
+                )
+
     def state_of(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """Return each parameter under its name, and AdamW's tensors for it under `name/what`."""
         tensors: dict[str, torch.Tensor] = {}
@@ -62,9 +76,9 @@ class Optimizer:
             shape = () if what == "step" else parameter.shape
             if (tensor.shape, tensor.dtype) != (shape, parameter.dtype):
                 raise HecopipeError(f"the checkpoint's {key} does not fit the model")
-            if what:
+            if what in _ADAMW_STATE:
                 self._adamw.state[parameter][what] = tensor.to(parameter.device, copy=True)
-            else:
+            elif not what:
                 parameter.data.copy_(tensor)
                 missing.discard(name)
         if missing:

@@ -2,13 +2,16 @@
 
 Each node adds its squared norm to a sum that follows the last gradient upstream. The first node
 then sends the whole norm downstream, ahead of the next activations, so neither adds a round trip.
+With staleness they are the activations of the step after the next, so nobody waits for the norm.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass, field
+
+import torch
 
 from hecopipe.core.seeds import derive_seed
 from hecopipe.model.executor import StageExecutor
@@ -22,6 +25,7 @@ from hecopipe.pipeline.messages import (
 from hecopipe.schema.plan import Plan
 from hecopipe.training.updates import tied
 from hecopipe.training.updates.optimizer import Optimizer
+from hecopipe.training.updates.versions import WeightVersions
 
 Send = Callable[[str, StageOutput], None]
 # Yields True after a piece of work, and False while it waits for a message.
@@ -38,6 +42,7 @@ class UpdateInbox:
 class PipelinedUpdate:
     def __init__(self, executor: StageExecutor, plan: Plan, node: str, send: Send) -> None:
         self.optimizer = Optimizer(dict(executor.model.named_parameters()), executor.spec)
+        self._versions = WeightVersions(executor.model, self.optimizer) if plan.staleness else None
         self._spec, self._send = executor.spec, send
         nodes, index = plan.nodes, plan.nodes.index(node)
         self._previous = nodes[index - 1] if index else None
@@ -48,8 +53,27 @@ class PipelinedUpdate:
         self._tied = sorted(filter(is_tied, self.optimizer.parameters)) if shares_ends else []
         self._other_end = min(ends - {node}, default=node)
 
+    def install(self, ahead: int | None) -> None:
+        """Make the model compute for the oldest step (0), the next (1), or evaluation (None)."""
+        if self._versions:
+            self._versions.install(ahead)
+
+    def prepare(self, request: StepRequest) -> None:
+        """Get ready for the step after this one, which has just become the oldest."""
+        if self._versions:
+            self._versions.predict_next(request.lr)
+
+    def state_of(self, names: Collection[str]) -> dict[str, torch.Tensor]:
+        versions = self._versions.state_of(names) if self._versions else {}
+        return self.optimizer.state_of(names) | versions
+
+    def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self.optimizer.restore(self._versions.restoring(tensors) if self._versions else tensors)
+
     def run(self, request: StepRequest, inbox: UpdateInbox, may_write: Callable[[], bool]) -> Work:
         """Agree on `inbox.global_norm`, and update the weights once `may_write` returns True."""
+        if self._versions:
+            self._versions.hand_over_gradients()
         yield from self._add_norm(request, inbox)
         while inbox.global_norm is None:
             yield False
@@ -63,6 +87,8 @@ class PipelinedUpdate:
             self.optimizer.step(request.lr, inbox.global_norm.grad_norm)
         else:
             self.optimizer.discard_gradients()
+        if self._versions:
+            self._versions.end_step()
 
     def _add_norm(self, request: StepRequest, inbox: UpdateInbox) -> Work:
         for name in self._tied:

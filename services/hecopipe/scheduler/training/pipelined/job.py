@@ -138,10 +138,12 @@ class PipelineJob:
 
     def _summary(self, trainer: Trainer, loader: StageLoader) -> dict[str, Any]:
         spec = self._workload.spec.model_copy(update={"stages": len(loader.stages)})
-        busy_share = self._recorder.busy_share
+        time_shares = self._recorder.time_shares
         return trainer.summary(spec) | {
             "replans": self._job.totals.replans,
             "microbatches": loader.plan.microbatches,
+            "slices": loader.plan.slices,
+            "staleness": loader.plan.staleness,
             "recompute": loader.plan.recompute,
-            "stages": [each | {"busy_share": busy_share(each["node"])} for each in loader.stages],
+            "stages": [each | time_shares(each["node"]) for each in loader.stages],
         }

@@ -95,7 +95,7 @@ class StageLoader:
             "node": name,
             "layers": plan.layers_of(name),
             "blocks": sum(each.end - each.start for each in plan.segments_of(name)),
-            "in_flight": min(plan.segments_of(name)[0].in_flight, plan.microbatches),
+            "in_flight": plan.most_in_flight(plan.segments_of(name)[0]),
             "weight_bytes": weight_bytes,
             "compute": compute,
         }

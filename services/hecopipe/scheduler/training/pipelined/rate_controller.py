@@ -16,12 +16,16 @@ from hecopipe.schema.plan import Flow, Plan
 from hecopipe.schema.spec import TrainSpec
 
 _COMPUTE_EMA_WEIGHT = 0.3
+# Tolerance that a fast link left unused is spent over about the length of a fade.
+_FADE_S, _MIN_FADE_STEPS = 10.0, 3.0
 
 
 class RateController:
     def __init__(self, plan: Plan, spec: TrainSpec, values_per_step: int) -> None:
         self._plan, self._guard = plan, QualityGuard(spec, plan.flows)
-        self._policy = PrecisionPolicy(values_per_step // plan.microbatches, self._guard.fixed)
+        self._policy = PrecisionPolicy(
+            values_per_step // plan.microbatches // plan.slices, self._guard.fixed
+        )
         self._queues: dict[Flow, FlowQueue] = {}
         self._compute_s = 0.0
         self.reason = ""
@@ -30,8 +34,7 @@ class RateController:
         self._queues.update((queue.flow, queue) for queue in report.queues)
 
     def on_step(self, result: StepResult, microbatches: int) -> None:
-        for coded in result.coded:
-            self._guard.observe(coded)
+        self._guard.observe_step(result.coded)
         compute_s = max(result.compute_s.values()) / microbatches
         weight = _COMPUTE_EMA_WEIGHT if self._compute_s else 1
         self._compute_s += weight * (compute_s - self._compute_s)
@@ -44,7 +47,9 @@ class RateController:
             queues, self._queues = self._queues, {}
             if not (self._compute_s and self._plan.flows):
                 continue
-            now, floors = time.monotonic(), self._guard.floors
+            step_s = self._compute_s * self._plan.microbatches * self._plan.slices
+            now = time.monotonic()
+            floors = self._guard.floors_now(max(_FADE_S / step_s, _MIN_FADE_STEPS))
             decision = self._policy.decide(now, queues.values(), floors, self._compute_s)
             self.reason, number = decision.reason, next(numbers)
             for node in self._plan.nodes:

@@ -13,6 +13,7 @@ from hecopipe.pipeline.messages import STEPS_AHEAD, StepReport, StepRequest
 from hecopipe.scheduler.state.recorder import Links
 from hecopipe.scheduler.training.strategy import Step
 from hecopipe.schema.plan import Plan
+from hecopipe.schema.spec import TrainSpec
 
 # Step 0 changes no weights: it evaluates its rows, or only saves a checkpoint.
 Batch = tuple[Step, Sequence[TokenSequence]]
@@ -34,8 +35,10 @@ class Outcome(NamedTuple):
 class StepFeeder:
     """Keeps several steps in flight, so that no stage waits for the scheduler."""
 
-    def __init__(self, plan: Plan, send: Callable[[str, StepRequest], object]) -> None:
-        self._plan, self._send = plan, send
+    def __init__(
+        self, plan: Plan, spec: TrainSpec, send: Callable[[str, StepRequest], object]
+    ) -> None:
+        self._plan, self._spec, self._send = plan, spec, send
         self._next_index = 0
         self._reports: dict[int, dict[str, StepReport]] = defaultdict(dict)
         self._reported = Notifier()
@@ -58,12 +61,11 @@ class StepFeeder:
 
     def _start(self, step: Step, rows: Sequence[TokenSequence]) -> StepRequest:
         index, self._next_index = self._next_index, self._next_index + 1
-        microbatches = split_batch(rows, self._plan.microbatches) if rows else ()
+        microbatches = split_batch(rows, self._plan.microbatches, self._plan.slices) if rows else ()
         targets = count_targets(rows)
         request = StepRequest(index, step.number, step.lr, targets, microbatches, step.checkpoint)
-        first, last = self._plan.segments[0].node, self._plan.segments[-1].node
         for node in self._plan.nodes:
-            self._send(node, request.trimmed(inputs=node == first, targets=node == last))
+            self._send(node, request.for_node(self._plan, node, self._spec))
         return request
 
     async def _finish(self, request: StepRequest) -> Outcome:

@@ -41,9 +41,9 @@ class PipelineSync:
         should_pause: Callable[[Drift], bool],
         must_pause: Callable[[], bool],
     ) -> None:
-        self._job, self._workload, self._group = job, workload, group
+        self._job, self._workload, self._group, self._plan = job, workload, group, plan
         self._should_pause, self._must_pause = should_pause, must_pause
-        self._feeder = StepFeeder(plan, lambda *message: group.exchange.send(*message))
+        self._feeder = StepFeeder(plan, workload.spec, lambda *each: group.exchange.send(*each))
         values = workload.spec.batch_size * workload.seq_len * workload.model.weights.width
         self.rates = RateController(plan, workload.spec, values)
         self.backup, self.drift = CheckpointBackup(job, group), Drift()
@@ -70,9 +70,12 @@ class PipelineSync:
                 coded=[each for report in reports for each in report.coded],
                 reason=self.rates.reason,
                 wire_bytes=sum(report.wire_bytes for report in reports),
+                staleness=self._plan.staleness,
+                coding_s={node: report.coding_s for node, report in outcome.reports.items()},
+                link_wait_s={node: report.link_wait_s for node, report in outcome.reports.items()},
             )
             yield result
-            self.rates.on_step(result, len(request.microbatches))
+            self.rates.on_step(result, len(request.microbatches) * self._plan.slices)
             self.drift.add(result.tokens, now - previous_at, result.compute_s)
             previous_at = now
 
@@ -99,7 +102,8 @@ class PipelineSync:
 
     def _steps_ahead(self) -> int:
         """Return how many steps to keep in flight: fewer if slow, since stopping awaits them."""
-        return STEPS_AHEAD if 0 < self._job.cadence.step_s < _SLOW_STEP_S else 2
+        is_quick = 0 < self._job.cadence.step_s < _SLOW_STEP_S
+        return STEPS_AHEAD if is_quick else 2 + self._plan.staleness
 
     def _batches(self, steps: Iterator[Step]) -> Iterator[Batch]:
         spec, rows = self._workload.spec, self._workload.train_rows

@@ -1,0 +1,106 @@
+"""Entropy coding of a matrix of levels, each in the context of the size that is expected of it.
+
+That size is the product of a scale for its row and one for its column, both in octaves. A
+dithered level is also far likelier to be off zero where the dither is large, and in its direction.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hecopipe.codec.bits import BitReader, BitWriter, Integers
+from hecopipe.codec.payload import Reader
+from hecopipe.codec.rice import read_groups, write_groups
+
+Floats = NDArray[np.float32]
+_LOWEST, _HIGHEST = -7, 20  # octaves
+_DITHER_EDGES = (0.25, 0.4)
+_CLASSES = len(_DITHER_EDGES) + 1
+# A column is taken to have this many more levels of the usual size, or chance would set its scale.
+_PRIOR_LEVELS = 6.0
+# The low bits of large levels are noise, and are written as they are.
+_RAW_BITS = np.arange(_LOWEST, _HIGHEST + 1).clip(0).repeat(_CLASSES)
+
+
+def write_matrix(matrix: torch.Tensor, dither: Floats | None = None) -> bytes:
+    levels, out = matrix.to(torch.int32).cpu().numpy(), BitWriter()
+    usual, rows, columns = _octaves(matrix)
+    for side in (np.array([usual]), rows, columns):
+        write_groups(out, _zigzag(side), np.array([len(side)]))
+    order, sizes = _grouped(usual, rows, columns, dither)
+    numbers = _zigzag(levels if dither is None else levels * _signs(dither)).reshape(-1)[order]
+    widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
+    large = numbers[len(numbers) - len(widths) :]
+    out.fields(large, widths)
+    large >>= widths
+    write_groups(out, numbers, sizes)
+    return out.finish()
+
+
+def read_matrix(
+    reader: Reader, rows: int, columns: int, device: torch.device, dither: Floats | None = None
+) -> torch.Tensor:
+    source = BitReader(reader)
+    usual, *sides = (_unzigzag(read_groups(source, np.array([n]))) for n in (1, rows, columns))
+    order, sizes = _grouped(usual[0], sides[0], sides[1], dither)
+    widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
+    low_bits, numbers = source.fields(widths), read_groups(source, sizes)
+    large = numbers[len(numbers) - len(widths) :]
+    large[:] = large << widths | low_bits
+    levels = np.empty((rows, columns), np.int32)
+    levels.reshape(-1)[order] = _unzigzag(numbers)
+    if dither is not None:
+        levels *= _signs(dither)
+    return torch.from_numpy(levels).to(device, torch.float32)
+
+
+def _octaves(matrix: torch.Tensor) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
+    """Return the usual level's octave, and how far each row and column is from it."""
+    logs = matrix.abs().log1p_()  # so that an outlier hardly counts
+    rows, columns = (logs.mean(dim=side).cpu().numpy() for side in (1, 0))
+    usual = max(float(np.median(columns)), float(columns.mean()) / 2, 2.0**_LOWEST)
+    prior = _PRIOR_LEVELS / min(usual, 1) / len(rows)
+    shrunk = np.where(columns > 3 * usual, columns, (columns + prior * usual) / (1 + prior))
+
+    def octaves(mean_logs: Any) -> Any:
+        return np.log2(np.expm1(np.maximum(mean_logs, 2.0 ** (_LOWEST - 2))))
+
+    centre = round(float(octaves(usual)))
+    by_row = octaves(rows) - octaves(rows.mean()) + octaves(usual) - centre
+    by_column = octaves(shrunk) - octaves(usual)
+    return centre, by_row.round().astype(np.int32), by_column.round().astype(np.int32)
+
+
+def _grouped(
+    usual: int, rows: NDArray[np.int32], columns: NDArray[np.int32], dither: Floats | None
+) -> tuple[Integers, Integers]:
+    """Return the order that sorts the levels by context, and the size of each context."""
+    by_row, by_column = (each.clip(-60, 60).astype(np.int8) for each in (rows + usual, columns))
+    octaves = (by_row[:, None] + by_column).clip(_LOWEST, _HIGHEST)
+    contexts = (octaves - _LOWEST).view(np.uint8) * np.uint8(_CLASSES)
+    if dither is not None:
+        magnitudes = np.abs(dither) * (octaves < 0)  # it says little about larger levels
+        for edge in _DITHER_EDGES:
+            contexts += magnitudes > edge
+    order = contexts.reshape(-1).argsort(kind="stable")
+    edges = np.arange(len(_RAW_BITS) + 1, dtype=np.uint8)
+    return order, np.diff(contexts.reshape(-1).searchsorted(edges, sorter=order))
+
+
+def _signs(dither: Floats) -> NDArray[np.int8]:
+    """Return the signs that make a level in the dither's direction -1, the first after 0."""
+    return (dither < 0).view(np.int8) * np.int8(2) - np.int8(1)
+
+
+def _zigzag(levels: NDArray[Any]) -> NDArray[Any]:
+    numbers: NDArray[Any] = (levels << 1) ^ (levels >> 31)
+    return numbers
+
+
+def _unzigzag(numbers: NDArray[np.int32]) -> NDArray[np.int32]:
+    levels: NDArray[np.int32] = (numbers >> 1) ^ -(numbers & 1)
+    return levels
