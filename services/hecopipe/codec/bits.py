@@ -18,6 +18,13 @@ def bit_lengths(values: Integers) -> Integers:
     return lengths
 
 
+def differences(values: Integers) -> Integers:
+    """Return each value less the one before, several times faster than `np.diff` with a prefix."""
+    steps = values.copy()
+    steps[1:] -= values[:-1]
+    return steps
+
+
 class BitWriter:
     """Keeps unary numbers apart from fields, so that a reader finds all their ends at once."""
 
@@ -51,12 +58,12 @@ class BitReader:
         # Each byte starts a word, so that one lookup holds any field.
         self._words: Integers = np.ndarray(len(fields) + 1, "<i8", bytes(fields) + bytes(8), 0, 1)
         ends = np.flatnonzero(np.unpackbits(np.frombuffer(unary, np.uint8)).view(np.bool_))
-        self._unary = np.diff(ends, prepend=-1) - 1
+        self._unary = differences(ends + 1) - 1
         self._size, self._at = 8 * len(fields), 0
 
     def fields(self, widths: Integers) -> Integers:
-        starts = widths.cumsum() - widths + self._at
-        self._at += int(widths.sum())
+        ends = widths.cumsum() + self._at
+        starts, self._at = ends - widths, int(ends[-1]) if len(ends) else self._at
         if self._at > self._size:
             raise PayloadError("its bit fields are cut short")
         values: Integers = (self._words[starts >> 3] >> (starts & 7)) & ((1 << widths) - 1)

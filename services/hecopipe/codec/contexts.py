@@ -29,8 +29,8 @@ _RAW_BITS = np.arange(_LOWEST, _HIGHEST + 1).clip(0).repeat(_CLASSES)
 def write_matrix(matrix: torch.Tensor, dither: Floats | None = None) -> bytes:
     levels, out = matrix.to(torch.int32).cpu().numpy(), BitWriter()
     usual, rows, columns = _octaves(matrix)
-    for side in (np.array([usual]), rows, columns):
-        write_groups(out, _zigzag(side), np.array([len(side)]))
+    sides = np.concatenate(([usual], rows, columns))
+    write_groups(out, _zigzag(sides), np.array([1 + len(rows), len(columns)]))
     order, sizes = _grouped(usual, rows, columns, dither)
     numbers = _zigzag(levels if dither is None else levels * _signs(dither)).reshape(-1)[order]
     widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
@@ -45,8 +45,8 @@ def read_matrix(
     reader: Reader, rows: int, columns: int, device: torch.device, dither: Floats | None = None
 ) -> torch.Tensor:
     source = BitReader(reader)
-    usual, *sides = (_unzigzag(read_groups(source, np.array([n]))) for n in (1, rows, columns))
-    order, sizes = _grouped(usual[0], sides[0], sides[1], dither)
+    sides = _unzigzag(read_groups(source, np.array([1 + rows, columns])))
+    order, sizes = _grouped(sides[0], sides[1 : 1 + rows], sides[1 + rows :], dither)
     widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
     low_bits, numbers = source.fields(widths), read_groups(source, sizes)
     large = numbers[len(numbers) - len(widths) :]

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.codec.bits import BitReader, BitWriter, Integers, bit_lengths
+from hecopipe.codec.bits import BitReader, BitWriter, Integers, bit_lengths, differences
 from hecopipe.codec.payload import PayloadError
 
 # The numbers that are left after this many decisions, or once they are this few, are spelt out.
-_MAX_DECISIONS, _FEW = 12, 24
+_MAX_DECISIONS, _FEW = 12, 96
 _MAX_WIDTH = 30
 
 
@@ -26,12 +26,12 @@ def write_groups(out: BitWriter, numbers: NDArray[Any], sizes: Integers) -> None
     decided = 0
     while decided < _MAX_DECISIONS and len(numbers) > _FEW:
         sizes, is_over = sizes[sizes > 0], numbers > decided
-        starts, over = sizes.cumsum() - sizes, np.flatnonzero(is_over)
-        counts = np.diff(over.searchsorted(starts), append=len(over))
+        ends, (over,) = sizes.cumsum(), is_over.nonzero()
+        starts, counts = ends - sizes, differences(over.searchsorted(ends))
         out.fields(counts, bit_lengths(sizes))
         is_usual, rare, widths = _model(counts, sizes)
-        places = np.flatnonzero(is_over ^ is_usual.repeat(sizes)) if is_usual.any() else over
-        runs, firsts = np.diff(places, prepend=-1) - 1, (rare.cumsum() - rare)[rare > 0]
+        places = (is_over ^ is_usual.repeat(sizes)).nonzero()[0] if is_usual.any() else over
+        runs, firsts = differences(places) - 1, (rare.cumsum() - rare)[rare > 0]
         runs[firsts] = places[firsts] - starts[rare > 0]
         out.unary(runs >> widths)
         out.fields(runs, widths)
@@ -51,7 +51,7 @@ def read_groups(source: BitReader, sizes: Integers) -> NDArray[np.int32]:
             raise PayloadError("a count is larger than its group")
         is_usual, rare, widths = _model(counts, sizes)
         runs = source.unary(len(widths)) << widths | source.fields(widths)
-        ends, group_ends = np.append(0, (runs + 1).cumsum()), rare.cumsum()
+        ends, group_ends = np.concatenate(([0], (runs + 1).cumsum())), rare.cumsum()
         before = ends[group_ends - rare]
         if (ends[group_ends] - before > sizes).any():
             raise PayloadError("a run is longer than its group")
@@ -59,7 +59,7 @@ def read_groups(source: BitReader, sizes: Integers) -> NDArray[np.int32]:
         if is_usual.any():
             is_over = is_usual.repeat(sizes)
             is_over[over] ^= True
-            over = np.flatnonzero(is_over)
+            (over,) = is_over.nonzero()
         overs.append(over)
         sizes, left = counts, len(over)
         lengths.append(left)

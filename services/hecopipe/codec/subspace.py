@@ -37,7 +37,7 @@ class Subspace:
         self._recent.append(rows)
         columns = rows.shape[1]
         enough = min(_KEPT_ROWS_PER_COLUMN * columns, _MAX_KEPT_VALUES // columns)
-        while sum(map(len, self._recent[1:])) > enough:
+        while sum(each.shape[0] for each in self._recent[1:]) > enough:
             del self._recent[0]
 
     def directions(self) -> torch.Tensor:

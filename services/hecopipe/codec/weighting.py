@@ -66,8 +66,8 @@ class WeightingLearner:
         while self._offered and self._offered[0][0] < step:
             self._rows += len(rows := self._offered.popleft()[1])
             self._recent.append(rows)
-        while sum(map(len, self._recent)) > _LEARNED_ROWS:
-            del self._recent[0]
+            while sum(each.shape[0] for each in self._recent) > _LEARNED_ROWS:
+                del self._recent[0]
 
     def header(self) -> tuple[bytes, bool]:
         """Update the weighting if that is due. Return what to send, and whether it has changed."""

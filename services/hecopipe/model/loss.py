@@ -14,7 +14,7 @@ from hecopipe.model.structure import TOKEN_ROWS
 from hecopipe.schema.plan import LOGITS_PER_CHUNK
 
 # On a CPU, a tile of the head's weight stays in the cache between its two products.
-_CPU_TILE_VALUES = 1 << 19
+_CPU_TILE_VALUES = 1 << 21
 # Below this a probability is nothing in fp32, and further below, arithmetic on it is very slow.
 _MIN_LOG_SHARE = -60.0
 
