@@ -6,14 +6,16 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from hecopipe.harq.congestion import Congestion, PathKind
+from hecopipe.harq.congestion import Congestion, PathKind, Sample
 from hecopipe.harq.packets import MAX_PACKET_BYTES, WRAP, Feedback
 from hecopipe.harq.redundancy import LossEstimate
 
 _INITIAL_RTT_S = 0.03
-_PROBE_EVERY_S = 0.1
+_PROBE_EVERY_S, _SLOW_PROBE_EVERY_S = 0.1, 0.5
 _LONG_SILENCE_S = 60.0
 _PACING_GAIN = 1.5
+_MIN_SAMPLE_S = 0.012  # over less time, jitter would decide the rate
+_OVERFULL = 1.25
 # Paced bursts are large enough that the timer is cheap.
 _BURST_S, _MIN_BURST_BYTES = 0.01, 4 * MAX_PACKET_BYTES
 
@@ -26,9 +28,9 @@ class _Delivered(NamedTuple):
     sent_at: float
 
 
-# Packet number, time sent, bytes, the feedback before it, and whether the sender was app-limited
-# since then. A plain tuple costs much less to make than a named one.
-_Sent = tuple[int, float, int, _Delivered | None, bool]
+# Packet number, time sent, bytes, the feedback before it, when the sender was last app-limited,
+# and the bytes ahead of it. A plain tuple costs much less to make than a named one.
+_Sent = tuple[int, float, int, _Delivered | None, float, int]
 
 
 class SentPackets:
@@ -52,10 +54,17 @@ class SentPackets:
         self._has_rtt = False
         self._trusted_from = self.next_sequence
         self._delivered = None
+        self._first_of_run: _Delivered | None = None  # since the sender was last app-limited
+        self._after_drain: float = self.next_sequence  # the packet that measures the empty path
 
     @property
     def room_bytes(self) -> int:
-        return self.congestion.window_bytes - self.bytes
+        return 0 if self.congestion.wants_drain else self.congestion.window_bytes - self.bytes
+
+    @property
+    def wants_feedback(self) -> bool:
+        """Whether the next packet must ask for feedback, since it measures the empty path."""
+        return self.next_sequence == self._after_drain and self.congestion.kind.loses_packets
 
     @property
     def pacing_rate(self) -> float:
@@ -84,14 +93,14 @@ class SentPackets:
         if self.silent_s(last) > _LONG_SILENCE_S:
             return last + 1.0
         quick_s = max(self.rtt_s, 0.005) * self._probes
-        return last + max(min(quick_s, _PROBE_EVERY_S), min(self.rtt_s / 4, 2 * _PROBE_EVERY_S))
+        return last + max(min(quick_s, _PROBE_EVERY_S), min(self.rtt_s / 2, _SLOW_PROBE_EVERY_S))
 
     def on_sent(self, now: float, size: int) -> None:
         if self._waiting_since is None:
             self._waiting_since = now
-        before = self._delivered
-        app_limited = before is None or before.sent_at <= self._app_limited_at
-        self._sent.append((self.next_sequence, now, size, before, app_limited))
+        self._sent.append(
+            (self.next_sequence, now, size, self._delivered, self._app_limited_at, self.bytes)
+        )
         self.next_sequence += 1
         self.bytes += size
         self._sent_at = now
@@ -111,6 +120,11 @@ class SentPackets:
     def on_idle(self) -> None:
         """Stop waiting: all messages are delivered, even if repair packets are unacknowledged."""
         self._waiting_since = None
+        self._end_drain()
+
+    def _end_drain(self) -> None:
+        if self.congestion.wants_drain:
+            self.congestion.wants_drain, self._after_drain = False, self.next_sequence
 
     def on_feedback(self, now: float, feedback: Feedback) -> None:
         was_outage = self.silent_s(now) > max(0.25, 3 * self.rtt_s) and self._probes > 2
@@ -119,31 +133,59 @@ class SentPackets:
         trusted = self.largest_acked + 1 >= self._trusted_from and not was_outage
         self.largest_acked = feedback.highest_sequence
         self._received_packets = feedback.received_packets
-        last = None
+        last, ahead_bytes = None, 0
         while self._sent and self._sent[0][0] <= self.largest_acked:
             last = self._sent.popleft()
             self.bytes -= last[2]
+            ahead_bytes = max(ahead_bytes, last[5])
         self._heard_at, self._probes = now, 0
         self._waiting_since = now if self._sent else None
         if was_outage:
-            self._trusted_from, self._delivered = self.next_sequence, None
-        if trusted and packets:
-            self.loss.add(packets, max(0, packets - arrived))
+            if last and last[0] == self.largest_acked:
+                # It was only late. If round trips stay this long, they must not all be outages.
+                self._update_rtt(min(now - last[1], 8 * self.rtt_s))
+            self._trusted_from, self._delivered, self._first_of_run = self.next_sequence, None, None
+        lost = max(0, packets - arrived) if trusted else 0
         if last and last[0] == self.largest_acked >= self._trusted_from:
-            self._sample(now, last, feedback)
+            self._sample(now, last, feedback, saw_loss=lost > 0)
+        # Loss among packets that overfilled the window is likely our own queue's. Repair sent up
+        # front would only add to it.
+        if trusted and ahead_bytes <= _OVERFULL * self.congestion.window_bytes:
+            self.loss.add(packets, lost)
+        if not self._sent:
+            self._end_drain()
 
-    def _sample(self, now: float, packet: _Sent, feedback: Feedback) -> None:
-        _, sent_at, _, before, app_limited = packet
-        after = self._delivered = _Delivered(feedback.received_bytes, feedback.clock_us, sent_at)
-        rtt_s = self._latest_rtt_s = now - sent_at
+    def _update_rtt(self, rtt_s: float) -> None:
         if not self._has_rtt:
             self.rtt_s, self._rttvar_s, self._has_rtt = rtt_s, rtt_s / 2, True
         self._rttvar_s += (abs(rtt_s - self.rtt_s) - self._rttvar_s) / 4
         self.rtt_s += (rtt_s - self.rtt_s) / 8
+
+    def _sample(self, now: float, packet: _Sent, feedback: Feedback, *, saw_loss: bool) -> None:
+        sequence, sent_at, _, before, limited_at, ahead_bytes = packet
+        after = self._delivered = _Delivered(feedback.received_bytes, feedback.clock_us, sent_at)
+        self._latest_rtt_s = now - sent_at
+        self._update_rtt(self._latest_rtt_s)
+        app_limited = before is None or before.sent_at <= limited_at
+        first = self._first_of_run
+        if first is None or first.sent_at <= limited_at:
+            self._first_of_run = after
+        elif app_limited and self.congestion.kind.loses_packets:
+            run_s = (after.clock_us - first.clock_us) % WRAP / 1e6
+            # A message sent from idle may be over in a round trip, but shows the rate itself.
+            if run_s >= _MIN_SAMPLE_S:
+                before, app_limited = first, False
         rate = 0.0
         if before is not None:
             # The receiver's clock is immune to ACK compression; the send rate is an upper bound.
             arrival_s = (after.clock_us - before.clock_us) % WRAP / 1e6
             seconds = max(arrival_s, after.sent_at - before.sent_at, 1e-4)
             rate = (after.received_bytes - before.received_bytes) % WRAP / seconds
-        self.congestion.on_sample(now, sent_at, rate, self.loss.share, app_limited=app_limited)
+        # The receiver answers once for a batch, so the packet may be a later one than was asked.
+        follows_drain = sequence >= self._after_drain
+        if follows_drain:
+            self._after_drain = math.inf
+        sample = Sample(
+            sent_at, feedback.clock_us, ahead_bytes, rate, app_limited, saw_loss, follows_drain
+        )
+        self.congestion.on_sample(now, sample, self.loss.share)

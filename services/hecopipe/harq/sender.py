@@ -31,6 +31,8 @@ from hecopipe.harq.redundancy import OFTEN, RARELY, extra_symbols
 
 _FEEDBACKS_PER_WINDOW = 3
 _MIN_BYTES_PER_FEEDBACK = 4 * MAX_PACKET_BYTES
+_SPARSE_BYTES_PER_FEEDBACK = 8 * SYMBOL_BYTES
+_SPARE_SHARE, _RARE_LOSS = 0.8, 0.01
 _STREAM_WRITE_S = 0.025
 _MIN_STREAM_WRITE_BYTES, _MAX_STREAM_WRITE_BYTES = 4 * SYMBOL_BYTES, 1 << 20
 _STREAM_WRITES_PER_FEEDBACK = 3
@@ -62,7 +64,7 @@ class Sender:
         self._next_message = self._next_block = 0
         self._unopened_bytes = 0
         self._used_credit = self._released_credit = 0
-        self._bytes_since_request = 0
+        self._bytes_since_request = self._last_request = 0
         self._must_probe = False
 
     @property
@@ -105,7 +107,7 @@ class Sender:
     def packets(self, now: float) -> list[bytes]:
         flight = self.flight
         paced = flight.congestion.kind.loses_packets
-        room = flight.room_bytes
+        room = self._room_bytes()
         allowance = min(room, flight.burst_bytes(now)) if paced else room
         packets, size = [], 0
         block = self._next_block_to_send() if allowance > 0 else None
@@ -122,9 +124,14 @@ class Sender:
                 block = self._next_block_to_send()
             size += len(payload)
             self._bytes_since_request += len(payload)
-            wants_feedback = block is None or size >= room or self._bytes_since_request >= every
+            wants_feedback = (
+                block is None
+                or self._bytes_since_request >= every
+                or (size >= room and not self._relies_on_last_request())
+                or flight.wants_feedback
+            )
             if wants_feedback:
-                self._bytes_since_request = 0
+                self._bytes_since_request, self._last_request = 0, sequence
             number, total = message.number % WRAP, len(message.data)
             packet = self._framer.write_data(
                 (sequence, sent.number, number, total, sent.place, symbol,
@@ -148,7 +155,7 @@ class Sender:
         """Return when to call `packets` again if nothing else happens; infinity when idle."""
         if not self.messages:
             return math.inf
-        can_send = self.flight.room_bytes > 0 and self._next_block_to_send() is not None
+        can_send = self._room_bytes() > 0 and self._next_block_to_send() is not None
         return min(self.flight.probe_at(), self.flight.next_burst_at if can_send else math.inf)
 
     def on_feedback(self, now: float, packet: bytes) -> list[int]:
@@ -184,6 +191,27 @@ class Sender:
         if not self.messages:
             flight.on_idle()
         return delivered
+
+    def _room_bytes(self) -> int:
+        """Return the window's room. One that has shrunk still lets out a request for feedback."""
+        room = self.flight.room_bytes
+        if room > 0 or not self.flight.congestion.kind.loses_packets:
+            return room
+        return int(
+            self._bytes_since_request > 0 and self._last_request <= self.flight.largest_acked
+        )
+
+    def _can_spare_feedback(self) -> bool:
+        """Whether most of the window waits in queues, as on a slow channel, and little is lost.
+
+        Rarer feedback then saves air time, and leaves the channel no idle time.
+        """
+        congestion = self.flight.congestion
+        is_slow = congestion.spare_bytes > _SPARE_SHARE * congestion.window_bytes
+        return is_slow and congestion.kind.loses_packets and self.flight.loss.share < _RARE_LOSS
+
+    def _relies_on_last_request(self) -> bool:
+        return self._last_request > self.flight.largest_acked and self._can_spare_feedback()
 
     def _next_block_to_send(self) -> Block | None:
         """Return a block of the highest priority, and within it repair before new data."""
@@ -245,6 +273,9 @@ class Sender:
         if not congestion.kind.loses_packets:
             # A stream's window may take seconds to cross, and silence would be taken for a break.
             every = min(every, _STREAM_WRITES_PER_FEEDBACK * self.stream_write_bytes)
+        elif self._can_spare_feedback():
+            spare_bytes = congestion.spare_bytes - MAX_PACKET_BYTES
+            every = max(every, min(spare_bytes, _SPARSE_BYTES_PER_FEEDBACK))
         return max(every, _MIN_BYTES_PER_FEEDBACK)
 
     def _on_block_acked(self, now: float, block: Block) -> bool:
