@@ -107,15 +107,6 @@ def outage(wait_s: float = 25) -> None:
         print_row(f"{length_s} s", *cells)
 
 
-@app.command()
-def fairness(seconds: float = 60) -> None:
-    """Measure the Mbit/s of the link and of a cubic flow when they share a loss-free queue."""
-    labels = ("Link", "Plain, cubic")
-    print_header(*labels)
-    speeds = [flow.mbit(seconds) for flow in _run(_STABLE, seconds, 0, labels)]
-    print_row(*(f"{each:.2f} ({each / _STABLE.rate.mean_mbit:.0%})" for each in speeds))
-
-
 def _side_by_side(
     scenario: Scenario, seconds: float, size: int, labels: Sequence[str]
 ) -> list[_Flow]:
