@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from hecopipe.pipeline.flows import OutgoingFlows
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, CodecStats, FlowQueue, FlowRate, RateAdvice
 from hecopipe.scheduler.adaptation import policy
-from hecopipe.scheduler.adaptation.guard import QualityGuard, WorkerDamage, damage
+from hecopipe.scheduler.adaptation.guard import QualityGuard, WorkerDamage, pipeline_damage
 from hecopipe.schema.plan import Flow
 from hecopipe.schema.spec import TrainSpec
 
 FLOWS = [Flow(cut, backward) for cut in range(3) for backward in (False, True)]
 FLOORS = {flow: 1.5 if flow.backward else 2.5 for flow in FLOWS}
 VALUES, COMPUTE_S = 65_536, 0.05
+damage = pipeline_damage(TrainSpec(full=True))
 
 
 class Loop:
@@ -105,7 +106,7 @@ def test_a_rate_that_the_user_fixed_is_left_alone():
 
 def settled(spec, sensitivity, steps=80):
     """The guard's floors and their damage, on a model whose noise falls faster than it assumes."""
-    guard = QualityGuard(spec, FLOWS)
+    guard = QualityGuard(spec, FLOWS, damage)
     for _ in range(steps):
         coded = [
             CodecStats(*flow, 8000, 1000, sensitivity[flow] * 5.0**-bits, 8000 * 4.0**-bits)
@@ -124,11 +125,30 @@ def test_the_guard_holds_the_damage_at_the_tolerance(tolerance):
     assert floors[Flow(1, False)] > floors[Flow(0, False)] + 1
 
 
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_tolerance_left_unused_is_spent_in_a_fade_and_no_more_than_that(staleness):
+    guard, costs, fade_bits = QualityGuard(TrainSpec(), FLOWS, damage, staleness), [], []
+    for step in range(400):
+        is_fade = step % 20 >= 14 or step >= 340
+        bits = {flow: floor if is_fade else 6 for flow, floor in guard.floors_now(3).items()}
+        coded = [CodecStats(*f, 8000, 1000, 20 * 4.0**-b, 8000 * 4.0**-b) for f, b in bits.items()]
+        guard.observe_step(coded)
+        costs.append(sum(map(damage, coded)))
+        fade_bits.append(bits[FLOWS[0]] - guard.floors[FLOWS[0]])
+    allowed = 0.015 if staleness else 0.02
+    assert fade_bits[334] == pytest.approx(-1, abs=0.05)
+    assert max(sum(costs[:end]) / end for end in range(20, 400)) < allowed
+    assert costs[-1] == pytest.approx(allowed, rel=0.02)
+
+
 def test_a_step_at_mixed_precisions_counts_by_its_noise():
     def coded(bits):
         return CodecStats(0, True, 1000, 0, 2 * 4.0**-bits, 1000 * 4.0**-bits)
 
-    steady, mixed = QualityGuard(TrainSpec(), FLOWS), QualityGuard(TrainSpec(), FLOWS)
+    steady, mixed = (
+        QualityGuard(TrainSpec(), FLOWS, damage),
+        QualityGuard(TrainSpec(), FLOWS, damage),
+    )
     steady.observe(coded(2) + coded(2))
     mixed.observe(coded(2) + coded(8))
     assert mixed.floors == pytest.approx(steady.floors)
@@ -140,7 +160,7 @@ def test_floors_stay_within_bounds_whatever_is_measured():
     for noise in (0.0, math.nan, math.inf):
         assert (
             settled(TrainSpec(), dict.fromkeys(FLOWS, noise))[0]
-            == QualityGuard(TrainSpec(), FLOWS).floors
+            == QualityGuard(TrainSpec(), FLOWS, damage).floors
         )
 
 

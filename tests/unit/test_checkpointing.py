@@ -110,7 +110,7 @@ async def test_a_pause_that_keeps_the_plan_counts_no_queue_time_twice(tmp_path):
     checkpoints = CheckpointManager(job, ["a"], FailureSignal())
     sync = SimpleNamespace(checkpoints=checkpoints, wire_bytes=0, train=one_step)
     workload = SimpleNamespace(steps=9, spec=TrainSpec())
-    trainer = Trainer(job, workload, MetricsRecorder(totals, "activations"), sync)
+    trainer = Trainer(job, workload, MetricsRecorder(totals, "activations", lambda _: 0.0), sync)
     for _ in range(3):
         assert not await trainer.run()
     await job.flush()

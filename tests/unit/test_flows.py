@@ -105,6 +105,15 @@ def test_a_token_that_was_seen_costs_less_and_a_context_that_was_seen_next_to_no
     assert (flow.arrived - rows[-1]).std() < 0.15
 
 
+def test_coarsely_rounded_activations_arrive_at_their_full_strength():
+    flow, tensor = Flow(bits=1.2), noise(255, COLUMNS)
+    flow.carry(tensor)
+    rounded = decode(encode(tensor, "adaptive", bits=0.8))
+    strengths = [float((x * tensor).sum() / tensor.square().sum()) for x in (flow.arrived, rounded)]
+    assert strengths[0] == pytest.approx(1, abs=1 / 64)  # half the spacing of the gains
+    assert strengths[1] < 0.9
+
+
 def test_noise_moves_away_from_where_the_gradients_are():
     sizes = torch.logspace(-0.5, 0.5, COLUMNS)
     gradients = [each * sizes for each in tensors(9, seed=1)]

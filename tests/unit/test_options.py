@@ -127,6 +127,22 @@ def test_bad_coding_parameters_name_the_nearest_valid_choice(options, message):
         parse_spec(options)
 
 
+def test_staleness_is_a_number_or_a_word_and_belongs_to_pipelines():
+    assert [parse_spec({"staleness": each}).staleness for each in (1, "0", "auto")] == [
+        "1",
+        "0",
+        "auto",
+    ]
+    assert parse_spec({"staleness": 0, "workers": 3, "scheme": "dgd"}).staleness == "0"
+    for options in (
+        {"staleness": 2},
+        {"staleness": 1, "workers": 2},
+        {"staleness": 0, "workers": 3},
+    ):
+        with pytest.raises(InputError, match="--staleness"):
+            parse_spec(options)
+
+
 def test_the_default_batch_divides_among_the_workers():
     assert [parse_spec({"workers": n}).batch_size for n in (3, 4, 6, 12)] == [9, 8, 12, 12]
 

@@ -130,6 +130,48 @@ def test_on_free_links_a_step_takes_what_the_textbook_says():
     assert step_seconds(posed, plan) == pytest.approx((8 + 3) * 3 * 256 * 2e-2, rel=2e-3)
 
 
+def test_overlapped_steps_take_the_slowest_stages_time():
+    posed = problem(*[node(200, head_blocks=0, call_tokens=0)] * 4)
+    plan = make_plan(dict.fromkeys("abcd", 3), ring=False, microbatches=8, staleness=1)
+    assert step_seconds(posed, plan) == pytest.approx(8 * 3 * 256 * 2e-2, rel=2e-3)
+
+
+def test_steps_overlap_only_where_they_may_and_it_pays_and_fits():
+    def staleness(capacity=None, **changes):
+        return best_plan(problem(*[capacity or node()] * 4, **changes)).staleness
+
+    assert (staleness(), staleness(may_lag=True)) == (0, 1)
+    assert not staleness(node(machine="one", slots=1), may_lag=True)
+    assert not staleness(node(memory_bytes=900_000_000), may_lag=True, full=True)
+
+
+def test_a_head_is_shared_where_whole_blocks_cannot_balance_it():
+    def plan(head_blocks):
+        return best_plan(problem(*[node(10, head_blocks)] * 4, may_lag=True, may_share_head=True))
+
+    assert [plan(1).layers_of(each).endswith("head") for each in "abcd"] == [1, 0, 0, 1]
+    assert not plan(4).shares_head
+
+
+def test_few_rows_are_sliced_unless_blocks_recompute():
+    posed = problem(
+        *[node(head_blocks=0.5, call_tokens=4)] * 4, rows=1, seq_len=512, slice_counts=(1, 2, 4, 8)
+    )
+    whole, sliced = best_plan(replace(posed, slice_counts=(1,))), best_plan(posed)
+    assert step_seconds(posed, sliced) < step_seconds(posed, whole) / 2
+    assert best_plan(replace(posed, recompute=True)).slices == 1
+
+
+def test_on_a_link_that_may_fade_as_much_is_in_flight_as_fits():
+    def in_flight(path, **memory):
+        posed = problem(*[node(10, kept_bytes=50_000, **memory)] * 4, path=path, staleness=1)
+        plan = best_plan(posed, microbatches=8)
+        assert not posed.memory_short(plan)
+        return plan.segments[2].in_flight
+
+    assert in_flight(WIRE) < in_flight(WIFI, memory_bytes=1_300_000_000) < in_flight(WIFI) == 16
+
+
 def test_the_schedule_follows_overhead_delay_and_shared_processors():
     def plan(capacity=None, **changes):
         return best_plan(problem(*[capacity or node()] * 4, **changes))

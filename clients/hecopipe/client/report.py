@@ -93,7 +93,10 @@ def _worker_row(worker: Mapping[str, Any]) -> Sequence[str]:
 
 
 def _stage_row(stage: Mapping[str, Any]) -> Sequence[str]:
-    weights, busy = f"{stage['weight_bytes'] / 1e6:,.0f} MB", f"{stage['busy_share']:.0%} of the time"
+    weights, busy = (
+        f"{stage['weight_bytes'] / 1e6:,.0f} MB",
+        f"{stage['busy_share']:.0%} of the time",
+    )
     if waited := round(stage.get("link_wait_share", 0), 2):
         busy += f"; waited {waited:.0%} for a link"
     return stage["node"], stage["layers"], weights, busy

@@ -12,6 +12,7 @@ import torch
 
 from hecopipe.codec import api, uniform
 from hecopipe.codec.contexts import read_matrix, write_matrix
+from hecopipe.codec.gains import apply_gains, write_gains
 from hecopipe.codec.payload import (
     MAX_VALUES,
     Encoding,
@@ -52,8 +53,10 @@ class ActivationEncoder:
             weighting.apply(scaled)
         step = uniform.centred_step(matrix, max(peak, uniform.peak_of(scaled)), bits)[0]
         rotation, rotation_header = self._rotator.rotate(scaled.div_(step))
-        levels = scaled.sub_(scaled.sign(), alpha=_DEAD_ZONE).round_()
-        parts = struct.pack("<f", step), header, rotation_header, write_matrix(levels)
+        levels = scaled.sub(scaled.sign(), alpha=_DEAD_ZONE).round_()
+        gains = write_gains(scaled, levels, self._predictor.knows_contexts(keys))
+        parts = struct.pack("<f", step), header, rotation_header, write_matrix(levels), gains
+        apply_gains(levels, Reader(gains))
         decoded = _restored(levels, step, rotation, weighting, predicted)
         self._predictor.learn(keys, decoded)
         payload = write_header(Encoding.PREDICTED, tuple(tensor.shape)) + b"".join(parts)
@@ -79,7 +82,7 @@ class ActivationDecoder:
         step = uniform.read_step(reader)
         self._weighting = read_weighting(reader, self._weighting, columns, device)
         rotation = self._unrotator.read(reader, columns, device)
-        levels = read_matrix(reader, rows, columns, device)
+        apply_gains(levels := read_matrix(reader, rows, columns, device), reader)
         reader.finish()
         decoded = _restored(levels, step, rotation, self._weighting, self._predictor.predict(keys))
         self._predictor.learn(keys, decoded)

@@ -75,6 +75,9 @@ class RowPredictor:
         slots = [by_context(context) or by_token(token) or token % 2 for token, context in pairs]
         return self._table[self._indices(slots)]
 
+    def knows_contexts(self, keys: Keys) -> list[bool]:
+        return [context in self._contexts.of for context in keys.contexts]
+
     def learn(self, keys: Keys, rows: torch.Tensor) -> None:
         shared = [token % 2 for token in keys.tokens]
         self._average(shared, rows)

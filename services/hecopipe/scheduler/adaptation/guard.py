@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from hecopipe.pipeline.messages import CodecStats
@@ -13,26 +14,32 @@ Damage = Callable[[CodecStats], float]
 
 # What a unit of each kind of measured noise costs in held-out loss, fitted to the fixed-rate runs
 # in docs/benchmarks/parts.md. Training takes back most of the loss that rounded activations add.
-_ACTIVATION_NATS, _GRADIENT_NATS = 0.2, 0.014
+_ACTIVATION_NATS, _GRADIENT_NATS = 0.12, 0.008
 _WORKER_WEIGHT_NATS = 0.05
 # How far the loss is taken to fall, beyond what a coded job has shown so far.
 _EXPECTED_FALL_NATS = 0.5
 _LOSS_EMA_WEIGHT = 0.3
 # The measured noise understates the harm to a model that has much to learn, since its gradients
-# show only what it uses already. So this many nats times 4^-bits are added.
+# show only what it uses already. So with --full this many nats times 4^-bits are added.
 _UNSEEN_NATS = 0.14
 _MIN_ACTIVATION_BITS, _MIN_GRADIENT_BITS = 1.5, 1.0
 # A floor rises quickly and sinks slowly.
 _RISE, _SINK = 0.4, 0.15
 # In a fade a step may cost this many tolerances more, if earlier steps have left them unused.
 _MAX_EXTRA_SHARE = 3.0
+_STALENESS_SHARE = 0.25  # of the tolerance, which overlapped steps may cost
 
 
-def damage(coded: CodecStats) -> float:
-    """Estimate how much a pipeline flow's quantization noise raises held-out loss, in nats."""
-    if coded.backward or not coded.noise:
-        return _GRADIENT_NATS * coded.noise
-    return _ACTIVATION_NATS * coded.noise + _UNSEEN_NATS * coded.coarseness / coded.values
+def pipeline_damage(spec: TrainSpec) -> Damage:
+    """Return an estimate of how much a flow's quantization noise raises held-out loss, in nats."""
+    unseen_nats = _UNSEEN_NATS if spec.full else 0.0
+
+    def damage(coded: CodecStats) -> float:
+        if coded.backward or not coded.noise:
+            return _GRADIENT_NATS * coded.noise
+        return _ACTIVATION_NATS * coded.noise + unseen_nats * coded.coarseness / coded.values
+
+    return damage
 
 
 def _min_bits(flow: Flow) -> float:
@@ -40,7 +47,7 @@ def _min_bits(flow: Flow) -> float:
 
 
 class WorkerDamage:
-    """Estimates `damage` for a coded job, whose noise is relative to the tensor's power.
+    """Estimates the damage of a coded job, whose noise is relative to the tensor's power.
 
     Adam divides by the gradient's root mean square, so noise shortens every step by about its
     share, as if the run were that much shorter. What that costs depends on how fast the loss is
@@ -64,12 +71,15 @@ class WorkerDamage:
 class QualityGuard:
     """Sets each flow's floor in bits. Equal shares of the tolerance take the fewest bits in all."""
 
-    def __init__(self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage = damage) -> None:
-        self._damage, self._tolerance, self._unused_steps = damage, spec.tolerated_nats, 0.0
+    def __init__(
+        self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage, staleness: int = 0
+    ) -> None:
+        self._damage, self._unused_steps = damage, 0.0
+        self._tolerance = spec.tolerated_nats * (1 - _STALENESS_SHARE * staleness)
         self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
-        self._share = spec.tolerated_nats / max(1, len(self.floors))
+        self._share = self._tolerance / max(1, len(self.floors))
         self.fixed = {flow for flow in self.floors if spec.fixed_bits(backward=flow.backward)}
-        self._measured: set[Flow] = set()
+        self._measured = Counter[Flow]()
 
     def floors_now(self, horizon_steps: float) -> dict[Flow, float]:
         """Return floors that would spend the unused tolerance within that many steps."""
@@ -94,7 +104,7 @@ class QualityGuard:
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
         change = min(max(needed, _min_bits(flow)), MAX_BITS) - self.floors[flow]
-        if flow in self._measured:
-            change *= _RISE if change > 0 else _SINK
-        self.floors[flow] += change
-        self._measured.add(flow)
+        self._measured[flow] += 1
+        # The first steps are soon forgotten, since the codec had yet to learn the flow.
+        weight = max(_RISE if change > 0 else _SINK, 2 / (1 + self._measured[flow]))
+        self.floors[flow] += weight * change

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from hecopipe.core.errors import HecopipeError
 from hecopipe.pipeline.messages import CodecStats
-from hecopipe.scheduler.adaptation.guard import Damage, damage
+from hecopipe.scheduler.adaptation.guard import Damage
 from hecopipe.scheduler.state.totals import FlowTotal, Totals
 from hecopipe.schema.status import LinkStats, StepMetrics
 
@@ -42,7 +42,7 @@ class StepResult:
 
 class MetricsRecorder:
     def __init__(
-        self, totals: Totals, forward: Literal["activations", "weights"], damage: Damage = damage
+        self, totals: Totals, forward: Literal["activations", "weights"], damage: Damage
     ) -> None:
         """Record into `totals`. `forward` names the tensors that travel opposite to gradients."""
         self._totals, self._forward, self._damage_of = totals, forward, damage

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hecopipe.core.errors import HecopipeError
+from hecopipe.scheduler.adaptation.guard import pipeline_damage
 from hecopipe.scheduler.checkpointing.restore import find_restore_point
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.placement.planning import Planning
@@ -36,7 +37,7 @@ class PipelineJob:
         self._job, self._workload, self._planning = job, workload, planning
         self._supervisor = supervisor
         self._policy = RollbackPolicy(job, supervisor.registry, planning, workload.model.blocks)
-        self._recorder = MetricsRecorder(job.totals, "activations")
+        self._recorder = MetricsRecorder(job.totals, "activations", pipeline_damage(workload.spec))
         self._better_plan: Plan | None = None
         self._has_warned = False
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, FlowRate, QueueReport, RateAdvice
-from hecopipe.scheduler.adaptation.guard import QualityGuard
+from hecopipe.scheduler.adaptation.guard import QualityGuard, pipeline_damage
 from hecopipe.scheduler.adaptation.policy import PrecisionPolicy
 from hecopipe.scheduler.state.recorder import StepResult
 from hecopipe.schema.plan import Flow, Plan
@@ -22,7 +22,8 @@ _FADE_S, _MIN_FADE_STEPS = 10.0, 3.0
 
 class RateController:
     def __init__(self, plan: Plan, spec: TrainSpec, values_per_step: int) -> None:
-        self._plan, self._guard = plan, QualityGuard(spec, plan.flows)
+        self._plan = plan
+        self._guard = QualityGuard(spec, plan.flows, pipeline_damage(spec), plan.staleness)
         self._policy = PrecisionPolicy(
             values_per_step // plan.microbatches // plan.slices, self._guard.fixed
         )
