@@ -36,6 +36,7 @@ DEFAULT_IMAGE_LR = 3e-4
 # Where the adaptive codec starts, before anything is measured.
 DEFAULT_ACTIVATION_BITS = 3.6
 DEFAULT_GRADIENT_BITS = 2.2
+_LORA_SPARED_BITS = 0.7  # a pipeline that only adapts a trained model starts with fewer
 DEFAULT_TOLERANCE = 0.02
 
 
@@ -251,9 +252,9 @@ class TrainSpec(DataSpec):
         """Return the bits per value for gradients, or activations, before any adaptation."""
         if self.codec != "adaptive":
             return {"fp32": 32, "bf16": 16, "int8": 8}[self.codec]
-        if backward:
-            return self.gradient_bits or DEFAULT_GRADIENT_BITS
-        return self.activation_bits or DEFAULT_ACTIVATION_BITS
+        spared = 0.0 if self.full or self.workers else _LORA_SPARED_BITS
+        usual = DEFAULT_GRADIENT_BITS if backward else DEFAULT_ACTIVATION_BITS
+        return self.fixed_bits(backward=backward) or usual - spared
 
 
 def parse_spec(options: Mapping[str, Any]) -> TrainSpec:

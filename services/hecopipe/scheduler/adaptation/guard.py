@@ -27,6 +27,8 @@ _MIN_ACTIVATION_BITS, _MIN_GRADIENT_BITS = 1.5, 1.0
 _RISE, _SINK = 0.4, 0.15
 # In a fade a step may cost this many tolerances more, if earlier steps have left them unused.
 _MAX_EXTRA_SHARE = 3.0
+# Later steps make up for most of the noise in the first ones, which are also the dearest to code.
+_FIRST_UNUSED_STEPS = 3.0
 _STALENESS_SHARE = 0.25  # of the tolerance, which overlapped steps may cost
 
 
@@ -74,7 +76,7 @@ class QualityGuard:
     def __init__(
         self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage, staleness: int = 0
     ) -> None:
-        self._damage, self._unused_steps = damage, 0.0
+        self._damage, self._unused_steps = damage, _FIRST_UNUSED_STEPS
         self._tolerance = spec.tolerated_nats * (1 - _STALENESS_SHARE * staleness)
         self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
         self._share = self._tolerance / max(1, len(self.floors))
@@ -106,5 +108,5 @@ class QualityGuard:
         change = min(max(needed, _min_bits(flow)), MAX_BITS) - self.floors[flow]
         self._measured[flow] += 1
         # The first steps are soon forgotten, since the codec had yet to learn the flow.
-        weight = max(_RISE if change > 0 else _SINK, 2 / (1 + self._measured[flow]))
+        weight = _RISE if change > 0 else max(_SINK, 2 / (1 + self._measured[flow]))
         self.floors[flow] += weight * change

@@ -28,10 +28,11 @@ if TYPE_CHECKING:
 
 # With more nodes only neighbours are measured: links may share a channel, so are timed in turn.
 _ALL_PAIRS_UP_TO = 6
+_IN_TURN_UP_TO = 4
 # The rest of a node's memory is for messages and the allocator's slack, which are not modelled.
 _USABLE_MEMORY = 0.85
 # On a slow link the adaptive codec settles at about this fraction of its first bits per value.
-_ADAPTED_SIZE = 0.45
+_ADAPTED_SIZE = 0.55
 # A smaller part of a checkpoint crosses any link in seconds.
 _WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
 _MIN_STALE_STEPS = 20
@@ -205,11 +206,15 @@ class Planning:
         return tuple(1 << power for power in range(max(most, 1).bit_length()))
 
     async def _measure_nodes(self) -> dict[str, Capacity]:
-        """Measure all machines at once, but the nodes that share a machine one after another."""
+        """Measure a few nodes in turn, since virtual machines may share a host unawares.
+
+        Of many nodes, only those that are known to share a machine take turns.
+        """
+        is_few = len(self._stages) <= _IN_TURN_UP_TO
         turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
         async def in_turn(name: str) -> tuple[str, Capacity]:
-            async with turns[self._machines[name]]:
+            async with turns["" if is_few else self._machines[name]]:
                 return name, await self._capacity(name)
 
         return dict(await gather_or_cancel(map(in_turn, self._stages)))

@@ -21,6 +21,7 @@ _PROMISING_REVERSALS = 3
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 # A stale gradient is worth a little less, and a shared head is one more link to fade.
 _STALE_GAIN, _SHARED_HEAD_GAIN = 1.08, 1.04
+_SLACK_COST = 1.05
 _FADE_DEPTH = 20  # a radio's rate may fall by this factor
 _MAX_MICROBATCHES_PER_STAGE = 8
 # From this hidden size on, returning freed memory to the system (`frugal`) costs little time.
@@ -93,10 +94,18 @@ def _best_schedule(
             seconds = [step_seconds(problem, plan) for plan in fitting]
             good_s = _SCHEDULE_GAIN * min(seconds)
             best = next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
+            if may_fade := _may_fade(problem, best, good_s):
+                # Smaller microbatches take less of a step to come round, which leaves slack.
+                near = (
+                    p for p, s in zip(fitting, seconds, strict=True) if s <= _SLACK_COST * good_s
+                )
+                best = max(
+                    [best, *near], key=lambda p: min(p.microbatches, 2 * len(split)) * p.staleness
+                )
             loose = replace(best, frugal=False)
             if problem.weights.width < _WIDE and not problem.memory_short(loose):
                 best = loose
-            return _deepened(problem, best) if _may_fade(problem, best, good_s) else best
+            return _deepened(problem, best) if may_fade else best
     (leanest,) = plans(counts[-1:], [0], True)
     needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
     for name in problem.short_of(needs):

@@ -14,7 +14,7 @@ FORWARD_SHARE = 0.45
 # Waking the threads at both ends of a link, and warming the caches again, whatever a tensor's size.
 _MESSAGE_S = 0.003
 # Overlapped steps are timed from the end of the first of these to the end of the last.
-_OVERLAPPED_STEPS = range(1, 4)
+_OVERLAPPED_STEPS = range(1, 6)
 
 
 def step_seconds(problem: Problem, plan: Plan) -> float:
@@ -22,8 +22,11 @@ def step_seconds(problem: Problem, plan: Plan) -> float:
     if not plan.staleness:
         return _Simulation(problem, plan, 1).run()[0]
     first, last = _OVERLAPPED_STEPS[0], _OVERLAPPED_STEPS[-1]
-    ends = _Simulation(problem, plan, last + 1 + plan.staleness).run()
-    return (ends[last] - ends[first]) / (last - first)
+    simulation = _Simulation(problem, plan, last + 1 + plan.staleness)
+    ends = simulation.run()
+    # Queues may shrink over a few steps, but no node can go on being more than fully busy.
+    busiest_s = max(simulation.busy_s.values()) / len(ends)
+    return max((ends[last] - ends[first]) / (last - first), busiest_s)
 
 
 class _Simulation:
@@ -41,6 +44,7 @@ class _Simulation:
         # (time, tie-breaker, node, pass, whether it ends here or else its input arrives)
         self._events: list[tuple[float, int, str, Pass, bool]] = []
         self._now = self._channel_free_at = 0.0
+        self.busy_s = dict.fromkeys(nodes, 0.0)
         self._numbers, self._first = count(), nodes[0]
 
     def run(self) -> list[float]:
@@ -78,6 +82,7 @@ class _Simulation:
                 if self._computes_loss(which):  # which includes the head's backward pass
                     took_s += problem.compute_s(Segment(node, 0, 0, head=True), self._tokens)
                 took_s += 2 * problem.coding_s(node, self._tokens) * (node in self._crowded)
+                self.busy_s[node] += took_s + _MESSAGE_S
                 self._at(self._now + took_s + _MESSAGE_S, node, which, has_ended=True)
 
     def _end(self, node: str, which: Pass) -> None:

@@ -17,7 +17,7 @@ from hecopipe.schema.spec import TrainSpec
 
 _COMPUTE_EMA_WEIGHT = 0.3
 # Tolerance that a fast link left unused is spent over about the length of a fade.
-_FADE_S, _MIN_FADE_STEPS = 10.0, 3.0
+_FADE_S, _MIN_FADE_STEPS = 10.0, 2.0
 
 
 class RateController:
