@@ -26,8 +26,7 @@ class StepPasses:
     def run(self, which: Pass, received: torch.Tensor | None) -> torch.Tensor | None:
         """Run a pass on what arrived for it, and return what the neighbouring segment needs."""
         if which.backward:
-            kept = self._kept.pop((which.segment, which.microbatch))
-            return self._executor.backward(kept, received)
+            return self._backward(which, received)
         activations = self._forward(which, received)
         if self._request.trains:
             self._kept[which.segment, which.microbatch] = activations
@@ -52,3 +51,6 @@ class StepPasses:
         return executor.forward(
             segment, inputs, trains=request.trains, dropout_seed=seed, kv_cache=cache
         )
+
+    def _backward(self, which: Pass, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return self._executor.backward(self._kept.pop((which.segment, which.microbatch)), gradient)

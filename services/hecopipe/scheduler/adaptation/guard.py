@@ -105,8 +105,8 @@ class QualityGuard:
             return
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
-        change = min(max(needed, _min_bits(flow)), MAX_BITS) - self.floors[flow]
+        change = min(max(needed, _min_bits(flow)), MAX_BITS + 1) - self.floors[flow]
         self._measured[flow] += 1
         # The first steps are soon forgotten, since the codec had yet to learn the flow.
         weight = _RISE if change > 0 else max(_SINK, 2 / (1 + self._measured[flow]))
-        self.floors[flow] += weight * change
+        self.floors[flow] = min(self.floors[flow] + weight * change, MAX_BITS)
