@@ -125,7 +125,9 @@ class Runner:
 
         def measure() -> Run:
             options = *self._options(self._workload.free_steps), *rate_options(*FIXED_RATES[1])
-            out = self._cluster.train(UNCONSTRAINED, 0, *options)
+            # The run is too short for `auto` to overlap its steps, as it does in the others.
+            overlap = () if self._workload.spec.full else ("--staleness=1",)
+            out = self._cluster.train(UNCONSTRAINED, 0, *options, *overlap)
             split = [stage["blocks"] for stage in read_summary(out)["stages"]]
             return replace(_timed(read_metrics(out)), split=split)
 

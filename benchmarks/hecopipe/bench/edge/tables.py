@@ -9,7 +9,8 @@ from hecopipe.bench.edge.runner import LENGTHS, ONE, TRAINED
 from hecopipe.bench.matrix import HEADLINE, LOSSLESS, Matrix
 from hecopipe.bench.results import Run, Store
 from hecopipe.bench.runs import markdown_row
-from hecopipe.bench.systems import LABELS, OURS
+from hecopipe.bench.systems import LABELS, OF_PRODUCT, OURS
+from hecopipe.client.plots import Timeline
 
 _SHARES = {
     "Computing": "busy_share",
@@ -42,8 +43,11 @@ class EdgeTables:
         return list(filter(None, runs))
 
     def _tokens_per_s(self, name: str, system: str) -> list[float]:
-        rate = self._matrix.scenarios[name].rate
-        return [run.tokens_per_s(rate) for run in self._runs(name, system)]
+        """Leave out each run's last step, which is quick since no other overlaps it."""
+        rate, runs = self._matrix.scenarios[name].rate, self._runs(name, system)
+        if system in OF_PRODUCT:
+            runs = [Run(Timeline(r.timeline.seconds[:-1], r.timeline.tokens[:-1])) for r in runs]
+        return [run.tokens_per_s(rate) for run in runs]
 
     def _speeds(self, one_speed: float) -> Iterator[list[str]]:
         scenarios = self._matrix.scenarios

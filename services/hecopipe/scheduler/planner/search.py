@@ -20,8 +20,9 @@ _PROMISING_REVERSALS = 3
 # Smaller speed-ups are within the cost model's error, so the simpler plan is kept.
 _ORDER_GAIN, _SCHEDULE_GAIN = 1.05, 1.02
 # A stale gradient is worth a little less, and a shared head is one more link to fade.
-_STALE_GAIN, _SHARED_HEAD_GAIN = 1.08, 1.04
-_SLACK_COST = 1.05
+_STALE_GAIN, _SHARED_HEAD_GAIN = 1.08, 1.02
+# Large microbatches take so much of a step to come round that they leave no slack for a fade.
+_SLACK_GAIN = 1.08
 _FADE_DEPTH = 20  # a radio's rate may fall by this factor
 _MAX_MICROBATCHES_PER_STAGE = 8
 # From this hidden size on, returning freed memory to the system (`frugal`) costs little time.
@@ -63,8 +64,12 @@ def best_plan(
 
 
 def _cost(problem: Problem, plan: Plan) -> float:
-    handicap = _STALE_GAIN**plan.staleness * _SHARED_HEAD_GAIN**plan.shares_head
-    return handicap * step_seconds(problem, plan)
+    """Return a step's seconds, raised for the drawbacks that the simulation does not show."""
+    seconds = step_seconds(problem, plan)
+    is_coarse = plan.microbatches * plan.slices < 2 * len(plan.nodes)
+    if plan.staleness and is_coarse and _may_fade(problem, plan, seconds):
+        seconds *= _SLACK_GAIN
+    return seconds * _STALE_GAIN**plan.staleness * _SHARED_HEAD_GAIN**plan.shares_head
 
 
 def _best_schedule(
@@ -91,21 +96,13 @@ def _best_schedule(
         plans(counts, (0,), False) + plans(counts, (2, 1, 0), True),
     ):
         if fitting := [plan for plan in candidates if not problem.memory_short(plan)]:
-            seconds = [step_seconds(problem, plan) for plan in fitting]
-            good_s = _SCHEDULE_GAIN * min(seconds)
-            best = next(plan for plan, s in zip(fitting, seconds, strict=True) if s <= good_s)
-            if may_fade := _may_fade(problem, best, good_s):
-                # Smaller microbatches take less of a step to come round, which leaves slack.
-                near = (
-                    p for p, s in zip(fitting, seconds, strict=True) if s <= _SLACK_COST * good_s
-                )
-                best = max(
-                    [best, *near], key=lambda p: min(p.microbatches, 2 * len(split)) * p.staleness
-                )
+            costs = [_cost(problem, plan) for plan in fitting]
+            good = _SCHEDULE_GAIN * min(costs)
+            best = next(plan for plan, cost in zip(fitting, costs, strict=True) if cost <= good)
             loose = replace(best, frugal=False)
             if problem.weights.width < _WIDE and not problem.memory_short(loose):
                 best = loose
-            return _deepened(problem, best) if may_fade else best
+            return _deepened(problem, best) if _may_fade(problem, best, good) else best
     (leanest,) = plans(counts[-1:], [0], True)
     needs = {name: problem.memory_bytes(leanest, name) for name in leanest.nodes}
     for name in problem.short_of(needs):
