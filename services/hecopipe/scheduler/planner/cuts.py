@@ -52,6 +52,7 @@ def make_plan(
         segments.append(Segment(segments[0].node, edges[-1], edges[-1]))
     segments[-1] = replace(segments[-1], head=True)
     last = len(segments) - 1
+    slices = 1 if recompute else slices  # recomputing would fill the KV cache twice
     limits = ((per_stage * (last - index) + 1) * slices for index in range(last + 1))
     limited = (replace(each, in_flight=n) for each, n in zip(segments, limits, strict=True))
     return Plan(tuple(limited), microbatches, recompute, staleness=staleness, slices=slices)

@@ -79,12 +79,12 @@ def _best_schedule(
 
     def plans(counts: Sequence[int], depths: Sequence[int], recompute: bool) -> list[Plan]:
         recompute = recompute or problem.recompute
-        # Slices help only once whole rows are too few, and recomputing would fill a cache twice.
+        # Slices help only once whole rows are too few.
         shapes = [(count, problem.slice_counts[0]) for count in counts]
         shapes += [(counts[-1], slices) for slices in problem.slice_counts[1:]]
         make = partial(plan_for, problem, split, recompute=recompute)
         made = (
-            make(microbatches=count, slices=1 if recompute else slices, per_stage=depth)
+            make(microbatches=count, slices=slices, per_stage=depth)
             for (count, slices), depth in product(shapes, depths)
         )
         return [replace(plan, frugal=True) for plan in dict.fromkeys(made)]
