@@ -67,7 +67,9 @@ class Matrix:
         return self.loops * max(self.scenarios[scenario].rate.period_s, _LOOP_S)
 
 
-class Runner:
+class BaseRunner:
+    """Holds the cluster that a benchmark trains on, and the store of its runs."""
+
     def __init__(
         self,
         matrix: Matrix,
@@ -79,6 +81,16 @@ class Runner:
         self._matrix, self._materials, self._store = matrix, materials, store
         self._stack, self._say, self._workload = stack, say, matrix.workload
 
+    @cached_property
+    def _cluster(self) -> Cluster:
+        folder, model = self._materials.folder, self._materials.model
+        return Cluster(self._stack, folder, model, self._workload.pace_ms)
+
+    def _once(self, key: tuple[object, ...], measure: Callable[[], Run]) -> Run:
+        return self._store.once(key, measure, self._say)
+
+
+class Runner(BaseRunner):
     def run_all(self) -> None:
         matrix, store = self._matrix, self._store
         for name, seed, system in matrix.runs(OF_PRODUCT):
@@ -90,13 +102,6 @@ class Runner:
             self._run_baselines(missing)
         if HEADLINE in matrix.scenarios and matrix.with_quality and self._workload.has_curves:
             self._run_curves()
-
-    @cached_property
-    def _cluster(self) -> Cluster:
-        return Cluster(self._stack, self._materials.folder, self._materials.model)
-
-    def _once(self, key: tuple[object, ...], measure: Callable[[], Run]) -> Run:
-        return self._store.once(key, measure, self._say)
 
     def _options(self, steps: int, held_out: str = "glimpse") -> tuple[str, ...]:
         return *self._workload.options, *self._materials.options(steps, held_out)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from hecopipe.bench.baselines import Trial, run_trials
-from hecopipe.bench.cluster import Cluster
-from hecopipe.bench.matrix import HEADLINE, LOSSLESS, Matrix
-from hecopipe.bench.results import Run, Store
+from hecopipe.bench.matrix import HEADLINE, LOSSLESS, BaseRunner
+from hecopipe.bench.results import Run
 from hecopipe.bench.runs import read_metrics, read_summary, run_training
 from hecopipe.bench.systems import BASELINES, OF_PRODUCT
-from hecopipe.bench.workloads import STAGES, Materials
+from hecopipe.bench.workloads import STAGES
 from hecopipe.client.plots import Timeline
 from hecopipe.emulator.scenario import Scenario
 
@@ -23,18 +20,7 @@ LENGTHS = (1.0, 1.1, 1.2, 1.4)
 _ONE_DEVICE_STEPS = 4
 
 
-class EdgeRunner:
-    def __init__(
-        self,
-        matrix: Matrix,
-        materials: Materials,
-        store: Store,
-        stack: ExitStack,
-        say: Callable[[str], None],
-    ) -> None:
-        self._matrix, self._materials, self._store = matrix, materials, store
-        self._stack, self._say, self._workload = stack, say, matrix.workload
-
+class EdgeRunner(BaseRunner):
     def run_all(self) -> None:
         self.time_product()
         self.time_baselines()
@@ -74,14 +60,6 @@ class EdgeRunner:
             measure = partial(self._train, self._matrix.scenarios[HEADLINE], 0, steps, judged=True)
             if (self._once((TRAINED, steps), measure).held_out_loss or 0) <= target:
                 break
-
-    @cached_property
-    def _cluster(self) -> Cluster:
-        folder, model = self._materials.folder, self._materials.model
-        return Cluster(self._stack, folder, model, self._workload.pace_ms)
-
-    def _once(self, key: tuple[object, ...], measure: Callable[[], Run]) -> Run:
-        return self._store.once(key, measure, self._say)
 
     def _train(
         self, scenario: Scenario, seed: int, steps: int, *options: str, judged: bool = False
