@@ -55,10 +55,10 @@ def test_bits_fall_to_the_floor_on_a_slow_link_and_the_report_says_so(deep_model
     # Text that repeats would be predicted, and leave even this link with room.
     text_file = tmp_path / "random.txt"
     text_file.write_text("".join(random.Random(0).choices(string.ascii_letters + " ", k=12_000)))
-    (tmp_path / "slow.toml").write_text("rate_mbit = 0.25")
+    (tmp_path / "slow.toml").write_text("rate_mbit = 0.5")
     out, scenario = tmp_path / "out", f"--scenario={tmp_path / 'slow.toml'}"
     files = f"--model={deep_model}", f"--data={text_file}", f"--out={out}"
-    options = "--stages=2", "--steps=12", "--tolerance=0.002"  # a floor above what the link carries
+    options = "--stages=2", "--steps=12", "--tolerance=0.001"  # a floor above what the link carries
     result = hecopipe("train", *files, *WORK, *options, scenario)
     assert result.returncode == 0, result.stderr
     last = read_metrics(out)[-1]
