@@ -254,7 +254,7 @@ class TrainSpec(DataSpec):
             return {"fp32": 32, "bf16": 16, "int8": 8}[self.codec]
         spared = 0.0 if self.full or self.workers else _LORA_SPARED_BITS
         usual = DEFAULT_GRADIENT_BITS if backward else DEFAULT_ACTIVATION_BITS
-        return self.fixed_bits(backward=backward) or usual - spared
+        return self.fixed_bits(backward=backward) or round(usual - spared, 1)
 
 
 def parse_spec(options: Mapping[str, Any]) -> TrainSpec:
