@@ -11,6 +11,7 @@ from hecopipe.model.config import parse_config
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.export import export_adapter, export_model
 from hecopipe.model.structure import find_structure, tiny_model
+from hecopipe.pipeline.flows import CodecSettings
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.pipeline.messages import STEPS_AHEAD, StepRequest
 from hecopipe.rpc.envelope import decode_envelope, encode_envelope
@@ -26,7 +27,7 @@ class WiredPipeline:
         self.folder, self.spec = folder, spec
         self.config = parse_config((folder / "config.json").read_text())
         self.structure = find_structure(tiny_model(self.config))
-        self._flying, self.bits, self._device = [], {}, torch.device(device)
+        self._flying, self.settings, self._device = [], CodecSettings(), torch.device(device)
         self._random = random.Random(delivery_seed)
         blocks = {f"n{i}": count for i, count in enumerate(split)}
         self._coding, self.most_open = deque(), 0
@@ -46,7 +47,7 @@ class WiredPipeline:
                 node,
                 send=self._send,
                 offload=self._offload,
-                advised_bits=self.bits,
+                settings=self.settings,
                 save=self._save,
             )
 

@@ -47,7 +47,7 @@ def test_the_estimate_is_near_the_loss_that_rounding_activations_really_adds(tin
         encode, decode, kept = sender.encode, receiver.decode_activations, []
         sender.encode, receiver.decode_activations, errors = recorded, restored, iter(kept)
         for stage, codec in zip(pipeline.stages.values(), (sender, receiver), strict=True):
-            stage._codec, codec._advised_bits = codec, {Flow(0, False): bits, Flow(0, True): 8}
+            stage._codec, codec._settings.bits = codec, {Flow(0, False): bits, Flow(0, True): 8}
         loss = pipeline.run_step(walks(-1, 256), step=121, lr=0.0)
         coded = [each for report in pipeline.reports for each in report.coded]
         return loss, next(each.noise for each in coded if not each.backward)

@@ -116,7 +116,7 @@ def test_each_flow_stays_in_step_while_its_precision_changes(tiny_gpt2, ring):
     losses, _ = train_reference(tiny_gpt2, FULL, large)
     sent_bits = []
     for step, rows in enumerate(large, 1):
-        pipeline.bits.update(dict.fromkeys(pipeline.plan.flows, (5, 16, 8, 5)[step % 4]))
+        pipeline.settings.bits.update(dict.fromkeys(pipeline.plan.flows, (5, 16, 8, 5)[step % 4]))
         loss = pipeline.run_step(rows, step, learning_rate(step, 16, spec.peak_lr, None))
         sent_bits.append(min(each.bits for report in pipeline.reports for each in report.coded))
         pipeline.run_step([row(9)])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hecopipe.pipeline.flows import OutgoingFlows
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, CodecStats, FlowQueue, FlowRate, RateAdvice
 from hecopipe.scheduler.adaptation import policy
+from hecopipe.scheduler.adaptation.effort import CodingEffort
 from hecopipe.scheduler.adaptation.guard import QualityGuard, WorkerDamage, pipeline_damage
 from hecopipe.schema.plan import Flow
 from hecopipe.schema.spec import TrainSpec
@@ -130,7 +131,8 @@ def test_tolerance_left_unused_is_spent_in_a_fade_and_no_more_than_that(stalenes
     guard, costs, fade_bits = QualityGuard(TrainSpec(), FLOWS, damage, staleness), [], []
     for step in range(400):
         is_fade = step % 20 >= 14 or step >= 340
-        bits = {flow: floor if is_fade else 6 for flow, floor in guard.floors_now(3).items()}
+        floors = guard.floors_now(3, steps_left=1000)
+        bits = {flow: floor if is_fade else 6 for flow, floor in floors.items()}
         coded = [CodecStats(*f, 8000, 1000, 20 * 4.0**-b, 8000 * 4.0**-b) for f, b in bits.items()]
         guard.observe_step(coded)
         costs.append(sum(map(damage, coded)))
@@ -139,6 +141,33 @@ def test_tolerance_left_unused_is_spent_in_a_fade_and_no_more_than_that(stalenes
     assert fade_bits[334] == pytest.approx(-1, abs=0.05)
     assert max(sum(costs[:end]) / end for end in range(20, 400)) < allowed
     assert costs[-1] == pytest.approx(allowed, rel=0.02)
+
+
+@pytest.mark.parametrize("steps", [10, 30, 100])
+@pytest.mark.parametrize("steps_per_plan", [5, 100])
+def test_a_whole_run_on_a_slow_link_keeps_to_the_tolerance(steps, steps_per_plan):
+    """The first steps borrow, and a new plan takes over the debt."""
+    costs = []
+    for step in range(steps):
+        if not step % steps_per_plan:
+            guard = QualityGuard(TrainSpec(), FLOWS, damage)
+            guard.charge(step, sum(costs))
+        floors = guard.floors_now(2, steps - step)
+        coded = [CodecStats(*f, 8000, 1000, 2 * 4.0**-b, 8000 * 4.0**-b) for f, b in floors.items()]
+        guard.observe_step(coded)
+        costs.append(sum(map(damage, coded)))
+    assert costs[0] > 0.02
+    assert sum(costs) / steps == pytest.approx(0.02, rel=0.03)
+
+
+def test_the_codec_is_light_only_while_it_costs_much_and_the_channel_has_room():
+    cheap, costly = CodingEffort(), CodingEffort()
+    for _ in range(10):
+        cheap.on_step(0.1, 1.0)
+        costly.on_step(0.25 if costly.is_light else 0.5, 1.0)
+        assert not cheap.decide(channel_is_full=False)
+        assert costly.decide(channel_is_full=False)
+    assert not costly.decide(channel_is_full=True)
 
 
 def test_a_step_at_mixed_precisions_counts_by_its_noise():
@@ -169,24 +198,33 @@ def test_the_guard_leaves_a_fixed_rate_alone():
     assert {bits for flow, bits in floors.items() if flow.backward} == {0.7}
 
 
-def test_a_node_cut_off_from_advice_protects_only_the_queue_that_needs_it():
+def test_a_node_drops_only_a_late_flow_to_its_floor_and_only_while_it_is_late():
     stuck, fine = Flow(1, False), Flow(0, True)
     flows, rtts = OutgoingFlows(), {stuck: 0.02, fine: 0.02}
-    advice = RateAdvice(2, 0.1, (FlowRate(*stuck, 8, 2.5), FlowRate(*fine, 7, 1.5)))
-    flows.on_advice(0.0, advice)
-    flows.on_advice(0.1, RateAdvice(1, 0.1, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
+    rates, bits = (FlowRate(*stuck, 8, 2.5), FlowRate(*fine, 7, 1.5)), flows.settings.bits
+    flows.on_advice(RateAdvice(2, 0.5, rates))
+    flows.on_advice(RateAdvice(1, 0.5, (FlowRate(*stuck, 5, 2.5),)))  # overtaken on the way
+    assert bits == {stuck: 8, fine: 7}
+
     flows.on_sent(0.2, stuck, "tensor", 1000)
-    (queue,) = flows.queue_report(1.0, rtts)
+    flows.on_sent(0.2, fine, "tensor", 1000)
+    flows.on_delivered(0.25, fine, "tensor")
+    queue, _ = flows.queue_report(1.0, rtts)
     assert (queue.flow, queue.message_bytes) == (stuck, 1000)
     assert queue.wait_s == pytest.approx(0.78, abs=0.01)
-    assert flows.bits == {stuck: 8, fine: 7}
+    assert bits == {stuck: 2.5, fine: 7}
+    assert not flows.is_in_known_fade
+    flows.on_advice(RateAdvice(3, 0.5, rates, channel_is_full=True))
+    assert bits == {stuck: 2.5, fine: 7}
+    assert flows.is_in_known_fade
 
-    flows.on_sent(1.8, fine, "tensor", 1000)
-    flows.on_delivered(1.85, fine, "tensor")
+    flows.on_delivered(1.1, stuck, "tensor")
+    flows.queue_report(1.5, rtts)
+    flows.on_sent(1.6, stuck, "next", 1000)
+    flows.on_delivered(1.65, stuck, "next")
     flows.queue_report(2.0, rtts)
-    assert flows.bits == {stuck: 2.5, fine: 7}
-    flows.on_advice(2.1, RateAdvice(3, 0.1, advice.rates))
-    assert flows.bits == {stuck: 8, fine: 7}
+    assert bits == {stuck: 8, fine: 7}
+    assert not flows.is_in_known_fade
 
 
 def test_a_workers_gradient_noise_costs_more_while_the_loss_falls_fast():

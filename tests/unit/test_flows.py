@@ -42,15 +42,15 @@ class Flow:
         self.encoder = ActivationEncoder() if dither_seed is None else GradientEncoder()
         self.decoder = (ActivationDecoder if dither_seed is None else GradientDecoder)(target)
 
-    def carry(self, tensor, ids=None):
+    def carry(self, tensor, ids=None, light=False):
         """The size as a share of the tensor's alone, and the noise over that one's bound."""
         if self.seed is None:
             self._ids += len(tensor)
             self.tokens = Tokens(self._ids + np.arange(len(tensor))[None] if ids is None else ids)
-            payload, self.error = self.encoder.encode(tensor, self.tokens, self.bits)
+            payload, self.error = self.encoder.encode(tensor, self.tokens, self.bits, light=light)
             self.arrived = self.decoder.decode(payload, self.tokens)
         else:
-            payload = self.encoder.encode(tensor, self.bits, self.seed)
+            payload = self.encoder.encode(tensor, self.bits, self.seed, light=light)
             self.arrived = self.decoder.decode(payload).values
         self.payloads.append(payload)
         plain = encode(tensor, "adaptive", bits=self.bits, dither_seed=self.seed)
@@ -76,12 +76,13 @@ def test_any_reflectors_make_a_rotation(rank, size, seed):
     torch.testing.assert_close(rotated, torch.eye(64), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("light", [False, True])
 @pytest.mark.parametrize("dither_seed", [None, 1])
-def test_it_saves_bytes_at_the_same_noise_and_follows_a_change(dither_seed):
+def test_it_saves_bytes_at_the_same_noise_and_follows_a_change(dither_seed, light):
     flow = Flow(dither_seed)
     for seed in (0, 1):
-        sizes, noises = zip(*map(flow.carry, tensors(24, seed)), strict=True)
-        assert sizes[-1] < 0.45
+        sizes, noises = zip(*(flow.carry(x, light=light) for x in tensors(24, seed)), strict=True)
+        assert sizes[-1] < (0.55 if light else 0.45)
         assert max(sizes) < 1.15
         assert max(noises) < 1.05 * (DEAD_ZONE_NOISE if dither_seed is None else 1)
 
@@ -134,7 +135,7 @@ def test_a_device_and_the_cpu_stay_in_step_while_their_tables_fill_and_overflow(
     for source, target in ((device, CPU), (CPU, device)):
         flow, chance = Flow(dither_seed, 6, target), np.random.default_rng(0)
         for tensor, gradient in zip(tensors(12), tensors(12, seed=1), strict=True):
-            flow.carry(tensor.to(source), chance.integers(300, size=(64, 4)))
+            flow.carry(tensor.to(source), chance.integers(300, size=(64, 4)), chance.random() < 0.3)
             assert flow.arrived.device.type == target.type
             assert (flow.arrived.cpu() - tensor).norm() < 0.03 * tensor.norm()
             if dither_seed is None:

@@ -18,10 +18,10 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from transformers import GPT2LMHeadModel
+from transformers.activations import NewGELUActivation
 
 from hecopipe.bench.rank import Rank
 from hecopipe.bench.workloads import Materials
-from hecopipe.model.loading import fuse_activations
 
 
 class _Part(nn.Module):
@@ -53,7 +53,9 @@ def main(rank: Rank, wait_for_start: Callable[[], None]) -> None:
         )
     part = _Part(model, rank).eval()
     del model
-    fuse_activations(part)
+    for path, module in list(part.named_modules()):
+        if isinstance(module, NewGELUActivation):
+            part.set_submodule(path, torch.nn.GELU("tanh"))
     trained = [p for p in part.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW([{"params": trained}], lr=spec.peak_lr, fused=True)
 

@@ -466,14 +466,17 @@ class Advice(google.protobuf.message.Message):
     PATIENCE_S_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
     CHANNEL_IS_FULL_FIELD_NUMBER: builtins.int
+    CODES_LIGHTLY_FIELD_NUMBER: builtins.int
     number: builtins.int
     """A sequence number: a node follows the advice with the highest."""
     patience_s: builtins.float
-    """A node that gets no more advice goes to `floor_bits` on a flow that waits longer than this."""
+    """A node goes to `floor_bits` by itself on a flow that waits longer than this."""
     channel_is_full: builtins.bool
     """The links are the bottleneck even at `floor_bits`, so they should send fewer repair symbols
     up front.
     """
+    codes_lightly: builtins.bool
+    """The codec should save time, not bits."""
     @property
     def rates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FlowRate]: ...
     def __init__(
@@ -483,8 +486,9 @@ class Advice(google.protobuf.message.Message):
         patience_s: builtins.float = ...,
         rates: collections.abc.Iterable[global___FlowRate] | None = ...,
         channel_is_full: builtins.bool = ...,
+        codes_lightly: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["channel_is_full", b"channel_is_full", "number", b"number", "patience_s", b"patience_s", "rates", b"rates"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channel_is_full", b"channel_is_full", "codes_lightly", b"codes_lightly", "number", b"number", "patience_s", b"patience_s", "rates", b"rates"]) -> None: ...
 
 global___Advice = Advice
 

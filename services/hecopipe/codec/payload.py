@@ -26,6 +26,8 @@ class Encoding(IntEnum):
     DITHERED = 5
     PREDICTED = 6
     ROTATED = 7
+    LIGHT_CENTRED = 8
+    LIGHT_ROTATED = 9
 
 
 class Reader:

@@ -40,6 +40,23 @@ def centred_step(matrix: torch.Tensor, peak: float, bits: float) -> tuple[float,
     return step_for_rate(_sample(matrix, centre), 0.0, budget, min_step(peak)), centre
 
 
+def write_mean(matrix: torch.Tensor, step: float) -> tuple[bytes, torch.Tensor]:
+    """Return the bytes of the usual rows' mean, and the mean that `read_mean` will return.
+
+    A median would not lie in the rows' few directions, and so would spoil their rotation.
+    """
+    rows, spacing = sample_rows(matrix, _MEDIAN_ROWS), step / _CENTRES_PER_STEP
+    peaks = rows.abs().amax(dim=1)
+    centre = rows[peaks <= 2 * peaks.median()].mean(dim=0)
+    levels = (centre / spacing).round_()
+    return struct.pack("<f", spacing) + write_levels(levels), levels * spacing
+
+
+def read_mean(reader: Reader, columns: int, device: torch.device) -> torch.Tensor:
+    spacing = read_step(reader)
+    return read_levels(reader, 1, columns, device).mul_(spacing)
+
+
 def write_centred(matrix: torch.Tensor, peak: float, bits: float) -> bytes:
     step, centre = centred_step(matrix, peak, bits)
     centre = (centre * (_CENTRES_PER_STEP / step)).round_()

@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.1
 _MIN_TIMEOUT_S, _MAX_TIMEOUT_S = 1.0, 5.0
 _DIAL_EVERY_S = 0.3
+# UDP's own probes find the end of an outage, and handshakes would fill a channel that is fading.
+_UDP_PATIENCE_S, _UDP_DIAL_EVERY_S = 3.0, 1.5
 _UDP_GRACE_S = 0.6
 _UDP_TRIES = 5
 _PINGS = 10
@@ -105,7 +107,13 @@ class Carriers:
 
     @property
     def _timeout_s(self) -> float:
-        return min(max(3 * self._flight.rtt_s, _MIN_TIMEOUT_S), _MAX_TIMEOUT_S)
+        least_s = _UDP_PATIENCE_S if self._has_used_udp else _MIN_TIMEOUT_S
+        return min(max(3 * self._flight.rtt_s, least_s), _MAX_TIMEOUT_S)
+
+    @property
+    def _has_used_udp(self) -> bool:
+        """Whether UDP is the carrier, and has been heard to work."""
+        return self.current == "udp" and bool(self._udp_heard_at) and not self._udp_failures
 
     def _is_silent(self) -> bool:
         return self._flight.silent_s(self._loop.time()) > self._timeout_s
@@ -117,7 +125,9 @@ class Carriers:
         return Stream(self._address, self._hello, self._on_packet)
 
     async def _recover(self) -> None:
-        every_s = max(_DIAL_EVERY_S, self._flight.rtt_s)
+        every_s = max(
+            _UDP_DIAL_EVERY_S if self._has_used_udp else _DIAL_EVERY_S, self._flight.rtt_s
+        )
         stream = await dial(self._new_stream, every_s, self._needs_stream)
         if stream is None:
             return

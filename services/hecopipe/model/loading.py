@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
-from transformers.activations import NewGELUActivation
 
 from hecopipe.core.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.compact import FORMS, Compact
 from hecopipe.model.config import model_class
+from hecopipe.model.gelu import replace_gelus
 from hecopipe.model.structure import ModelStructure
 from hecopipe.schema.plan import Segment
 from hecopipe.storage.weight_files import stored_form
@@ -81,7 +81,7 @@ def load_segments(
     _move(model, device, form)
     for path, module in removed.items():
         model.set_submodule(path, _stubbed(module, device))
-    fuse_activations(model)
+    replace_gelus(model)
     return model.eval()
 
 
@@ -98,13 +98,6 @@ def _move(model: nn.Module, device: torch.device, form: torch.dtype) -> None:
         compact = nn.Parameter(Compact.of(weight.detach(), form, device), requires_grad=False)
         for module, name in owners:
             setattr(module, name, compact)
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """Replace GPT-2's GELU, which is eight operations, with torch's single one."""
-    for path, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):
-            model.set_submodule(path, nn.GELU("tanh"))
 
 
 def _pruned_class(base: Any, prune: Callable[[nn.Module], None]) -> Any:

@@ -17,7 +17,7 @@ class QueueReporter:
         ends = {flow: plan.ends_of(flow) for flow in plan.flows}
         self._receivers = {flow: to for flow, (by, to) in ends.items() if by == node}
         self._flows = OutgoingFlows()
-        self.bits = self._flows.bits
+        self.settings = self._flows.settings
 
     def on_sent(self, tensor: TensorMessage, delivered: asyncio.Future[None]) -> None:
         flow, flows, clock = tensor.flow, self._flows, self._loop.time
@@ -25,7 +25,7 @@ class QueueReporter:
         delivered.add_done_callback(lambda _: flows.on_delivered(clock(), flow, delivered))
 
     def on_advice(self, advice: RateAdvice) -> None:
-        self._flows.on_advice(self._loop.time(), advice)
+        self._flows.on_advice(advice)
         for receiver in self._receivers.values():
             self._exchange.connect(receiver).set_channel_full(advice.channel_is_full)
 
@@ -35,5 +35,6 @@ class QueueReporter:
             await asyncio.sleep(QUEUE_REPORT_S)
             rtts = {f: self._exchange.connect(to).empty_rtt_s for f, to in self._receivers.items()}
             queues = self._flows.queue_report(self._loop.time(), rtts)
-            if queues and (previous is None or previous.done()):  # none pile up in an outage
+            is_news = queues and not self._flows.is_in_known_fade
+            if is_news and (previous is None or previous.done()):  # none pile up in an outage
                 previous = self._exchange.send(SCHEDULER, QueueReport(queues))

@@ -78,7 +78,7 @@ class StageSession(Session["PipelineStage"]):
                 self._name,
                 send=self._send,
                 offload=self._offload,
-                advised_bits=self._reporter.bits,
+                settings=self._reporter.settings,
                 save=self._save,
             )
             if self._parts:

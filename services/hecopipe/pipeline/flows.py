@@ -4,42 +4,64 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, RateAdvice
 from hecopipe.schema.plan import Flow
 
-_ADVICE_LIFE_S = 3 * QUEUE_REPORT_S
+
+@dataclass
+class CodecSettings:
+    """How to code the next tensors. The event loop writes these, and the codec thread reads."""
+
+    bits: dict[Flow, float] = field(default_factory=dict)
+    is_light: bool = False
 
 
 class OutgoingFlows:
     def __init__(self) -> None:
-        self.bits: dict[Flow, float] = {}
-        self._advice, self._advised_at = RateAdvice(0, 0.0, ()), 0.0
+        self.settings = CodecSettings()
+        self._advice = RateAdvice(0, 0.0, ())
+        self._late: set[Flow] = set()
         # Each tensor's time (when it was sent, or what it took), size and precision.
         self._queued: dict[Flow, dict[Hashable, tuple[float, int, float]]] = defaultdict(dict)
         self._delivered: dict[Flow, list[tuple[float, int, float]]] = defaultdict(list)
 
     def on_sent(self, now: float, flow: Flow, key: Hashable, size: int) -> None:
-        self._queued[flow][key] = now, size, self.bits.get(flow, 0.0)
+        self._queued[flow][key] = now, size, self.settings.bits.get(flow, 0.0)
 
     def on_delivered(self, now: float, flow: Flow, key: Hashable) -> None:
         sent_at, size, bits = self._queued[flow].pop(key)
         self._delivered[flow].append((now - sent_at, size, bits))
 
-    def on_advice(self, now: float, advice: RateAdvice) -> None:
+    def on_advice(self, advice: RateAdvice) -> None:
         if advice.number > self._advice.number:
-            self._advice, self._advised_at = advice, now
-            self.bits.update((rate.flow, rate.bits) for rate in advice.rates)
+            self._advice = advice
+            self._update_settings()
 
     def queue_report(self, now: float, empty_rtt_s: Mapping[Flow, float]) -> tuple[FlowQueue, ...]:
-        """Return the queues since the last call; without recent advice, cut slow flows' bits."""
+        """Return the queues since the last call.
+
+        A late flow drops to its floor at once, since advice would be as late as its tensors.
+        """
         found = (self._queue(now, flow, rtt_s) for flow, rtt_s in empty_rtt_s.items())
-        queues = {queue.flow: queue for queue in found if queue}
-        if now - self._advised_at > _ADVICE_LIFE_S:
-            for rate in self._advice.rates:
-                if rate.flow in queues and queues[rate.flow].wait_s > self._advice.patience_s:
-                    self.bits[rate.flow] = rate.floor_bits
-        return tuple(queues.values())
+        queues = tuple(filter(None, found))
+        self._late -= {queue.flow for queue in queues}
+        self._late |= {queue.flow for queue in queues if queue.wait_s > self._advice.patience_s}
+        self._update_settings()
+        return queues
+
+    @property
+    def is_in_known_fade(self) -> bool:
+        """Whether tensors are late, and the scheduler has already done all that it can."""
+        return bool(self._late) and self._advice.channel_is_full
+
+    def _update_settings(self) -> None:
+        self.settings.is_light = self._advice.codes_lightly
+        for rate in self._advice.rates:
+            self.settings.bits[rate.flow] = (
+                rate.floor_bits if rate.flow in self._late else rate.bits
+            )
 
     def _queue(self, now: float, flow: Flow, rtt_s: float) -> FlowQueue | None:
         messages = self._delivered.pop(flow, [])

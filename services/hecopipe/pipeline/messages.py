@@ -161,6 +161,7 @@ class RateAdvice:
     patience_s: float
     rates: tuple[FlowRate, ...]
     channel_is_full: bool = False
+    codes_lightly: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hecopipe.codec.prediction import Tokens
+from hecopipe.pipeline.flows import CodecSettings
 from hecopipe.pipeline.schedule import Pass
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.training.flow_codec import FlowCodec
@@ -24,7 +25,10 @@ class CodingCost(NamedTuple):
 
 def measure_coding(width: int, spec: TrainSpec, device: torch.device) -> CodingCost:
     def seconds(count: int) -> float:
-        codec, generator = FlowCodec(spec, device, 0, {}), torch.Generator().manual_seed(0)
+        codec, generator = (
+            FlowCodec(spec, device, 0, CodecSettings()),
+            torch.Generator().manual_seed(0),
+        )
         tensor = torch.randn(1, count, width, generator=generator).to(device)
         tokens = Tokens(torch.arange(count).unsqueeze(0).numpy())
         forward, backward, started = Pass(1, 0, False), Pass(0, 0, True), time.perf_counter()

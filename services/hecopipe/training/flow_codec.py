@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -18,8 +17,8 @@ from hecopipe.codec.flows import (
 )
 from hecopipe.codec.prediction import Tokens
 from hecopipe.core.seeds import derive_seed
+from hecopipe.pipeline.flows import CodecSettings
 from hecopipe.pipeline.schedule import Pass
-from hecopipe.schema.plan import Flow
 from hecopipe.schema.spec import MAX_BITS, UNCODED_BITS, TrainSpec
 
 
@@ -33,14 +32,9 @@ class FlowCodec:
     """Codes tensors for the pass that takes them. Use it on one thread, in each flow's order."""
 
     def __init__(
-        self,
-        spec: TrainSpec,
-        device: torch.device,
-        staleness: int,
-        advised_bits: Mapping[Flow, float],
+        self, spec: TrainSpec, device: torch.device, staleness: int, settings: CodecSettings
     ) -> None:
-        """Another thread may change `advised_bits` at any time."""
-        self._spec, self._device, self._advised_bits = spec, device, advised_bits
+        self._spec, self._device, self._settings = spec, device, settings
         self._staleness = staleness
         # All by cut.
         self._activation_encoders = defaultdict[int, ActivationEncoder](ActivationEncoder)
@@ -53,18 +47,20 @@ class FlowCodec:
     def encode(self, tensor: torch.Tensor, to: Pass, tokens: Tokens, step: int) -> Encoded:
         spec, flow = self._spec, to.inflow
         seed = derive_seed(spec.seed, "dither", step, to.segment, to.microbatch)
-        bits = self._advised_bits.get(flow) or spec.target_bits(backward=flow.backward)
+        bits = self._settings.bits.get(flow) or spec.target_bits(backward=flow.backward)
         # At the highest precision the link is fast, so the flow's history is not worth its time.
         if spec.codec != "adaptive" or bits >= MAX_BITS:
             name = "bf16" if spec.adapts and bits == UNCODED_BITS else spec.codec
             dither_seed = seed if flow.backward else None
             return Encoded(codec.encode(tensor, name, bits=bits, dither_seed=dither_seed), bits)
+        light = self._settings.is_light
         if flow.backward:
-            return Encoded(self._gradient_encoders[flow.cut].encode(tensor, bits, seed), bits)
+            payload = self._gradient_encoders[flow.cut].encode(tensor, bits, seed, light=light)
+            return Encoded(payload, bits)
         encoder = self._activation_encoders[flow.cut]
         # Only from steps that have surely ended, so that the result does not depend on timing.
         encoder.sensitivity.learn_before(step - self._staleness)
-        payload, error = encoder.encode(tensor, tokens, bits)
+        payload, error = encoder.encode(tensor, tokens, bits, light=light)
         return Encoded(payload, bits, error)
 
     def encode_for_evaluation(self, tensor: torch.Tensor) -> bytes:

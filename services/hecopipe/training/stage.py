@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +16,9 @@ from safetensors.torch import save_file
 from hecopipe.core.errors import PeerError
 from hecopipe.model.executor import StageExecutor
 from hecopipe.pipeline import messages
+from hecopipe.pipeline.flows import CodecSettings
 from hecopipe.pipeline.schedule import Pass, PipelineSchedule
-from hecopipe.schema.plan import Flow, Plan
+from hecopipe.schema.plan import Plan
 from hecopipe.schema.status import SCHEDULER
 from hecopipe.training.coding import Offload, StepCoding
 from hecopipe.training.flow_codec import FlowCodec
@@ -56,13 +57,13 @@ class PipelineStage:
         *,
         send: Send,
         offload: Offload,
-        advised_bits: Mapping[Flow, float],
+        settings: CodecSettings,
         save: Callable[[Snapshot], None],
     ) -> None:
         """Tensors are encoded and decoded through `offload`, whose thread also calls `send`."""
         self.executor, self._plan = executor, plan
         self._send, self._offload, self._save = send, offload, save
-        self._codec = FlowCodec(executor.spec, executor.device, plan.staleness, advised_bits)
+        self._codec = FlowCodec(executor.spec, executor.device, plan.staleness, settings)
         self._schedule = PipelineSchedule(plan, node)
         self._update = PipelinedUpdate(executor, plan, node, send)
         self.optimizer = self._update.optimizer

@@ -91,7 +91,7 @@ class SimulatedPipeline:
         self._busy.remove(node)
         flow = Flow(which.segment - which.backward, which.backward)
         if link := self._links.get(flow):
-            size = round(self._values * self._flows.bits.get(flow, self._floors[flow]) / 8)
+            size = round(self._values * self._flows.settings.bits.get(flow, self._floors[flow]) / 8)
             priority = Priority.GRADIENT if flow.backward else Priority.ACTIVATION
             number = link.send(which.microbatch.to_bytes(size, "little"), priority)
             self._flows.on_sent(self.world.now, flow, number, size)
@@ -114,7 +114,9 @@ class SimulatedPipeline:
         decision = self._policy.decide(now, queues, floors, self._compute_s)
         self.deciding_s.append(time.perf_counter() - started)
         rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in floors)
-        self._flows.on_advice(now, RateAdvice(next(self._pulses), self._compute_s, rates))
+        self._flows.on_advice(
+            RateAdvice(next(self._pulses), max(self._compute_s, QUEUE_REPORT_S), rates)
+        )
         for link in self._links.values():
             link.sender.channel_is_full = decision.channel_is_full
         self.world.after(QUEUE_REPORT_S, self._pulse)

@@ -28,7 +28,9 @@ _RISE, _SINK = 0.4, 0.15
 # In a fade a step may cost this many tolerances more, if earlier steps have left them unused.
 _MAX_EXTRA_SHARE = 3.0
 # Later steps make up for most of the noise in the first ones, which are also the dearest to code.
-_FIRST_UNUSED_STEPS = 3.0
+# So a run may borrow this many steps' tolerance, and at most this share of that of its steps left.
+_MAX_LOAN_STEPS, _MAX_LOAN_SHARE = 3.0, 0.15
+_MAX_REPAID_SHARE = 0.5  # of a step's tolerance
 _STALENESS_SHARE = 0.25  # of the tolerance, which overlapped steps may cost
 
 
@@ -44,8 +46,8 @@ def pipeline_damage(spec: TrainSpec) -> Damage:
     return damage
 
 
-def _min_bits(flow: Flow) -> float:
-    return _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS
+def _within_bounds(flow: Flow, bits: float, most: float = MAX_BITS) -> float:
+    return min(max(bits, _MIN_GRADIENT_BITS if flow.backward else _MIN_ACTIVATION_BITS), most)
 
 
 class WorkerDamage:
@@ -76,28 +78,33 @@ class QualityGuard:
     def __init__(
         self, spec: TrainSpec, flows: Iterable[Flow], damage: Damage, staleness: int = 0
     ) -> None:
-        self._damage, self._unused_steps = damage, _FIRST_UNUSED_STEPS
+        self._damage, self._unused_steps = damage, 0.0
         self._tolerance = spec.tolerated_nats * (1 - _STALENESS_SHARE * staleness)
         self.floors = {flow: spec.target_bits(backward=flow.backward) for flow in flows}
         self._share = self._tolerance / max(1, len(self.floors))
         self.fixed = {flow for flow in self.floors if spec.fixed_bits(backward=flow.backward)}
         self._measured = Counter[Flow]()
 
-    def floors_now(self, horizon_steps: float) -> dict[Flow, float]:
-        """Return floors that would spend the unused tolerance within that many steps."""
-        self._unused_steps = min(self._unused_steps, _MAX_EXTRA_SHARE * horizon_steps)
-        spare_bits = math.log(1 + self._unused_steps / horizon_steps, 4)
+    def floors_now(self, horizon_steps: float, steps_left: int) -> dict[Flow, float]:
+        """Return floors that spend the unused tolerance, or repay a debt, within the horizon."""
+        loan_steps = min(_MAX_LOAN_STEPS, _MAX_LOAN_SHARE * max(0, steps_left - horizon_steps))
+        self._unused_steps = min(self._unused_steps, _MAX_EXTRA_SHARE * horizon_steps - loan_steps)
+        extra_share = max((self._unused_steps + loan_steps) / horizon_steps, -_MAX_REPAID_SHARE)
+        spare_bits = math.log(1 + extra_share, 4)
         return {
-            flow: bits if flow in self.fixed else max(bits - spare_bits, _min_bits(flow))
+            flow: bits if flow in self.fixed else _within_bounds(flow, bits - spare_bits)
             for flow, bits in self.floors.items()
         }
 
+    def charge(self, steps: int, nats: float) -> None:
+        """Count steps whose damage sums to `nats` against the tolerance."""
+        if math.isfinite(nats):
+            self._unused_steps += steps - nats / self._tolerance
+
     def observe_step(self, flows: Sequence[CodecStats]) -> None:
-        """Observe each flow, and save what the step left of the tolerance."""
         for coded in flows:
             self.observe(coded)
-        used = sum(map(self._damage, flows)) / self._tolerance
-        self._unused_steps = max(0.0, self._unused_steps + 1 - used)
+        self.charge(1, sum(map(self._damage, flows)))
 
     def observe(self, coded: CodecStats) -> None:
         flow, nats = coded.flow, self._damage(coded)
@@ -105,7 +112,7 @@ class QualityGuard:
             return
         # One more bit halves the step, and quarters the noise.
         needed = coded.precision_bits + math.log2(nats / self._share) / 2
-        change = min(max(needed, _min_bits(flow)), MAX_BITS + 1) - self.floors[flow]
+        change = _within_bounds(flow, needed, MAX_BITS + 1) - self.floors[flow]
         self._measured[flow] += 1
         # The first steps are soon forgotten, since the codec had yet to learn the flow.
         weight = _RISE if change > 0 else max(_SINK, 2 / (1 + self._measured[flow]))

@@ -45,6 +45,7 @@ class Member:
     plan_id: int = 0
     is_stuck: bool = False
     has_refused: bool = False  # has refused a connection since its last heartbeat
+    dialled_at: float = 0.0  # to see whether it does
 
     @property
     def name(self) -> str:
@@ -143,8 +144,9 @@ class Registry:
         return self._members[info.name]
 
     async def _loss_of(self, member: Member) -> NodeLostError | None:
-        if member.silent_s > _LATE_AFTER_S and await _refuses(member.address):
-            member.has_refused = True
+        if time.monotonic() - max(member.heard_at, member.dialled_at) > _LATE_AFTER_S:
+            member.dialled_at = time.monotonic()
+            member.has_refused |= await _refuses(member.address)
         if self._members.get(member.name) is not member:
             cause = "has restarted"
         elif member.has_refused:

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NoReturn
 
 from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, FlowRate, QueueReport, RateAdvice
+from hecopipe.scheduler.adaptation.effort import CodingEffort
 from hecopipe.scheduler.adaptation.guard import QualityGuard, pipeline_damage
 from hecopipe.scheduler.adaptation.policy import PrecisionPolicy
 from hecopipe.scheduler.state.recorder import StepResult
+from hecopipe.scheduler.state.totals import Totals
 from hecopipe.schema.plan import Flow, Plan
-from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.spec import MAX_BITS, TrainSpec
 
 _COMPUTE_EMA_WEIGHT = 0.3
 # Tolerance that a fast link left unused is spent over about the length of a fade.
 _FADE_S, _MIN_FADE_STEPS = 10.0, 2.0
+_NOTABLE_BITS = 0.04
 
 
 class RateController:
-    def __init__(self, plan: Plan, spec: TrainSpec, values_per_step: int) -> None:
-        self._plan = plan
+    def __init__(
+        self, plan: Plan, spec: TrainSpec, values_per_step: int, totals: Totals, steps: int
+    ) -> None:
+        """Take over what the job's `totals` have used of the tolerance, in a run of `steps`."""
+        self._plan, self._totals, self._steps = plan, totals, steps
         self._guard = QualityGuard(spec, plan.flows, pipeline_damage(spec), plan.staleness)
+        self._guard.charge(totals.steps_run, sum(each.damage for each in totals.flows.values()))
+        self._effort = CodingEffort()
         self._policy = PrecisionPolicy(
             values_per_step // plan.microbatches // plan.slices, self._guard.fixed
         )
@@ -39,23 +48,40 @@ class RateController:
         compute_s = max(result.compute_s.values()) / microbatches
         weight = _COMPUTE_EMA_WEIGHT if self._compute_s else 1
         self._compute_s += weight * (compute_s - self._compute_s)
+        self._effort.on_step(sum(result.coding_s.values()), sum(result.compute_s.values()))
 
     async def run(self, exchange: Exchange) -> NoReturn:
-        """Keep sending advice, once a first step has measured compute time and damage."""
-        numbers, sending = count(1), dict[str, asyncio.Future[None]]()
+        """Send advice whenever it changes, once a first step has measured time and damage."""
+        numbers, sent = count(1), dict[str, tuple[RateAdvice, asyncio.Future[None]]]()
         while True:
             await asyncio.sleep(QUEUE_REPORT_S)
             queues, self._queues = self._queues, {}
             if not (self._compute_s and self._plan.flows):
                 continue
-            step_s = self._compute_s * self._plan.microbatches * self._plan.slices
-            now = time.monotonic()
-            floors = self._guard.floors_now(max(_FADE_S / step_s, _MIN_FADE_STEPS))
-            decision = self._policy.decide(now, queues.values(), floors, self._compute_s)
-            self.reason, number = decision.reason, next(numbers)
-            for node in self._plan.nodes:
-                own = (flow for flow in floors if self._plan.ends_of(flow)[0] == node)
-                rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in own)
-                advice = RateAdvice(number, self._compute_s, rates, decision.channel_is_full)
-                if node not in sending or sending[node].done():
-                    sending[node] = exchange.send(node, advice)
+            for node, advice in self._advise(next(numbers), queues.values()):
+                last, delivered = sent.get(node, (None, None))
+                if not (last and delivered) or (delivered.done() and _differ(last, advice)):
+                    sent[node] = advice, exchange.send(node, advice)
+
+    def _advise(self, number: int, queues: Iterable[FlowQueue]) -> Iterator[tuple[str, RateAdvice]]:
+        plan, compute_s = self._plan, self._compute_s
+        fade_steps = max(_FADE_S / (compute_s * plan.microbatches * plan.slices), _MIN_FADE_STEPS)
+        floors = self._guard.floors_now(fade_steps, self._steps - self._totals.steps)
+        decision = self._policy.decide(time.monotonic(), queues, floors, compute_s)
+        self.reason, is_full = decision.reason, decision.channel_is_full
+        is_light = self._effort.decide(channel_is_full=is_full)
+        for node in plan.nodes:
+            own = (flow for flow in floors if plan.ends_of(flow)[0] == node)
+            rates = tuple(FlowRate(*flow, decision.bits[flow], floors[flow]) for flow in own)
+            yield node, RateAdvice(number, max(compute_s, QUEUE_REPORT_S), rates, is_full, is_light)
+
+
+def _differ(old: RateAdvice, new: RateAdvice) -> bool:
+    """Return whether advice is worth sending, since in a fade it takes the tensors' air time."""
+    if (old.channel_is_full, old.codes_lightly) != (new.channel_is_full, new.codes_lightly):
+        return True
+    return any(
+        max(abs(a.bits - b.bits), abs(a.floor_bits - b.floor_bits)) > _NOTABLE_BITS
+        or (a.bits < MAX_BITS) != (b.bits < MAX_BITS)
+        for a, b in zip(old.rates, new.rates, strict=True)
+    )

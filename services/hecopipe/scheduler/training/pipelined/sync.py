@@ -45,7 +45,7 @@ class PipelineSync:
         self._should_pause, self._must_pause = should_pause, must_pause
         self._feeder = StepFeeder(plan, workload.spec, lambda *each: group.exchange.send(*each))
         values = workload.spec.batch_size * workload.seq_len * workload.model.weights.width
-        self.rates = RateController(plan, workload.spec, values)
+        self.rates = RateController(plan, workload.spec, values, job.totals, workload.steps)
         self.backup, self.drift = CheckpointBackup(job, group), Drift()
         self.checkpoints = CheckpointManager(job, plan.nodes, group.failure, self.backup.offer)
         group.cleanup.callback(self.checkpoints.close)
