@@ -16,7 +16,7 @@ from hecopipe.emulator.scenario import Scenario
 
 ONE, TRAINED = "one-device", "trained"
 # As multiples of the workload's steps: the runs tried, until one reaches the lossless run's loss.
-LENGTHS = (1.0, 1.1, 1.2, 1.4)
+LENGTHS = (1.0, 1.15, 1.3, 1.5)
 _ONE_DEVICE_STEPS = 4
 
 
