@@ -7,6 +7,7 @@ services:
     image: hecopipe:node
     build:
       context: ..
+      network: host # a Jetson's kernel may lack the iptables table that Docker's bridge needs
       args: [BASE_IMAGE, PIP_OPTIONS, TORCH_BUILD]
     command: [node]
     network_mode: host # the others reach it at this device's address, port 7471, TCP and UDP

@@ -1,7 +1,9 @@
 """Tiny models of real architectures, saved as a user's would be."""
 
+import copy
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hecopipe.bench.mini import VOCABULARY, byte_tokenizer
 
@@ -34,6 +36,36 @@ ARCHITECTURES = {
 }
 
 
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": 2}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+# The settings of each one's language model, and its other ones.
+MULTIMODAL = {
+    "qwen3_5": (
+        GEMMA_LIKE | LINEAR | {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}},
+        {"vision_config": QWEN_TOWER},
+    ),
+    "qwen3_vl": (
+        GEMMA_LIKE | {"rope_parameters": MROPE},
+        {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+    ),
+    "gemma3": (
+        ARCHITECTURES["gemma3_text"],
+        {"vision_config": SIGLIP, "mm_tokens_per_image": 4},
+    ),
+    "mistral3": (GEMMA_LIKE | {"model_type": "mistral"}, {"vision_config": SIGLIP | {"head_dim": 8}}),
+    "smolvlm": (LLAMA_LIKE, {"vision_config": SIGLIP, "pad_token_id": None}),
+}
+
+
+def _auto_class(config):
+    is_multimodal = config.get_text_config() is not config
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
 def write_model(folder, architecture, dtype=torch.float32, shard_size="1GB", **changes):
     settings = {
         "vocab_size": VOCABULARY,
@@ -46,15 +78,20 @@ def write_model(folder, architecture, dtype=torch.float32, shard_size="1GB", **c
         "eos_token_id": VOCABULARY - 1,
     }
     settings |= ARCHITECTURES.get(architecture, {}) | changes
+    if architecture in MULTIMODAL:
+        text, others = copy.deepcopy(MULTIMODAL[architecture])
+        tied = {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
+        settings = others | tied | {"text_config": settings | text | changes}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+    config = AutoConfig.for_model(architecture, **settings)
+    model = _auto_class(config).from_config(config)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
 def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from hecopipe.data.rows import PackedRows
 from hecopipe.model.lora import initial_lora_a
@@ -38,6 +39,22 @@ def batch_loss(model, rows, padding_side="right"):
     return torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets, ignore_index=-1)
 
 
+def balancing_loss(model, rows):
+    """transformers' own, for each block and row apart, and weighted by the rows' targets."""
+    config, total, counts = model.config.get_text_config(), 0, 0
+    if not getattr(config, "router_aux_loss_coef", 0):
+        return 0
+    for inputs, targets in rows:
+        found = model(input_ids=torch.tensor([inputs]), output_router_logits=True).router_logits
+        losses = [
+            load_balancing_loss_func((each,), each.shape[-1], config.num_experts_per_tok)
+            for each in found
+        ]
+        count = sum(target >= 0 for target in targets)
+        total, counts = total + count * sum(losses) / len(losses), counts + count
+    return config.router_aux_loss_coef * total / counts
+
+
 def train_reference(folder, spec, batches):
     """The losses, and the model with any adapter merged."""
     model = load(folder)
@@ -56,7 +73,7 @@ def train_reference(folder, spec, batches):
             group["lr"] = learning_rate(step, len(batches), spec.peak_lr, spec.warmup_steps)
         with lagging.weights() if lagging else nullcontext():
             loss = batch_loss(model, rows)
-            loss.backward()
+            (loss + balancing_loss(model, rows)).backward()
         torch.nn.utils.clip_grad_norm_(trained, spec.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
@@ -90,10 +107,10 @@ class _Lagging:
 
 def _with_lora(model, spec):
     linear = r"c_attn|c_fc|_proj|fc\d|fc_in|fc_out|dense\w*|_value|expert_gate"
-    in_blocks = re.compile(rf".*\.(h|layers)\.\d+\..*({linear})")
-    # Given the pattern itself, PEFT would adapt fused experts too.
+    in_blocks = re.compile(rf"(?!.*vision).*\.(h|layers)\.\d+\..*({linear}|in_proj_\w+)")
+    stacks = [name for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
     targets = list(filter(in_blocks.fullmatch, dict(model.named_modules())))
-    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=targets)
+    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=targets, target_parameters=stacks or None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = get_peft_model(model, settings).eval()

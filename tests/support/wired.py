@@ -8,8 +8,10 @@ import torch
 
 from hecopipe.data.batches import count_targets, split_batch
 from hecopipe.model.config import parse_config
+from hecopipe.model.config_files import write_config
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.export import export_adapter, export_model
+from hecopipe.model.merging import write_merged
 from hecopipe.model.structure import find_structure, tiny_model
 from hecopipe.pipeline.flows import CodecSettings
 from hecopipe.pipeline.learning_rate import learning_rate
@@ -129,8 +131,18 @@ class WiredPipeline:
         trained = {node: out / f"{node}.safetensors" for node in self.stages}
         for node, stage in self.stages.items():
             stage.save_trained(trained[node])
-        common = self.config, self.structure, self.spec
-        rows = export_model(self.folder, *common, self.plan, trained, out / "model")
-        if not self.spec.full:
-            export_adapter(ModelRef(str(self.folder)), *common, trained, rows, out / "adapter")
-        return out / "model"
+        return export(self.folder, self.spec, self.plan, trained, out)
+
+
+def export(base, spec, plan, trained, out):
+    """Write what a job would, but for the tokenizer, and return the model's folder."""
+    config = parse_config((base / "config.json").read_text())
+    parts, widens = (config, find_structure(tiny_model(config))), True
+    if spec.full:
+        export_model(base, *parts, plan, trained, out / "model")
+    else:
+        merge = export_adapter(base, ModelRef(str(base)), *parts, spec, trained, out / "adapter")
+        write_merged(merge, base, out / "adapter", out / "model")
+        widens = merge.widens
+    write_config(base, config, out / "model", widens=widens)
+    return out / "model"

@@ -19,6 +19,7 @@ from support.models import (
     ARCHITECTURES,
     EXPERTS,
     LLAMA_LIKE,
+    MULTIMODAL,
     assert_same_weights,
     load,
     write_model,
@@ -32,7 +33,7 @@ TOKENS = torch.randint(256, (2, 4, 11), generator=torch.Generator().manual_seed(
 BATCHES = [[TokenSequence(row[:-1], row[1:]) for row in batch] for batch in TOKENS.tolist()]
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=[*ARCHITECTURES, *MULTIMODAL])
 def folder(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp(request.param), request.param)
 

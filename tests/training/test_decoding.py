@@ -20,7 +20,7 @@ from hecopipe.pipeline.decoding import MAX_REQUESTS, Answer, Decode, Forget, Sam
 from hecopipe.scheduler.planner.cuts import make_plan
 from hecopipe.schema.serve_spec import GenerateSpec
 from hecopipe.schema.spec import TrainSpec
-from support.models import ARCHITECTURES, LIVELY, greedy, write_model
+from support.models import ARCHITECTURES, LIVELY, MULTIMODAL, greedy, write_model
 
 CPU = torch.device("cpu")
 PROMPT = [5, 200, 17, 99, 3, 64, 128]
@@ -57,7 +57,7 @@ class Stages:
         return tokens[len(PROMPT) :]
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "lfm2"])
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *MULTIMODAL, "lfm2"])
 @pytest.mark.slow
 def test_greedy_tokens_are_those_of_transformers(architecture, tmp_path, device):
     mixed = {"layer_types": ["conv", "full_attention"] * 2, "num_key_value_heads": 2}
@@ -65,9 +65,12 @@ def test_greedy_tokens_are_those_of_transformers(architecture, tmp_path, device)
         tmp_path, architecture, **LIVELY, **(mixed if architecture == "lfm2" else {})
     )
     stages, expected = Stages(folder, device=device), greedy(folder, PROMPT, 16)
-    assert stages.is_cached == (architecture != "lfm2")
+    assert stages.is_cached
     assert len(set(expected)) > 3
     assert stages.generate(len(expected)) == expected
+    if architecture == "lfm2":  # as for an architecture whose cache cannot be split
+        stages.is_cached = False
+        assert stages.generate(len(expected)) == expected
 
 
 def test_caches_are_bounded_expire_and_say_so(tiny_gpt2, monkeypatch):

@@ -14,16 +14,18 @@ from safetensors.torch import save_file
 from hecopipe.core.errors import InputError
 from hecopipe.model import hub
 from hecopipe.model.config import parse_config
-from hecopipe.model.export import export_model
 from hecopipe.model.lora import adapter_skeleton
 from hecopipe.model.structure import find_structure, tiny_model
 from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.model_files import read_config
-from support import observe_model
+from support import observe_model, wired
 from support.chat import write_chat_model
-from support.models import LIVELY
+from support.models import LIVELY, load, write_model
+from hecopipe.storage.weight_files import stored_tensors
+from peft import PeftModel
+from transformers import AutoConfig
 
 pytestmark = pytest.mark.slow
 
@@ -53,14 +55,14 @@ TINY = {
 
 def export(base, out):
     """Export the base with a random adapter, as a job does."""
-    config, spec = parse_config(read_config(base, "m")), TrainSpec()
+    config, spec = parse_config(read_config(base, "m")), TrainSpec(codec="fp32")
     structure = find_structure(tiny_model(config))
     torch.manual_seed(0)
     adapters = adapter_skeleton(config, structure, spec).named_parameters()
     trained = {name: torch.randn(p.shape) / 100 for name, p in adapters if p.requires_grad}
     save_file(trained, path := out.with_suffix(".safetensors"))
     plan = Plan.whole(structure.blocks)
-    export_model(base, config, structure, spec, plan, {plan.nodes[0]: path}, out)
+    wired.export(base, spec, plan, {plan.nodes[0]: path}, out.with_suffix(".run")).rename(out)
     tokenizer = Tokenizer(base, config.vocab_size)
     tokenizer.save(out, with_template=True)
     return tokenizer
@@ -106,3 +108,21 @@ def test_published_models_keep_their_own_files(tmp_path):
             assert (tmp_path / name / file).read_bytes() == (base / file).read_bytes()
         before, after = (json.loads(read_config(each, "m")) for each in (base, tmp_path / name))
         assert after == before | {"dtype": "float32", "torch_dtype": "float32"}
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1e-4, "F32"), (3e-2, "BF16")])
+def test_the_bases_dtype_is_kept_unless_it_would_round_the_change_away(tmp_path, size, dtype):
+    base = write_model(tmp_path / "base", "llama", torch.bfloat16, "20KB")
+    config, spec = parse_config(read_config(base, "m")), TrainSpec()
+    adapters = adapter_skeleton(config, find_structure(tiny_model(config)), spec).named_parameters()
+    trained = {name: size * torch.randn(p.shape) for name, p in adapters if p.requires_grad}
+    save_file(trained, path := tmp_path / "trained.safetensors")
+    out = wired.export(base, spec, Plan.whole(4), {"": path}, tmp_path)
+    dtypes = {each.name: each.dtype for each in stored_tensors(out)}
+    assert dtypes["model.layers.0.mlp.up_proj.weight"] == dtype
+    assert dtypes["model.embed_tokens.weight"] == "BF16"
+    assert AutoConfig.from_pretrained(out).dtype == {"F32": torch.float32}.get(dtype, torch.bfloat16)
+    expected = PeftModel.from_pretrained(load(base), tmp_path / "adapter").merge_and_unload()
+    if dtype == "BF16":
+        expected = expected.bfloat16().float()
+    torch.testing.assert_close(load(out).state_dict(), expected.state_dict(), atol=0, rtol=2**-7)

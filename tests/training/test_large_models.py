@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hecopipe.data.rows import TokenSequence
-from hecopipe.model import compact, export
+from hecopipe.model import compact, export, quantization
 from hecopipe.model import device as device_module
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import _kept_bytes, measure_costs
@@ -35,7 +35,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(compact, "_VALUES_AT_ONCE", 700)
+    monkeypatch.setattr(quantization, "_VALUES_AT_ONCE", 700)
     monkeypatch.setattr(export, "_SHARD_VALUES", 10_000)
 
 
@@ -91,10 +91,10 @@ def test_eight_bits_take_a_quarter_and_stay_near(architecture, tmp_path, device)
     assert narrow.train(BATCHES) == pytest.approx(wide.train(BATCHES), abs=0.01)
 
 
-@pytest.mark.parametrize("form", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("form", ["bf16", "int8", "int4"])
 def test_nothing_wide_is_kept_for_the_backward_pass(form):
-    weight = compact.Compact.of(torch.randn(300, 200), form, CPU)
-    inputs = torch.randn(2, 3, 200, requires_grad=True)
+    weight = compact.Compact(quantization.quantize(torch.randn(300, 192), form, CPU))
+    inputs = torch.randn(2, 3, 192, requires_grad=True)
     for is_narrow in (False, True):
         with torch.autocast("cpu", torch.bfloat16, is_narrow):
             assert _kept_bytes(lambda: torch.nn.functional.linear(inputs, weight)) == 0

@@ -158,7 +158,7 @@ def test_the_lossless_codec_never_computes_in_bf16():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_without_a_gpu_is_an_error():
-    assert choose_device("auto").type == "cpu"
+    assert choose_device("auto").device.type == "cpu"
     with pytest.raises(InputError, match="--device cuda"):
         choose_device("cuda")
 

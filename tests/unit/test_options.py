@@ -31,7 +31,10 @@ def from_config(tmp_path, raw, **flags):
 
 def test_flags_spec_and_protocol_name_the_same_settings():
     settings = TrainSpec.model_fields.keys() | RunOptions.model_fields.keys()
-    assert NO_FLAGS.keys() == settings - {"trained_tokens"}  # the scheduler chooses those
+    assert NO_FLAGS.keys() == settings - {
+        "trained_tokens",
+        "trains_experts",
+    }  # the scheduler chooses those
     assert TrainSpec.model_fields.keys() == set(common_pb2.TrainSpec.DESCRIPTOR.fields_by_name)
     link_fields = {field.name for field in dataclasses.fields(LinkStats)}
     assert link_fields == set(common_pb2.LinkStats.DESCRIPTOR.fields_by_name)

@@ -35,10 +35,12 @@ def main(
 
 
 def _count_right(folder: Path, pairs: list[list[str]]) -> int:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    import transformers
+    from transformers import AutoConfig, AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model: Any = AutoModelForCausalLM.from_pretrained(folder)
+    architectures: Any = AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, architectures[0]).from_pretrained(folder, dtype="float32")
     right = 0
     for batch in (pairs[start : start + 30] for start in range(0, len(pairs), 30)):
         chats = [[{"role": "user", "content": question}] for question, _ in batch]

@@ -30,9 +30,11 @@ _CASES: Mapping[str, Mapping[str, Any]] = {
     "full": {"stages": 2, "full": True},
     "lora": {"stages": 2},
     "int8-frozen": {"stages": 2, "frozen": "int8", "recompute": True},
+    "int4-frozen": {"stages": 2, "frozen": "int4"},
     "workers": {"workers": 2, "full": True},
 }
-_MAX_LOSS_ERROR = 0.005  # nats; int8 frozen weights differ from the exported ones
+_MAX_LOSS_ERROR = 0.005  # nats
+_MAX_INT4_LOSS_ERROR = 0.05  # the export is of the base's own weights, not of their rounding
 
 
 def main(out: Path, device: str = "cuda", steps: int = 12) -> None:
@@ -78,9 +80,10 @@ def _check(cluster: Any, summary: Mapping[str, Any], run: Path, held_out: Path) 
     loaded = cluster.load(run, stages=2)
     generated = [token.id for token in loaded.stream(ids[:16], max_new_tokens=16)]
     loaded.unload()
+    max_error = _MAX_INT4_LOSS_ERROR if summary["spec"]["frozen"] == "int4" else _MAX_LOSS_ERROR
     checks = {
         "loss_fell": summary["eval_loss"] < summary["eval_loss_before"],
-        "export_has_that_loss": abs(exported_loss - summary["eval_loss"]) < _MAX_LOSS_ERROR,
+        "export_has_that_loss": abs(exported_loss - summary["eval_loss"]) < max_error,
         "generates_as_transformers": generated == expected,
     }
     figures = {key: summary[key] for key in ("eval_loss_before", "eval_loss", "tokens_per_s")}

@@ -46,13 +46,13 @@ def examine(scheduler: str | None, certs: Path | None, insecure: bool) -> Iterat
 
 
 def _own_device() -> Iterator[Finding]:
-    from hecopipe.model.device import choose_device, unused_gpu
+    from hecopipe.model.device import choose_device
 
-    kind = choose_device("auto").type
-    if kind == "cpu" and (advice := unused_gpu()):
+    device, advice = choose_device("auto")
+    if advice:
         yield Finding("warning", f"this machine: {advice}")
     free = f"{machine.cores()} cores and {machine.free_memory_bytes() / 1e9:.1f} GB free"
-    yield Finding("ok", f"a node here would compute on {kind}, with {free}")
+    yield Finding("ok", f"a node here would compute on {device.type}, with {free}")
     yield Finding("ok", "add --scheduler to check a cluster and its links")
 
 

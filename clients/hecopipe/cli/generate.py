@@ -37,7 +37,7 @@ def generate(
         str, option("Send tensors in this codec; only fp32 is exact.", "fp32|bf16|int8|adaptive")
     ] = "fp32",
     frozen: Annotated[
-        str, option("Keep the weights in this format.", "auto|fp32|bf16|fp16|int8")
+        str, option("Keep the weights in this format.", "auto|fp32|bf16|fp16|int8|int4")
     ] = "auto",
     carrier: shared.Carrier = None,
     cache_tokens: Annotated[

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,7 +50,9 @@ Insecure = Annotated[bool, INSECURE]
 
 # How to start a local cluster. From here on, options are None unless they are given, so that
 # --config and --resume can fill them in.
-Device = Annotated[str | None, option("Run local nodes on this device.", "auto|cpu|cuda", "auto")]
+Device = Annotated[
+    str | None, option("Run local nodes on this device.", "auto|cpu|cuda|mps", "auto")
+]
 Threads = Annotated[
     int | None, option("Give each local node N compute threads.", "N", "an equal share")
 ]
@@ -93,7 +96,11 @@ LoraRank = Annotated[int | None, option("Train a LoRA adapter of rank R.", "R", 
 Full = Annotated[bool | None, flag("full", "Train all weights instead of a LoRA adapter.")]
 Frozen = Annotated[
     str | None,
-    option("Keep frozen weights in this format.", "auto|fp32|bf16|fp16|int8", "as they are stored"),
+    option(
+        "Keep frozen weights in this format.",
+        "auto|fp32|bf16|fp16|int8|int4",
+        "as stored, or the widest that fits",
+    ),
 ]
 Recompute = Annotated[
     bool | None,
@@ -102,6 +109,14 @@ Recompute = Annotated[
 Compute = Annotated[
     str | None,
     option("Compute in this precision; auto uses bf16 where supported.", "auto|fp32", "auto"),
+]
+Staleness = Annotated[
+    str | None,
+    option(
+        "Let gradients lag one step, so that the pipeline never drains: auto, 0 or 1.",
+        "STEPS",
+        "auto; 0 with --codec fp32",
+    ),
 ]
 Codec = Annotated[
     str | None,
@@ -141,3 +156,11 @@ def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:
     for name in options.keys() - flags.keys():
         raise InputError(f"{path}: there is no option {name!r}; see `hecopipe train --help`")
     return overlay(options, select(flags, flags))
+
+
+def parse_size(text: str, flag: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
+    unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
+    if not (match and 1000 <= (count := int(float(match[1]) * unit)) < 2**62):
+        raise InputError(f"{flag} {text!r} is not a size: write 4GB, 512MB or 3.5GiB")
+    return count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +18,7 @@ from hecopipe.schema.status import size
 
 if TYPE_CHECKING:
     from hecopipe.schema.forecast import Forecast
+    from hecopipe.schema.spec import TrainSpec
 
 
 def plan(
@@ -34,6 +36,11 @@ def plan(
     workers: Annotated[int | None, option("Split the data over N nodes.", "N", "all")] = None,
     codec: shared.Codec = None,
     compute: shared.Compute = None,
+    staleness: shared.Staleness = None,
+    fit: Annotated[
+        str | None,
+        option("Only show what fits on 1, 2, 4 and 8 devices with this --memory each.", "SIZE"),
+    ] = None,
     as_json: shared.Json = False,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
@@ -49,6 +56,9 @@ def plan(
 
     options = select(context.params, TrainSpec.model_fields)
     spec, say = as_spec(options), StatusPrinter()
+    if fit:
+        with interruptible("nothing is changed"):
+            return _print_fits(model, spec, shared.parse_size(fit, "--fit"), as_json=as_json)
     nodes = spec.wanted_stages or spec.workers
     with interruptible("nothing is changed"), open_cluster(context.params, nodes, say) as cluster:
         say("measuring the nodes and links")
@@ -57,8 +67,29 @@ def plan(
     print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(text))
     if not forecast.best:
         raise HecopipeError(
-            "the model does not fit. Add a device, lower --seq-len, or use --frozen int8"
+            "the model does not fit. Add a device, lower --seq-len, or use LoRA with --frozen int4"
         )
+    return None
+
+
+def _print_fits(model: str, spec: TrainSpec, budget_bytes: int, *, as_json: bool) -> None:
+    from hecopipe.client.inputs import model_folder
+    from hecopipe.model.library import configure_libraries
+    from hecopipe.storage.model_files import read_config
+
+    config_json = read_config(folder, model) if (folder := model_folder(model)) else ""
+    configure_libraries()
+    from hecopipe.scheduler.placement.sizing import what_fits
+
+    fits = list(what_fits(model, config_json, spec, budget_bytes))
+    rows = [
+        (str(fit.devices), fit.frozen, size(fit.need_bytes), "yes" if fit.recompute else "no")
+        if fit.frozen
+        else (str(fit.devices), "does not fit", "", "")
+        for fit in fits
+    ]
+    text = table(("DEVICES", "FROZEN WEIGHTS", "NEEDS", "RECOMPUTES"), rows)
+    print(json.dumps(list(map(asdict, fits)), indent=2) if as_json else text)
 
 
 def _paragraphs(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
@@ -81,6 +112,8 @@ def _paragraphs(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
             for p in way.places
         ]
         yield f"{title}\n{table(('NODE', 'LAYERS', 'NEEDS', 'MAY USE', 'WHOLE PROCESS'), rows)}"
+    if forecast.best and forecast.frozen in ("int8", "int4"):
+        yield f"The frozen weights are kept in {forecast.frozen}."
     if best := forecast.way(forecast.best):
         count = len(best.places)
         flags = f"--workers {count} --scheme dgd" if best.kind == "workers" else f"--stages {count}"

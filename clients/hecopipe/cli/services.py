@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -107,9 +106,12 @@ def node(
         env_option("role", "Serve only as a pipeline stage or a worker.", "stage|worker", "both"),
     ] = None,
     device: Annotated[
-        Literal["auto", "cpu", "cuda"],
-        env_option("device", "Compute on this device.", "auto|cpu|cuda"),
+        Literal["auto", "cpu", "cuda", "mps"],
+        env_option("device", "Compute on this device.", "auto|cpu|cuda|mps"),
     ] = "auto",
+    gpu: Annotated[
+        int, env_option("gpu", "Use this CUDA device, counting round those there are.", "N", min=0)
+    ] = 0,
     threads: Annotated[
         int | None, env_option("threads", "Compute with N threads.", "N", "all cores", min=1)
     ] = None,
@@ -145,22 +147,15 @@ def node(
         name=name,
         role=role or "",
         device=device,
+        gpu=gpu,
         threads=threads,
-        budget_bytes=_parse_size(memory) if memory else 0,
+        budget_bytes=shared.parse_size(memory, "--memory") if memory else 0,
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
         health_listen=trust.parse(health_listen) if health_listen else None,
     )
     serve(lambda: Node(settings), settings.state, log_format, exit_with_parent=exit_with_parent)
-
-
-def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper())
-    unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ") if match else 0
-    if not (match and 1000 <= (count := int(float(match[1]) * unit)) < 2**62):
-        raise InputError(f"--memory {text!r} is not a size: write 4GB, 512MB or 3.5GiB")
-    return count
 
 
 def _routes(given: list[str] | None, trust: Trust) -> dict[str, Address]:

@@ -111,14 +111,7 @@ def train(
     image_size: Annotated[
         int | None, option("Resize a classifier's images to N by N pixels.", "N", "the model's")
     ] = None,
-    staleness: Annotated[
-        str | None,
-        option(
-            "Let gradients lag one step, so that the pipeline never drains: auto, 0 or 1.",
-            "STEPS",
-            "auto; 0 with --codec fp32",
-        ),
-    ] = None,
+    staleness: shared.Staleness = None,
     codec: shared.Codec = None,
     tolerance: Annotated[
         float | None,

@@ -102,7 +102,8 @@ class Cluster(AbstractContextManager["Cluster"]):
             held_out = Path(eval_data) if eval_data else None
             inputs = Inputs.find(os.fspath(model), Path(data), held_out, spec, Path(scratch))
             self._client.upload(inputs.paths, lambda *_: None)
-        self._client.submit(job_id, JobRequest(inputs.model, inputs.data, inputs.eval_data, spec))
+        request = JobRequest(inputs.model, inputs.data, inputs.eval_data, spec, defers_merge=True)
+        self._client.submit(job_id, request)
         return Job(job_id, self._client, self._address)
 
     def plan(self, model: AnyPath, **options: Any) -> Forecast:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from hecopipe.client.results import ResultFetcher
 from hecopipe.client.run_folder import RunFolder
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.core.errors import HecopipeError, InputError, describe
@@ -69,14 +70,8 @@ class Follower:
             self._client.discard(job.id)
 
     def _fetch(self, job: JobStatus) -> None:
-        total, done = sum(file.size for file in job.results), 0
-
-        def on_bytes(size: int) -> None:
-            self._observer.on_transfer("downloading", done + size, total)
-
-        for file in job.results:
-            self._client.download(job.id, file, self._folder.incoming / file.name, on_bytes)
-            done += file.size
+        incoming, observer = self._folder.incoming(), self._observer
+        ResultFetcher(self._client, job, incoming, observer.on_transfer, observer.say).fetch()
         self._folder.publish()
 
 

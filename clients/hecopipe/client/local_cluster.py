@@ -134,7 +134,7 @@ class LocalCluster:
             threads = self._local.threads or max(1, machine.cores() // len(self._nodes))
             name, scheduler = host, self._addresses[SCHEDULER]
             arguments = ["node", f"--name={name}", f"--device={self._local.device}"]
-            arguments += [f"--threads={threads}"]
+            arguments += [f"--threads={threads}", f"--gpu={self._nodes.index(host)}"]
         routes = self._relay.routes_from(host) if self._relay else {}
         state, log = (self._folder.state / name).resolve(), self._folder.logs / f"{name}.log"
         arguments += [f"--state={state}", f"--certs={self._certs}"]

@@ -40,7 +40,7 @@ _DISPLACE_NOTHING = "adaptive", "is-gc"  # the codec and the scheme that those s
 
 
 class LocalOptions(BaseModel):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     threads: Count | None = None
     scenario: str | None = None
     containers: str | None = None

@@ -52,7 +52,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.work, self.logs = path / ".hecopipe-work", path / "logs"
-        self.incoming = self.work / "results"
+        self._arriving = path / ".hecopipe-incoming"  # outlives a broken download
         self.state = path / "hecopipe-state"  # of a local run's services
         self._metrics, self.last_step = path / "metrics.jsonl", 0
         self._earlier_lines: list[str] = []
@@ -123,16 +123,25 @@ class RunFolder(AbstractContextManager["RunFolder"]):
             self.last_step = last
             file.write("".join(line + "\n" for line in lines))
 
+    def incoming(self) -> Path:
+        """Return the folder for the job's results as they arrive, and delete any other job's."""
+        assert self.record is not None
+        own = self._arriving / self.record.job
+        for other in set(self._arriving.glob("*")) - {own}:
+            shutil.rmtree(other, ignore_errors=True)
+        return own
+
     def publish(self) -> None:
         """Move the downloaded results into place. An earlier model is removed only now."""
         assert self.record is not None
-        sync_folder(self.incoming)
+        sync_folder(incoming := self.incoming())
         for name in _RESULTS:
             if os.path.lexists(self.path / name):
                 (self.path / name).rename(self.work / f"replaced-{name}")
-            if (self.incoming / name).exists():
-                (self.incoming / name).rename(self.path / name)
+            if (incoming / name).exists():
+                (incoming / name).rename(self.path / name)
         self.write_record(replace(self.record, is_complete=True))
+        shutil.rmtree(self._arriving, ignore_errors=True)
 
     def read_summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = json.loads((self.path / "summary.json").read_text())

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +22,7 @@ from hecopipe.schema.forecast import Forecast, PathCheck
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import ClusterStatus, JobStatus, JobUpdate
-from hecopipe.storage.files import PIECE_BYTES, FileRef, PartialFile
+from hecopipe.storage.files import PIECE_BYTES, FileRef, ResumableFile
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
@@ -31,6 +32,8 @@ _ANSWER_TIMEOUT_S = 5.0
 # Long enough for the scheduler's machine to reboot; brief for calls that a user waits on.
 _RECONNECT_FOR_S, _BRIEFLY_S = 1800.0, 10.0
 _WARN_AFTER_S = 3.0
+# A broken upload holds its file until the scheduler notices, which takes up to 40 s.
+_BUSY_TRIES = 60
 
 
 class SchedulerClient:
@@ -72,17 +75,15 @@ class SchedulerClient:
 
     def upload(self, files: Mapping[FileRef, Path], on_bytes: Callable[[int, int], None]) -> None:
         """Upload the files that the scheduler lacks. `on_bytes` gets the bytes sent and in all."""
-        request = pb.FindMissingFilesRequest(files=to_fields(list(files)))
-        found = self._call(lambda: self._stub.FindMissingFiles(request))
-        missing = [from_message(FileRef, file) for file in found.files]
+        missing = self._call(lambda: self._missing(list(files)))
         total, sent = sum(file.size for file in missing), 0
-
         unreadable: list[OSError] = []  # gRPC would only say that an iterator failed
 
-        def pieces(file: FileRef) -> Iterator[pb.UploadFileRequest]:
-            yield pb.UploadFileRequest(file=to_fields(file))
+        def pieces(file: FileRef, offset: int) -> Iterator[pb.UploadFileRequest]:
+            yield pb.UploadFileRequest(file=to_fields(file), offset=offset)
             try:
                 with files[file].open("rb") as source:
+                    source.seek(offset)
                     while data := source.read(PIECE_BYTES):
                         yield pb.UploadFileRequest(data=data)
                         on_bytes(sent + source.tell(), total)
@@ -90,16 +91,28 @@ class SchedulerClient:
                 unreadable.append(error)
 
         def send(file: FileRef) -> None:
-            try:
-                self._stub.UploadFile(pieces(file))
-            except grpc.RpcError:
-                if unreadable:
-                    raise InputError(f"cannot upload: {describe(unreadable[0])}") from None
-                raise
+            for tries in count():
+                if (offset := self._missing([file]).get(file)) is None:
+                    return
+                try:
+                    self._stub.UploadFile(pieces(file, offset if tries < _BUSY_TRIES else 0))
+                    return
+                except grpc.RpcError as error:
+                    if unreadable:
+                        raise InputError(f"cannot upload: {describe(unreadable[0])}") from None
+                    if error.code() != grpc.StatusCode.ABORTED:
+                        raise
+                time.sleep(1)
 
         for file in missing:
             self._call(partial(send, file))
             sent += file.size
+
+    def _missing(self, files: list[FileRef]) -> dict[FileRef, int]:
+        """Return the files that the scheduler lacks, each with the bytes that it has of it."""
+        found = self._stub.FindMissingFiles(pb.FindMissingFilesRequest(files=to_fields(files)))
+        missing = (from_message(FileRef, file) for file in found.files)
+        return dict(zip(missing, found.received, strict=True))
 
     def submit(self, job_id: str, job: JobRequest) -> None:
         request = pb.SubmitJobRequest(job_id=job_id, **to_fields(job))
@@ -135,13 +148,21 @@ class SchedulerClient:
     def download(
         self, job_id: str, file: FileRef, path: Path, on_bytes: Callable[[int], None]
     ) -> None:
-        request = pb.DownloadFileRequest(job_id=job_id, name=file.name)
-        with closing(PartialFile(file, path)) as arriving:
+        """Download a result to `path`, going on from what an earlier try has left beside it."""
+        with closing(ResumableFile(file, path)) as arriving:
+            request = pb.DownloadFileRequest(
+                job_id=job_id, name=file.name, offset=arriving.received
+            )
             for response in self._retrying(lambda: self._stub.DownloadFile(request)):
                 arriving.write(request.offset, response.data)
                 request.offset = arriving.received
                 on_bytes(arriving.received)
             arriving.finish()
+
+    def merge(self, job_id: str) -> JobStatus:
+        """Have the scheduler merge a job's adapter, and return the job with its new results."""
+        self._call(lambda: self._stub.MergeResults(pb.MergeResultsRequest(job_id=job_id)))
+        return self.job(job_id)
 
     def stop(self, job_id: str) -> None:
         """Stop a job, and wait until its checkpoint is saved."""

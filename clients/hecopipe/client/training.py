@@ -142,7 +142,7 @@ def _request(run: Run) -> JobRequest:
             spec = spec.model_copy(update={"stages": spec.wanted_stages or LOCAL_STAGES})
         if spec.carrier == "auto":
             spec = spec.model_copy(update={"carrier": run.where.carrier})
-    return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec)
+    return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec, defers_merge=True)
 
 
 def _report(folder: RunFolder, rate: Rate | None, observer: Observer) -> dict[str, Any]:

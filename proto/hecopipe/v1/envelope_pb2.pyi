@@ -137,6 +137,8 @@ class Microbatch(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
+    LENGTHS_FIELD_NUMBER: builtins.int
+    TARGET_COUNTS_FIELD_NUMBER: builtins.int
     rows: builtins.int
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -146,14 +148,22 @@ class Microbatch(google.protobuf.message.Message):
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For each input, the token to predict, or -1 for none. Only for nodes with the head."""
 
+    @property
+    def lengths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each row, its tokens without padding and its targets, for a mixture's balancing loss."""
+
+    @property
+    def target_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         rows: builtins.int = ...,
         inputs: collections.abc.Iterable[builtins.int] | None = ...,
         targets: collections.abc.Iterable[builtins.int] | None = ...,
+        lengths: collections.abc.Iterable[builtins.int] | None = ...,
+        target_counts: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "rows", b"rows", "targets", b"targets"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "lengths", b"lengths", "rows", b"rows", "target_counts", b"target_counts", "targets", b"targets"]) -> None: ...
 
 global___Microbatch = Microbatch
 

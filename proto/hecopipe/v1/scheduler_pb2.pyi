@@ -97,14 +97,20 @@ class FindMissingFilesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FILES_FIELD_NUMBER: builtins.int
+    RECEIVED_FIELD_NUMBER: builtins.int
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]: ...
+    @property
+    def received(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each of `files`, the bytes that a broken upload has left, from which another may go on."""
+
     def __init__(
         self,
         *,
         files: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        received: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files", "received", b"received"]) -> None: ...
 
 global___FindMissingFilesResponse = FindMissingFilesResponse
 
@@ -114,8 +120,11 @@ class UploadFileRequest(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes; at most 1 MiB."""
+    offset: builtins.int
+    """In the first message only: where in the file `data` begins. At most what was `received`."""
     @property
     def file(self) -> hecopipe.v1.common_pb2.FileRef:
         """In the first message only."""
@@ -125,9 +134,10 @@ class UploadFileRequest(google.protobuf.message.Message):
         *,
         file: hecopipe.v1.common_pb2.FileRef | None = ...,
         data: builtins.bytes = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "file", b"file", "offset", b"offset"]) -> None: ...
 
 global___UploadFileRequest = UploadFileRequest
 
@@ -150,8 +160,13 @@ class SubmitJobRequest(google.protobuf.message.Message):
     EVAL_DATA_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
+    DEFERS_MERGE_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """8 random lower-case hex digits, which make the call safe to repeat. Default: a new one."""
+    defers_merge: builtins.bool
+    """Leave the merged weights out of a LoRA run's results, which then have merge.json.gz instead:
+    see docs/reference/formats.md. The client merges, or calls MergeResults.
+    """
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -175,9 +190,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
         eval_data: hecopipe.v1.common_pb2.FileRef | None = ...,
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
         job_id: builtins.str = ...,
+        defers_merge: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 
@@ -466,7 +482,9 @@ class ResumeJobRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     EVAL_DATA_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    DEFERS_MERGE_FIELD_NUMBER: builtins.int
     job_id: builtins.str
+    defers_merge: builtins.bool
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef:
         """As in SubmitJobRequest."""
@@ -485,9 +503,10 @@ class ResumeJobRequest(google.protobuf.message.Message):
         data: hecopipe.v1.common_pb2.FileRef | None = ...,
         eval_data: hecopipe.v1.common_pb2.FileRef | None = ...,
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
+        defers_merge: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
 
 global___ResumeJobRequest = ResumeJobRequest
 
@@ -537,6 +556,31 @@ class DownloadFileResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___DownloadFileResponse = DownloadFileResponse
+
+@typing.final
+class MergeResultsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___MergeResultsRequest = MergeResultsRequest
+
+@typing.final
+class MergeResultsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___MergeResultsResponse = MergeResultsResponse
 
 @typing.final
 class DeleteJobRequest(google.protobuf.message.Message):
@@ -874,8 +918,11 @@ class PlanJobResponse(google.protobuf.message.Message):
 
     WAYS_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     best: builtins.str
     """The `kind` that a job would take if it named none; empty if the model fits in no layout."""
+    frozen: builtins.str
+    """The format of the frozen weights that this is for."""
     @property
     def ways(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Way]: ...
     def __init__(
@@ -883,8 +930,9 @@ class PlanJobResponse(google.protobuf.message.Message):
         *,
         ways: collections.abc.Iterable[global___Way] | None = ...,
         best: builtins.str = ...,
+        frozen: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "ways", b"ways"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "frozen", b"frozen", "ways", b"ways"]) -> None: ...
 
 global___PlanJobResponse = PlanJobResponse
 

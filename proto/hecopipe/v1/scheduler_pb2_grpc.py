@@ -49,6 +49,11 @@ class SchedulerStub(object):
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileRequest.SerializeToString,
                 response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileResponse.FromString,
                 )
+        self.MergeResults = channel.unary_unary(
+                '/hecopipe.v1.Scheduler/MergeResults',
+                request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsRequest.SerializeToString,
+                response_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsResponse.FromString,
+                )
         self.DeleteJob = channel.unary_unary(
                 '/hecopipe.v1.Scheduler/DeleteJob',
                 request_serializer=hecopipe_dot_v1_dot_scheduler__pb2.DeleteJobRequest.SerializeToString,
@@ -133,6 +138,13 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MergeResults(self, request, context):
+        """For a done job with `defers_merge`: merge here after all, and add the model to its `results`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteJob(self, request, context):
         """Forget a job, and free its results and checkpoints. FAILED_PRECONDITION while it runs.
         """
@@ -207,6 +219,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.DownloadFile,
                     request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileRequest.FromString,
                     response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileResponse.SerializeToString,
+            ),
+            'MergeResults': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeResults,
+                    request_deserializer=hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsRequest.FromString,
+                    response_serializer=hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsResponse.SerializeToString,
             ),
             'DeleteJob': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteJob,
@@ -359,6 +376,23 @@ class Scheduler(object):
         return grpc.experimental.unary_stream(request, target, '/hecopipe.v1.Scheduler/DownloadFile',
             hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileRequest.SerializeToString,
             hecopipe_dot_v1_dot_scheduler__pb2.DownloadFileResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def MergeResults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/hecopipe.v1.Scheduler/MergeResults',
+            hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsRequest.SerializeToString,
+            hecopipe_dot_v1_dot_scheduler__pb2.MergeResultsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

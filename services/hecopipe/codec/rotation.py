@@ -37,10 +37,14 @@ class Rotation:
         self.number = number
         self._reflectors = reflectors.tril(-1).fill_diagonal_(1)
         # Q = I - V T V', where T is the inverse of this triangle.
-        wide = self._reflectors.double()
+        wide = self._reflectors.cpu().double()
         triangle = (wide.T @ wide).triu_()
         triangle.diagonal().div_(2)
-        self._solved = torch.linalg.solve_triangular(triangle, wide.T, upper=True).float()
+        self._solved = (
+            torch.linalg.solve_triangular(triangle, wide.T, upper=True)
+            .float()
+            .to(reflectors.device)
+        )
 
     def rotate(self, rows: torch.Tensor) -> None:
         rows.addmm_(rows @ self._reflectors, self._solved, alpha=-1)
@@ -94,7 +98,7 @@ class Rotator:
             return b""
         rank = int(gain_bits.argmax()) + 1
         self._in_use, scales = directions[:, :rank], scales[:rank]
-        levels = (torch.geqrf(self._in_use)[0].tril(-1) * scales).round_()
+        levels = (torch.geqrf(self._in_use.cpu())[0].to(scales.device).tril(-1) * scales).round_()
         number = (self._rotation.number + 1) % 256 if self._rotation else 0
         self._rotation, self._replaced_at = Rotation(levels / scales, number), self._rows
         return b"".join((fixed.write_values(scales, torch.float32), write_matrix(levels)))

@@ -1,6 +1,7 @@
 """Tracking the principal directions of a flow's rows, and estimating the bits that they save.
 
-Rows are in units of the quantizer's step.
+Rows are in units of the quantizer's step. The codec factorizes on the CPU, since some Jetson
+builds of torch cannot load cuSOLVER, and MPS has no fp64.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ class Subspace:
             directions, rounds = torch.randn(shape, generator=generator).to(rows.device), 3
         for _ in range(rounds):
             # The second term keeps old directions where the rows are too few to say.
-            directions = torch.linalg.qr(rows.T @ (rows @ directions) + directions)[0]
+            moved = rows.T @ (rows @ directions) + directions
+            directions = torch.linalg.qr(moved.cpu())[0].to(rows.device)
         self._directions = directions
         return directions
 

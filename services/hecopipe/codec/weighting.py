@@ -34,9 +34,9 @@ class Weighting:
         self.number, self.columns = number, levels.shape[1]
         self._scales = _scales(levels)
         self._directions = directions / _direction_scale(self.columns)
-        wide = self._directions.double()
-        inner = wide @ wide.T + torch.eye(len(wide), dtype=wide.dtype, device=wide.device)
-        self._solved = torch.linalg.solve_ex(inner, wide)[0].float()
+        wide = self._directions.cpu().double()
+        inner = wide @ wide.T + torch.eye(len(wide), dtype=wide.dtype)
+        self._solved = torch.linalg.solve_ex(inner, wide)[0].float().to(levels.device)
 
     def apply(self, rows: torch.Tensor) -> None:
         rows.mul_(self._scales)

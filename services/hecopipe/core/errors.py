@@ -3,7 +3,10 @@
 import errno
 
 # torch, safetensors and SQLite tell these apart only in words.
-_NO_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
+_NO_MEMORY = (
+    "out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed",
+    "nvml_success == r",  # on a Jetson, torch fails while it describes the shortage
+)  # fmt: skip
 _NO_SPACE = ("no space left", "disk is full", "quota exceeded")
 
 

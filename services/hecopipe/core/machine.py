@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import mmap
 import os
 from contextlib import suppress
 from functools import cache
@@ -41,6 +42,15 @@ def own_memory_bytes() -> int:
 def trim_heap() -> None:
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def drop_pages(address: int, size: int) -> None:
+    """Give back the whole pages of a range of memory, whose content is never read again."""
+    start = address + -address % mmap.PAGESIZE
+    if (length := (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
+        )
 
 
 @cache

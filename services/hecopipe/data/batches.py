@@ -111,7 +111,8 @@ def _pad(rows: Sequence[TokenSequence], min_length: int) -> Microbatch:
         padding = length - len(row.inputs)
         inputs += [*row.inputs, *[0] * padding]
         targets += [*row.targets, *[NO_TARGET] * padding]
-    return Microbatch(len(rows), tuple(inputs), tuple(targets))
+    lengths, counts = (len(row.inputs) for row in rows), (count_targets([row]) for row in rows)
+    return Microbatch(len(rows), tuple(inputs), tuple(targets), tuple(lengths), tuple(counts))
 
 
 @lru_cache(maxsize=2)

@@ -40,7 +40,7 @@ class DatasetBuilder:
             spec.seq_len or min(default, context or default)
             for default in (DEFAULT_SEQ_LEN, _MAX_DIALOGUE_TOKENS)
         )
-        self.tokenizer = Tokenizer(folder, config.vocab_size)
+        self.tokenizer = Tokenizer(folder, config.get_text_config().vocab_size)
         paths = {path for pattern in SETTINGS_PATTERNS for path in folder.glob(pattern)}
         self._settings = [FileRef.of(path) for path in sorted(paths)]
 

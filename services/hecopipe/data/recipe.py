@@ -26,6 +26,7 @@ class Recipe:
     epochs: float = 1.0  # without --steps and --epochs
     rate_factor: float = 1.0  # times the usual rate, without --lr
     trained_tokens: tuple[int, ...] = ()  # whose embeddings are trained beside a LoRA adapter
+    trains_experts: bool = False  # as in a stored run that does not say
 
 
 def choose_recipe(
@@ -34,7 +35,7 @@ def choose_recipe(
     size = max(rows / SMALL_ROWS, taught_tokens / SMALL_TOKENS)
     if spec.steps or spec.epochs:
         # A record that is held out is an answer that is never learned. The end of a text is not.
-        return Recipe(holds_out=size > 1 or not has_dialogues)
+        return Recipe(holds_out=size > 1 or not has_dialogues, trains_experts=True)
     smallness = min(max(1 - math.log(size, _LARGE), 0.0), 1.0)
     min_epochs = math.ceil(_MIN_STEPS / math.ceil(rows / spec.batch_size)) if size <= 1 else 1
     factor = min(max(_RATE_FACTOR * math.sqrt(_WIDTH / width), 1.0), _RATE_FACTOR)
@@ -42,4 +43,5 @@ def choose_recipe(
         holds_out=size > 1,
         epochs=max(round(_SMALL_EPOCHS**smallness), min_epochs),
         rate_factor=factor**smallness,
+        trains_experts=True,
     )

@@ -103,7 +103,10 @@ class ServingStage:
         return Answer(call.sequence, result=Array.of(output.detach().cpu().numpy()))
 
     def _checked(self, array: Array) -> torch.Tensor:
-        values, config = torch.from_numpy(array.values()), self._model.model.config
+        values, config = (
+            torch.from_numpy(array.values()),
+            self._model.model.config.get_text_config(),
+        )
         vocabulary, width = config.vocab_size, config.hidden_size
         if self._segment.embeds:
             has_ids = array.dtype == "int64" and values.ndim == 2 and values.numel() > 0

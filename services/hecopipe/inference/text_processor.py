@@ -25,7 +25,10 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 
 class TextProcessor:
     def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
-        self._tokenizer, self._config = Tokenizer(folder, config.vocab_size), config
+        self._tokenizer, self._config = (
+            Tokenizer(folder, config.get_text_config().vocab_size),
+            config,
+        )
         self._chat = ChatFormat(self._tokenizer)
         self._defaults, self._ends = generation_settings(folder), end_tokens(folder)
         self.context = context_length(config) or 2**31
@@ -54,7 +57,7 @@ class TextProcessor:
 
     def _plain_prompt(self, spec: GenerateSpec) -> list[int]:
         tokenizer = self._tokenizer
-        if spec.tokens and max(spec.tokens) >= self._config.vocab_size:
+        if spec.tokens and max(spec.tokens) >= self._config.get_text_config().vocab_size:
             raise InputError(f"the model has no token {max(spec.tokens)}")
         if prompt := list(spec.tokens) or tokenizer.start + tokenizer.encode(spec.prompt or ""):
             return prompt

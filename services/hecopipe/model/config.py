@@ -8,11 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from hecopipe.core.errors import InputError, describe
+from hecopipe.model.multimodal import is_multimodal, text_only_class
 from hecopipe.model.sanitizing import sanitized
+from hecopipe.storage.bitsandbytes import check_quantization
 
 TINY_VOCABULARY = 97
 
@@ -37,8 +44,8 @@ def parse_any_config(text: str | bytes) -> PreTrainedConfig:
         architecture = settings["model_type"] = "ministral"
     if architecture not in CONFIG_MAPPING:
         raise InputError(f"transformers does not know the architecture {architecture!r}: update it")
-    if "quantization_config" in settings:
-        raise InputError("the model's weights are quantized: use its unquantized release")
+    if (quantization := settings.pop("quantization_config", None)) is not None:
+        check_quantization(quantization)
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[architecture].from_dict(settings)
     except Exception as error:
@@ -50,11 +57,9 @@ def parse_config(text: str | bytes) -> PreTrainedConfig:
     """Parse the config.json of a causal language model that can be split into stages."""
     config = parse_any_config(text)
     architecture = config.model_type
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    if type(config) not in _classes_for(config) or config.is_encoder_decoder:
         raise InputError(f"{architecture!r} is not a causal language model, such as GPT-2 or Llama")
-    if config.get_text_config() is not config:
-        raise InputError(f"the architecture {architecture!r} is multimodal: use a text-only model")
-    if not getattr(config, "num_hidden_layers", None):
+    if not getattr(config.get_text_config(), "num_hidden_layers", None):
         raise InputError(f"the architecture {architecture!r} has no list of blocks to split")
     return config
 
@@ -67,11 +72,19 @@ def is_classifier(config_json: str) -> bool:
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    whole = _classes_for(config)[type(config)]
+    return text_only_class(whole) if is_multimodal(config) else whole
+
+
+def _classes_for(config: PreTrainedConfig) -> Any:
+    if is_multimodal(config):
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    text = config.get_text_config()
+    lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     return next((each for each in lengths if isinstance(each, int) and each > 0), None)
 
 
@@ -81,7 +94,8 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 def end_tokens(folder: Path) -> list[int]:
     """Return the tokens at which a model stops, by its generation settings or else its config."""
-    for settings in (generation_settings(folder), _settings_in(folder / "config.json")):
+    config = _settings_in(folder / "config.json")
+    for settings in (generation_settings(folder), config, config.get("text_config") or {}):
         if (ends := settings.get("eos_token_id")) is not None:
             listed = ends if isinstance(ends, list) else [ends]
             return [each for each in listed if isinstance(each, int)]
@@ -96,8 +110,9 @@ def _settings_in(path: Path) -> dict[str, Any]:
 
 def with_vocabulary(config: PreTrainedConfig, limit: int) -> PreTrainedConfig:
     small = copy.deepcopy(config)
-    _cap(small, ("vocab_size",), limit)
-    _cap(small, ("pad_token_id", "bos_token_id", "eos_token_id"), 1)
+    for each in (small, small.get_text_config()):
+        _cap(each, ("vocab_size",), limit)
+        _cap(each, ("pad_token_id", "bos_token_id", "eos_token_id"), 1)
     return small
 
 
@@ -106,7 +121,8 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
 
     Attention heads become fewer but keep their size, on which rotary settings depend.
     """
-    tiny = with_vocabulary(config, TINY_VOCABULARY)
+    whole = with_vocabulary(config, TINY_VOCABULARY)
+    tiny, config = whole.get_text_config(), config.get_text_config()
     heads = getattr(tiny, "num_attention_heads", None)
     if fewer_heads and isinstance(heads, int) and heads > 2:
         for name in _KEY_VALUE_HEADS:
@@ -115,13 +131,14 @@ def tiny_copy(config: PreTrainedConfig, *, fewer_heads: bool = True) -> PreTrain
         if vars(tiny).get("head_dim"):
             tiny.hidden_size += -tiny.hidden_size % 4  # the experts' kernels want aligned rows
         tiny.num_attention_heads = 2
+        _cap(tiny, ("linear_num_key_heads", "linear_num_value_heads"), 1)
     if hasattr(config, "word_embed_proj_dim"):  # OPT has more layers where the two differ
         is_projected = config.word_embed_proj_dim != config.hidden_size
         tiny.word_embed_proj_dim = tiny.hidden_size - (4 if is_projected else 0)
     _cap(tiny, _WIDTHS, 64)
     _cap(tiny, _EXPERT_COUNTS, 4)
     _cap(tiny, _EXPERT_CHOICES, 2)
-    return tiny
+    return whole
 
 
 def _untag_float(found: dict[str, Any]) -> Any:

@@ -17,22 +17,34 @@ from transformers import PreTrainedConfig
 
 from hecopipe.core.errors import InputError
 from hecopipe.model.config import end_tokens, generation_settings, model_class, parse_config
-from hecopipe.model.sanitizing import sanitized
-from hecopipe.storage.model_files import read_config
+from hecopipe.model.multimodal import is_multimodal
+from hecopipe.model.sanitizing import sanitized, sanitized_folder
+from hecopipe.storage.model_files import matching_files, read_config
+
+_PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 
 
-def write_config(base: Path, config: PreTrainedConfig, out: Path) -> None:
+def write_config(base: Path, config: PreTrainedConfig, out: Path, *, widens: bool) -> None:
+    """Write the settings files. With `widens`, the trained weights are in fp32."""
     settings = sanitized(json.loads(read_config(base, "the model")))
-    settings |= {"dtype": "float32", "torch_dtype": "float32"}
+    settings.pop("quantization_config", None)
+    if widens:
+        settings |= {"dtype": "float32", "torch_dtype": "float32"}
+        for part in (settings[name] for name in config.sub_configs if settings.get(name)):
+            part |= {key: "float32" for key in ("dtype", "torch_dtype") if key in part}
     settings["architectures"] = [model_class(config).__name__]
     if settings.get("rope_parameters"):
         older = settings | _older_rope_keys(config)
         with suppress(InputError):
             if _rope_of(parse_config(json.dumps(older))) == _rope_of(config):
                 settings = older
+    out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     if (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", out / "generation_config.json")
+    with sanitized_folder(base) as safe:
+        for path in matching_files(safe, _PROCESSOR_FILES) if is_multimodal(config) else ():
+            shutil.copyfile(path, out / path.name)
 
 
 def add_end_tokens(model: Path, tokens: Sequence[int]) -> None:

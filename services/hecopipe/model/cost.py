@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
 
 from hecopipe.model.compact import Compact
 from hecopipe.model.config import with_vocabulary
-from hecopipe.model.device import Precision
+from hecopipe.model.device import Precision, synchronize
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loss import head_loss
 from hecopipe.model.structure import ModelStructure
@@ -24,47 +25,70 @@ _TOKENS, _FEW_TOKENS = 256, 32
 _BLOCK_WINDOW_S, _OTHER_WINDOW_S = 0.25, 0.05
 
 
-def measure_costs(
-    config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device
-) -> Capacity:
-    small = with_vocabulary(config, _VOCABULARY)
-    middle = structure.blocks // 2
-    segments = [Segment("", middle, middle + 1, embeds=True, head=True)]
-    executor = StageExecutor.load(None, small, structure, segments, spec, device)
-    model, cut, precision = executor.model, executor.cut, Precision.for_training(device, spec)
+class _Trial:
+    """The embedding, one block and a slice of the head, with some made-up tokens."""
 
-    length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
-    tokens = torch.randint(small.vocab_size, (-(-_TOKENS // length), length), device=device)
-    with torch.no_grad():
-        hidden = cut.hidden(tokens, 0, 0)
-    many, few = tokens.numel(), min(length, _FEW_TOKENS)
+    def __init__(
+        self, config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device, shape: tuple[int, int]
+    ) -> None:
+        small, self._block = with_vocabulary(config, _VOCABULARY), structure.blocks // 2
+        segments = [Segment("", self._block, self._block + 1, embeds=True, head=True)]
+        self.cut = StageExecutor.load(None, small, structure, segments, spec, device).cut
+        self.precision = Precision.for_training(device, spec)
+        self.vocabulary = small.get_text_config().vocab_size
+        self.tokens = torch.randint(self.vocabulary, shape, device=device)
+        with torch.no_grad():
+            self.many = self.cut.hidden(self.tokens, 0, 0)
+        self.few = self.many[:1, : max(1, min(shape[1], _FEW_TOKENS, shape[0] * shape[1] // 2))]
 
-    def both_passes(inputs: torch.Tensor, start: int, end: int) -> None:
-        with precision():
-            output = cut.hidden(inputs, start, end)
+    def both_passes(self, inputs: torch.Tensor, start: int, end: int) -> None:
+        with self.precision():
+            output = self.cut.hidden(inputs, start, end)
         if output.requires_grad:
             output.backward(torch.ones_like(output))
 
-    def block(inputs: torch.Tensor) -> None:
-        both_passes(inputs.clone().requires_grad_(), middle, middle + 1)
+    def block(self, inputs: torch.Tensor) -> None:
+        self.both_passes(inputs.clone().requires_grad_(), self._block, self._block + 1)
 
-    many_bytes = _kept_bytes(lambda: block(hidden), model.parameters())
-    few_bytes = _kept_bytes(lambda: block(hidden[:1, :few]), model.parameters())
-    token_bytes = (many_bytes - few_bytes) / (many - few)
-    many_s = _seconds(lambda: block(hidden), device, _BLOCK_WINDOW_S)
-    few_s = min(_seconds(lambda: block(hidden[:1, :few]), device, _OTHER_WINDOW_S), 0.9 * many_s)
+    def kept_bytes(self) -> tuple[float, int]:
+        """Return what a block keeps for its backward pass: for each token, and for each call."""
+        many, few = self.tokens.numel(), self.few.shape[1]
+        many_bytes, few_bytes = (
+            _kept_bytes(partial(self.block, each), self.cut.model.parameters())
+            for each in (self.many, self.few)
+        )
+        token_bytes = (many_bytes - few_bytes) / (many - few)
+        return token_bytes, max(0, round(few_bytes - few * token_bytes))
+
+
+def measure_kept_bytes(
+    config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec
+) -> tuple[float, int]:
+    """Return what a block keeps for each token and each call, from a short trial on the CPU."""
+    return _Trial(config, structure, spec, torch.device("cpu"), (2, _FEW_TOKENS)).kept_bytes()
+
+
+def measure_costs(
+    config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device
+) -> Capacity:
+    length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
+    trial = _Trial(config, structure, spec, device, (-(-_TOKENS // length), length))
+    tokens, (token_bytes, call_bytes) = trial.tokens, trial.kept_bytes()
+    many, few = tokens.numel(), trial.few.shape[1]
+    many_s = _seconds(lambda: trial.block(trial.many), device, _BLOCK_WINDOW_S)
+    few_s = min(_seconds(lambda: trial.block(trial.few), device, _OTHER_WINDOW_S), 0.9 * many_s)
     call_tokens = max(0.0, (few_s * many - many_s * few) / (many_s - few_s))
-    embedding_s = _seconds(lambda: both_passes(tokens, 0, 0), device, _OTHER_WINDOW_S)
-    head_s = _seconds(
-        lambda: head_loss(cut, hidden, tokens, precision, 1.0), device, 2 * _OTHER_WINDOW_S
-    )
+    embedding_s = _seconds(lambda: trial.both_passes(tokens, 0, 0), device, _OTHER_WINDOW_S)
+    head = partial(head_loss, trial.cut, trial.many, tokens, trial.precision, 1.0)
+    head_s = _seconds(head, device, 2 * _OTHER_WINDOW_S)
+    head_s *= config.get_text_config().vocab_size / trial.vocabulary
     return Capacity(
         embedding_s=embedding_s / (many + call_tokens),
         block_s=many_s / (many + call_tokens),
-        head_s=head_s / (many + call_tokens) * config.vocab_size / small.vocab_size,
+        head_s=head_s / (many + call_tokens),
         call_tokens=call_tokens,
         kept_bytes=token_bytes,
-        copied_bytes=max(0, round(few_bytes - few * token_bytes)),
+        copied_bytes=call_bytes,
     )
 
 
@@ -90,8 +114,7 @@ def _has_storage(tensor: torch.Tensor) -> bool:
 def _seconds(work: Callable[[], object], device: torch.device, window_s: float) -> float:
     def run() -> float:
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+        synchronize(device)
         return time.perf_counter()
 
     start, count = run(), 1  # the first call sets things up

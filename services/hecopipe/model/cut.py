@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
 from hecopipe.core.seeds import derive_seed
 from hecopipe.model.structure import ModelStructure
@@ -72,7 +73,10 @@ class CutModel:
                 # Positions and masks are read off some layer's length, perhaps another stage's.
                 filler = torch.zeros((len(inputs), 1, inputs.shape[1], 1), device=inputs.device)
                 for block in (*range(start), *range(end, self.structure.blocks)):
-                    cache.update(filler, filler, block)
+                    if isinstance(cache.layers[block], DynamicLayer):  # not a recurrent layer
+                        cache.update(filler, filler, block)
+                    elif hasattr(cache.layers[block], "cumulative_length_linear"):
+                        cache.layers[block].cumulative_length_linear += inputs.shape[1]
             return early_exit.hidden
         raise RuntimeError(f"the model's forward never reached block {end}")
 

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from transformers import PreTrainedConfig
 
+from hecopipe.model.balancing import Balancing
 from hecopipe.model.compact import stored_bytes
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
@@ -31,6 +32,8 @@ class Activations:
     loss_gradient: torch.Tensor | None = None  # for `output`, once the head has run
     # Keys and values, each with the detached copy in which later slices leave its gradient.
     cached: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    router_logits: list[torch.Tensor] = field(default_factory=list)
+    balancing_loss: torch.Tensor | None = None
 
 
 class StageExecutor:
@@ -41,6 +44,7 @@ class StageExecutor:
         self.weight_bytes: int = sum(map(stored_bytes, self.model.parameters()))
         self._training_precision = Precision.for_training(device, spec)
         self._fp32 = Precision(device, bf16=False)  # for evaluation and generation
+        self._balancing = Balancing(self.model)
 
     @classmethod
     def load(
@@ -54,7 +58,7 @@ class StageExecutor:
         *,
         recompute: bool = False,
     ) -> StageExecutor:
-        """Load these segments for training. Without a `folder` their weights are random."""
+        """Load these segments for training. Without a `folder` their weights are made up."""
         model = load_segments(folder, config, structure, segments, device, spec.frozen)
         if not spec.full:
             add_lora(model, structure, spec)
@@ -76,11 +80,19 @@ class StageExecutor:
             set_dropout(self.model, on=trains)
         seed = dropout_seed if self.spec.lora_dropout else None
         precision = self._training_precision if trains else self._fp32
-        with torch.set_grad_enabled(trains), precision():
+        with torch.set_grad_enabled(trains), precision(), self._balancing.recording() as logits:
             output = self.cut.hidden(inputs, segment.start, segment.end, seed, kv_cache)
-        if not trains or kv_cache is None:
-            return Activations(inputs, output)
-        return Activations(inputs, output, cached=_detach(kv_cache, segment))
+        cached = _detach(kv_cache, segment) if trains and kv_cache is not None else []
+        return Activations(inputs, output, cached=cached, router_logits=logits)
+
+    def balance(
+        self, activations: Activations, lengths: Sequence[int], targets: Sequence[int], scale: float
+    ) -> None:
+        """Add a mixture's balancing loss, given each row's length and its count of targets."""
+        logits = activations.router_logits
+        if self.spec.trains_experts and any(each.requires_grad for each in logits):
+            weights = [count * scale for count in targets]
+            activations.balancing_loss = self._balancing.loss(logits, lengths, weights)
 
     def loss(self, activations: Activations, targets: ArrayLike, scale: float | None) -> float:
         """Return the summed loss. With a `scale`, also backpropagate it through the head."""
@@ -102,6 +114,8 @@ class StageExecutor:
             later = [
                 (each, copy.grad) for each, copy in activations.cached if copy.grad is not None
             ]
+            if (balancing := activations.balancing_loss) is not None:
+                later.append((balancing, torch.ones_like(balancing)))
             roots, gradients = zip((output, gradient.to(output.dtype)), *later, strict=True)
             torch.autograd.backward(roots, gradients)
         return activations.inputs.grad

@@ -1,10 +1,11 @@
-"""Exporting the nodes' trained tensors as plain Hugging Face and PEFT folders, layer by layer."""
+"""Exporting the nodes' trained tensors: as a PEFT adapter, or as a whole model, layer by layer."""
 
 from __future__ import annotations
 
 import gc
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,24 @@ from transformers import PreTrainedConfig
 
 from hecopipe.core import machine
 from hecopipe.core.errors import PeerError
-from hecopipe.model.compact import Compact
-from hecopipe.model.config_files import write_config
+from hecopipe.model.experts import expert_weights, fused_experts
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import KEY_PREFIX, adapter_key, add_lora, lora_config, lora_targets
+from hecopipe.model.lora import (
+    ALPHA_PER_RANK,
+    adapter_key,
+    adapter_skeleton,
+    lora_config,
+    lora_targets,
+)
+from hecopipe.model.merging import ADAPTER_FILE, Merge, rounding_loses
+from hecopipe.model.stored_changes import find_changes, token_rows_key
 from hecopipe.model.structure import TOKEN_ROWS, ModelStructure, count_weights, skeleton
-from hecopipe.model.token_rows import merge_token_rows
+from hecopipe.model.token_rows import base_rows
 from hecopipe.schema.plan import Plan, Segment, Weights
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.model_files import ModelRef
-from hecopipe.storage.weight_files import stored_form, write_index
+from hecopipe.storage.weight_files import shard_name, stored_tensors, write_index, write_tensors
 
-_WEIGHTS = "model.safetensors"
 _SHARD_VALUES = 32_000_000
 
 
@@ -34,39 +41,30 @@ def export_model(
     base: Path,
     config: PreTrainedConfig,
     structure: ModelStructure,
-    spec: TrainSpec,
     plan: Plan,
     trained: Mapping[str, Path],
     out: Path,
-) -> torch.Tensor | None:
-    """Write the merged model, and return the head's rows for `spec.trained_tokens`, if any.
+) -> None:
+    """Write the weights of a `--full` run in fp32, since less would round a small update away.
 
-    `trained` maps each node to its safetensors file. Trained weights are saved in fp32: a narrower
-    type would round much of a small update away.
+    `trained` maps each node to its safetensors file. A multimodal model's other parts are copied.
     """
     out.mkdir(parents=True)
     weights = count_weights(config, structure)
     shards = [shard for node in plan.nodes for shard in _shards(plan.segments_of(node), weights)]
-    token_rows, head_weight = None, f"{structure.head_owner}.weight"
+    others = [each for each in stored_tensors(base) if not structure.is_text(each.name)]
+    count = len(shards) + bool(others)
     for number, segments in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        has_rows = spec.trained_tokens and structure.uses(segments, head_weight)
-        is_frozen = not (spec.full or has_rows) and all(s.start == s.end for s in segments)
-        frozen = stored_form(base) if is_frozen else "fp32"
-        model = load_segments(base, config, structure, segments, torch.device("cpu"), frozen)
-        tuner = None if spec.full else add_lora(model, structure, spec)
+        model = load_segments(base, config, structure, segments, torch.device("cpu"))
         _load_trained(model, structure, segments, trained[segments[0].node])
-        model = model if tuner is None else tuner.merge_and_unload()
-        if has_rows:
-            token_rows = merge_token_rows(model, structure, spec.trained_tokens)
-        _save_shard(model, structure, segments, out / (name if len(shards) > 1 else _WEIGHTS))
-        del model, tuner
+        _save_shard(model, structure, segments, out / shard_name(number, count))
+        del model
         gc.collect()
         machine.trim_heap()
-    if len(shards) > 1:
+    if others:
+        write_tensors(others, out / shard_name(count, count))
+    if count > 1:
         write_index(out)
-    write_config(base, config, out)
-    return token_rows
 
 
 def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
@@ -85,35 +83,49 @@ def _shards(segments: list[Segment], weights: Weights) -> list[list[Segment]]:
 
 
 def export_adapter(
-    base: ModelRef,
+    base: Path,
+    reference: ModelRef,
     config: PreTrainedConfig,
     structure: ModelStructure,
     spec: TrainSpec,
     trained: Mapping[str, Path],
-    token_rows: torch.Tensor | None,
     out: Path,
-) -> None:
-    model = skeleton(config)
+) -> Merge:
+    """Write a LoRA run's adapter, and return how to merge it."""
+    sent = {name: each for path in trained.values() for name, each in load_file(path).items()}
+    tensors, settings = {}, _peft_settings(skeleton(config), structure, spec)
+    for name, parameter in adapter_skeleton(config, structure, spec).named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if name not in sent or sent[name].shape != parameter.shape:
+            raise PeerError(f"no node has sent its {name}")
+        if name.endswith(TOKEN_ROWS):
+            rows = sent[name] + base_rows(base, config, structure, spec.trained_tokens)
+            settings.trainable_token_indices = {structure.head_owner: list(spec.trained_tokens)}
+            for path in {structure.head_owner, structure.head_path}:
+                tensors[token_rows_key(path)] = rows.clone()
+        else:
+            tensors[adapter_key(name)] = sent[name]
+    settings.base_model_name_or_path, settings.revision = reference.name, reference.revision or None
+    settings.save_pretrained(str(out))
+    save_file(tensors, out / ADAPTER_FILE, metadata={"format": "pt"})
+    merge = Merge(reference, find_changes(base, config, structure, spec), ALPHA_PER_RANK)
+    return replace(merge, widens=spec.codec == "fp32" or rounding_loses(merge, base, out))
+
+
+def _peft_settings(model: Any, structure: ModelStructure, spec: TrainSpec) -> Any:
     targets = lora_targets(model, structure)
     # PEFT matches by suffix. Short names are conventional, where they match nothing else.
     short = {path.rpartition(".")[2] for path in targets}
     named = (*model.named_modules(), *model.named_parameters())  # fused experts are parameters
     matched = [path for path, _ in named if path.rpartition(".")[2] in short]
-    settings = lora_config(model, sorted(short) if matched == targets else targets, spec)
-    settings.base_model_name_or_path, settings.inference_mode = base.name, True
-    settings.revision = base.revision or None
-    tensors = {
-        adapter_key(name): tensor
-        for path in trained.values()
-        for name, tensor in load_file(path).items()
-        if not name.endswith(TOKEN_ROWS)
-    }
-    if token_rows is not None:  # PEFT stores the rows themselves, in spite of the name
-        settings.trainable_token_indices = {structure.head_owner: list(spec.trained_tokens)}
-        for path in {structure.head_owner, structure.head_path}:
-            tensors[f"{KEY_PREFIX}{path}.token_adapter.trainable_tokens_delta"] = token_rows.clone()
-    settings.save_pretrained(str(out))
-    save_file(tensors, out / "adapter_model.safetensors", metadata={"format": "pt"})
+    is_unique = matched == targets and not structure.encoders
+    settings = lora_config(model, sorted(short) if is_unique else targets, spec)
+    settings.inference_mode = True
+    stacks = [f"{path}.{name}" for path, m in fused_experts(model) for name in expert_weights(m)]
+    if stacks and spec.trains_experts:  # PEFT has no dropout for them
+        settings.target_parameters, settings.lora_dropout = stacks, 0.0
+    return settings
 
 
 def _load_trained(
@@ -133,7 +145,7 @@ def _save_shard(
 ) -> None:
     """Save a shard through `save_pretrained`, which gives weights their names on the hub."""
     own = {
-        name: tensor.stored if isinstance(tensor, Compact) else tensor
+        name: tensor
         for name, tensor in model.state_dict().items()
         if structure.uses(segments, name) and name not in structure.aliases
     }
@@ -144,4 +156,4 @@ def _save_shard(
     model.generation_config = type(model.generation_config)()
     with tempfile.TemporaryDirectory(dir=shard.parent) as folder:
         model.save_pretrained(folder, state_dict=own, max_shard_size=2**60)
-        Path(folder, _WEIGHTS).replace(shard)
+        Path(folder, shard_name(1, 1)).replace(shard)

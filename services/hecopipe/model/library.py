@@ -11,6 +11,9 @@ def configure_libraries() -> None:
     # transformers would fetch and run compiled kernels from the hub, and a peer names the model.
     os.environ["USE_HUB_KERNELS"] = "0"
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]  # attention ignores that
+    # Triton compiles kernels at run time, with a C compiler that a device may not have.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # NVIDIA's images set it
     # It reports every weight that a stage leaves out on purpose.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

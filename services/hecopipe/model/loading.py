@@ -16,12 +16,18 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
+from hecopipe.core import machine
 from hecopipe.core.errors import InputError, describe, is_out_of_memory
-from hecopipe.model.compact import FORMS, Compact
+from hecopipe.model.compact import Compact
 from hecopipe.model.config import model_class
+from hecopipe.model.experts import expert_weights
 from hecopipe.model.gelu import replace_gelus
-from hecopipe.model.structure import ModelStructure
+from hecopipe.model.multimodal import pruned_class
+from hecopipe.model.quantization import FLOATS, quantize
+from hecopipe.model.quantized_files import QuantizedFiles
+from hecopipe.model.structure import ModelStructure, skeleton
 from hecopipe.schema.plan import Segment
 from hecopipe.storage.weight_files import stored_form
 
@@ -49,17 +55,20 @@ def load_segments(
     device: torch.device,
     frozen: str = "fp32",
 ) -> Any:
-    """Load an fp32 model with weights for `segments` only: from `folder`, or else random.
+    """Load an fp32 model with weights for `segments` only: from `folder`, or else made up.
 
-    Matrices that are stored in another `frozen` format cannot be trained.
+    Matrices that are stored in another `frozen` format cannot be trained. Those that the files
+    hold quantized stay so, and the others are then kept as the files have them.
     """
-    form = FORMS.get(frozen, torch.float32)
+    files = QuantizedFiles(folder) if folder else None
+    frozen = stored_form(folder) if folder and files else frozen
+    frozen = "fp32" if frozen == "auto" else frozen
     # Matrices read in their stored dtype are never widened, and stay memory-mapped.
-    read_as = FORMS[stored_form(folder)] if folder and form != torch.float32 else torch.float32
+    read_as = FLOATS[stored_form(folder)] if folder and frozen != "fp32" else torch.float32
     config = copy.deepcopy(config)
     held_aliases = {a: b for a, b in structure.aliases.items() if structure.holds(segments, a)}
     if not held_aliases:
-        config.tie_word_embeddings = False
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     removed: dict[str, nn.Module] = {}
 
     def prune(model: nn.Module) -> None:
@@ -69,7 +78,13 @@ def load_segments(
         for matrix in (each for each in model.parameters() if each.ndim > 1):
             matrix.data = matrix.data.to(read_as)
 
-    model, report = from_pretrained(_pruned_class(model_class(config), prune), folder, config)
+    kind = pruned_class(model_class(config), prune)
+    if files:
+        model, report = from_pretrained(kind, None, config, state_dict=files.state_dict(read_as))
+    elif folder or frozen == "fp32":
+        model, report = from_pretrained(kind, folder, config)
+    else:
+        model, report = from_pretrained(kind, None, config, state_dict=_zero_matrices(config))
     if folder and report["missing_keys"]:
         raise InputError(MISSING_WEIGHT.format(min(report["missing_keys"])))
     for alias, first in held_aliases.items():
@@ -78,35 +93,59 @@ def load_segments(
                 f"config.json ties {alias} to {first}, but the weights differ: "
                 'set "tie_word_embeddings" to false'
             )
-    _move(model, device, form)
+    _move(model, structure, device, frozen, files)
     for path, module in removed.items():
         model.set_submodule(path, _stubbed(module, device))
     replace_gelus(model)
     return model.eval()
 
 
-def _move(model: nn.Module, device: torch.device, form: torch.dtype) -> None:
+def _zero_matrices(config: PreTrainedConfig) -> dict[str, torch.Tensor]:
+    """Return matrices that take no memory, since a large block in fp32 may not fit the node."""
+    named = skeleton(config).named_parameters()
+    return {name: torch.zeros(()).expand(each.shape) for name, each in named if each.ndim > 1}
+
+
+def _move(
+    model: nn.Module,
+    structure: ModelStructure,
+    device: torch.device,
+    frozen: str,
+    files: QuantizedFiles | None,
+) -> None:
+    """Move the model to its device, and make its matrices compact, one at a time."""
     places = defaultdict(list)  # a tied weight has two
-    for module in model.modules() if form != torch.float32 else ():
+    for path, module in model.named_modules() if files or frozen != "fp32" else ():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.ndim > 1:
-                places[weight].append((module, name))
+                places[weight].append((path, module, name))
                 setattr(module, name, None)
     model.to(device)
     while places:
         weight, owners = places.popitem()
-        compact = nn.Parameter(Compact.of(weight.detach(), form, device), requires_grad=False)
-        for module, name in owners:
-            setattr(module, name, compact)
+        path, module, name = owners[0]
+        form = _form_of(module, name, frozen, is_in_block=structure.block_of(path) is not None)
+        if files and (stored := files.replace(f"{path}.{name}", weight.detach())):
+            kept: torch.Tensor = Compact(stored.to(device))
+        elif form == "fp32":
+            kept = weight.detach().to(device, torch.float32).contiguous()
+        else:
+            kept = Compact(stored := quantize(weight.detach(), form, device))
+            if weight.is_contiguous() and stored.codes.data_ptr() != weight.data_ptr():
+                machine.drop_pages(weight.data_ptr(), weight.nbytes)  # or its file stays resident
+        parameter = nn.Parameter(kept, requires_grad=False)
+        for _, module, name in owners:
+            setattr(module, name, parameter)
 
 
-def _pruned_class(base: Any, prune: Callable[[nn.Module], None]) -> Any:
-    def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        base.__init__(self, *args, **kwargs)
-        prune(self)
-
-    # transformers picks its renaming rules by a class's name and module.
-    return type(base.__name__, (base,), {"__init__": init, "__module__": base.__module__})
+def _form_of(module: nn.Module, name: str, frozen: str, *, is_in_block: bool) -> str:
+    """Give 4 bits only to the blocks' projections. Routers and the like are small and delicate."""
+    if frozen != "int4":
+        return frozen
+    if not is_in_block:
+        return "int8"
+    is_projection = isinstance(module, nn.Linear | Conv1D) or name in expert_weights(module)
+    return "int4" if is_projection else "fp32"
 
 
 def _unheld(

@@ -15,15 +15,23 @@ from transformers.pytorch_utils import Conv1D
 
 from hecopipe.core.errors import InputError
 from hecopipe.core.seeds import derive_seed
+from hecopipe.model.experts import add_expert_adapters, peft_path
 from hecopipe.model.structure import ModelStructure, skeleton
 from hecopipe.model.token_rows import add_token_rows
 from hecopipe.schema.spec import TrainSpec
 
 KEY_PREFIX = "base_model.model."
 _ADAPTER = "default"
-_ALPHA_PER_RANK = 2
+ALPHA_PER_RANK = 2
 # Their kernels read out_proj's weight without calling the layer, so PEFT refuses to adapt it.
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+
+
+class _CpuDropout(nn.Dropout):
+    """Draws its masks on the CPU, so that workers with unlike devices get equal gradients."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs * super().forward(torch.ones(inputs.shape)).to(inputs)
 
 
 def lora_targets(model: Any, structure: ModelStructure) -> list[str]:
@@ -41,7 +49,7 @@ def lora_targets(model: Any, structure: ModelStructure) -> list[str]:
 def lora_config(model: nn.Module, targets: list[str], spec: TrainSpec) -> LoraConfig:
     return LoraConfig(
         r=spec.rank,
-        lora_alpha=_ALPHA_PER_RANK * spec.rank,
+        lora_alpha=ALPHA_PER_RANK * spec.rank,
         lora_dropout=spec.lora_dropout,
         target_modules=targets,
         fan_in_fan_out=any(isinstance(each, Conv1D) for each in model.modules()),
@@ -54,6 +62,8 @@ def add_lora(model: Any, structure: ModelStructure, spec: TrainSpec) -> LoraMode
     model.requires_grad_(False)
     targets = lora_targets(model, structure)
     tuner = _adapt(model, targets, spec) if targets else None
+    if spec.trains_experts:
+        _initialize(model, add_expert_adapters(model, spec.rank, ALPHA_PER_RANK), spec.seed)
     add_token_rows(model, structure, spec.trained_tokens)
     return tuner
 
@@ -68,11 +78,28 @@ def _adapt(model: Any, targets: list[str], spec: TrainSpec) -> LoraModel:
             f"LoRA on {model.config.model_type!r} needs PEFT 0.22 or later, and so Python 3.11: "
             "upgrade, or use --full"
         )
+    for layer in map(
+        model.get_submodule, targets if spec.lora_dropout and spec.must_be_lossless else ()
+    ):
+        layer.lora_dropout[_ADAPTER] = _CpuDropout(spec.lora_dropout)
     model.eval()
-    for path in targets:
-        down = model.get_submodule(path).lora_A[_ADAPTER].weight
-        down.data.copy_(initial_lora_a(path, down.shape, spec.seed))
+    _initialize(model, targets, spec.seed)
     return tuner
+
+
+def adapter_paths(model: nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if hasattr(module, "lora_A")]
+
+
+def _initialize(model: Any, paths: list[str], seed: int) -> None:
+    """Give these adapters their first weights, on the CPU if the model is on the meta device."""
+    for path in paths:
+        layer = model.get_submodule(path)
+        down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
+        device = "cpu" if down.weight.is_meta else down.weight.device
+        first = initial_lora_a(peft_path(path), down.weight.shape, seed)
+        down.weight = nn.Parameter(first.to(device))
+        up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
 
 
 def load_adapter(
@@ -80,10 +107,12 @@ def load_adapter(
 ) -> None:
     """Apply a finished run's adapter to the blocks that are loaded.
 
-    With `merge`, the weights equal the run's export. Merge only into fp32: less rounds it away.
+    With `merge` it is added to the linear layers. Merge only into fp32: less rounds it away.
     """
-    rank = next((each.shape[0] for key, each in tensors.items() if ".lora_A." in key), None)
-    if (tuner := add_lora(model, structure, TrainSpec(lora_rank=rank))) is None:
+    rank = min((len(each) for key, each in tensors.items() if ".lora_A." in key), default=None)
+    has_experts = any(".base_layer.lora_A." in key for key in tensors)
+    spec = TrainSpec(lora_rank=rank, trains_experts=has_experts)
+    if (tuner := add_lora(model, structure, spec)) is None:
         return
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -97,14 +126,7 @@ def load_adapter(
 
 def adapter_skeleton(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:
     """Return the whole model on the meta device, with real tensors for its adapters only."""
-    model = skeleton(config)
-    targets = lora_targets(model, structure)
-    add_lora(model, structure, spec)
-    for path in targets:
-        layer = model.get_submodule(path)
-        down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
-        down.weight = nn.Parameter(initial_lora_a(path, down.weight.shape, spec.seed))
-        up.weight = nn.Parameter(torch.zeros(up.weight.shape))
+    add_lora(model := skeleton(config), structure, spec)
     return model
 
 
@@ -123,4 +145,4 @@ def initial_lora_a(path: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 def adapter_key(parameter: str) -> str:
     """Return a parameter's name in PEFT's adapter file."""
-    return KEY_PREFIX + parameter.replace(f".{_ADAPTER}.", ".")
+    return KEY_PREFIX + peft_path(parameter).replace(f".{_ADAPTER}.", ".")

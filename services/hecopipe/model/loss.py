@@ -7,7 +7,7 @@ import math
 import torch
 from torch.nn.functional import cross_entropy
 
-from hecopipe.model.compact import Compact
+from hecopipe.model.compact import rows_of
 from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision
 from hecopipe.model.structure import TOKEN_ROWS
@@ -33,9 +33,9 @@ def head_loss(
     """
     flat, targets = hidden.detach().flatten(0, 1), targets.flatten()
     gradient = None if gradient_scale is None else torch.zeros_like(flat)
-    total = torch.zeros((), dtype=torch.float64, device=flat.device)
+    losses = []
     positions, weight = (targets >= 0).nonzero().squeeze(1), _frozen_plain_head(model)
-    chunk_tokens = max(1, LOGITS_PER_CHUNK // model.model.config.vocab_size)
+    chunk_tokens = max(1, LOGITS_PER_CHUNK // model.model.config.get_text_config().vocab_size)
     count = -(-len(positions) // chunk_tokens) if weight is None else 1
     for chunk in positions.chunk(count) if len(positions) else ():
         inputs = flat[chunk].requires_grad_(gradient is not None)
@@ -44,12 +44,12 @@ def head_loss(
                 loss = cross_entropy(model.logits(inputs).float(), targets[chunk], reduction="sum")
             else:
                 loss = _tiled_loss(model.head_inputs(inputs).float(), weight, targets[chunk])
-        total += loss.detach()
+        losses.append(loss.detach())
         if gradient is not None and gradient_scale is not None:
             (loss * gradient_scale).backward()
             assert inputs.grad is not None
             gradient[chunk] = inputs.grad
-    return float(total), None if gradient is None else gradient.view_as(hidden)
+    return math.fsum(map(float, losses)), None if gradient is None else gradient.view_as(hidden)
 
 
 def _frozen_plain_head(model: CutModel) -> torch.Tensor | None:
@@ -66,14 +66,13 @@ def _tiled_loss(inputs: torch.Tensor, weight: torch.Tensor, targets: torch.Tenso
     The gradient is the mean of the head's rows under the softmax, less the target's row. An online
     softmax gives that mean a tile of rows at a time, as in FlashAttention.
     """
-    rows_of = weight.rows if isinstance(weight, Compact) else weight.__getitem__
     (tokens, width), states = inputs.shape, inputs.detach()
-    tile_values = LOGITS_PER_CHUNK if inputs.is_cuda else _CPU_TILE_VALUES
+    tile_values = _CPU_TILE_VALUES if inputs.is_cpu else LOGITS_PER_CHUNK
     tile = max(64, tile_values // max(tokens, width))
     peak, sums = states.new_full((tokens,), -math.inf), states.new_zeros(tokens)
     chosen, means = states.new_zeros(tokens), torch.zeros_like(states)
     for start in range(0, len(weight), tile):
-        rows = rows_of(slice(start, start + tile))
+        rows = rows_of(weight, slice(start, start + tile))
         logits = (rows @ states.T).float()
         # A later tile overwrites this for the targets that it holds.
         picked = logits.gather(0, (targets - start).clamp_(0, len(rows) - 1).unsqueeze(0))[0]
@@ -86,5 +85,5 @@ def _tiled_loss(inputs: torch.Tensor, weight: torch.Tensor, targets: torch.Tenso
     loss = (peak - chosen + sums.log()).sum()
     if not inputs.requires_grad:
         return loss
-    gradient = means.div_(sums.unsqueeze(1)).sub_(rows_of(targets))
+    gradient = means.div_(sums.unsqueeze(1)).sub_(rows_of(weight, targets))
     return loss + ((inputs - states) * gradient).sum()  # adds zero, and that gradient

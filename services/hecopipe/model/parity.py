@@ -12,6 +12,8 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hecopipe.core.errors import HecopipeError, InputError, describe
+from hecopipe.model.balancing import balancing_weight
+from hecopipe.model.config import context_length
 from hecopipe.model.cut import CutModel
 from hecopipe.model.loading import load_segments
 from hecopipe.model.structure import ModelStructure, find_structure, tiny_model
@@ -40,7 +42,9 @@ def checked_structure(config: PreTrainedConfig) -> ModelStructure:
 def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     """Return whether stages that each keep a KV cache give the whole model's logits."""
     whole, generator = tiny_model(config), torch.Generator().manual_seed(0)
-    tokens = torch.randint(whole.config.vocab_size, (1, _ROW_TOKENS), generator=generator)
+    tokens = torch.randint(
+        whole.config.get_text_config().vocab_size, (1, _ROW_TOKENS), generator=generator
+    )
     try:
         expected = whole(input_ids=tokens, use_cache=False).logits[0]
         model = CutModel(whole, structure)
@@ -61,8 +65,11 @@ def can_slice(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     """Return whether rows can be trained a slice at a time, through a KV cache.
 
     Recurrent layers overwrite their state, and some rotary embeddings depend on the row's length.
+    A mixture's balancing loss is of whole rows.
     """
-    rope = str(getattr(config, "rope_parameters", None))
+    if balancing_weight(config):
+        return False
+    rope = str(getattr(config.get_text_config(), "rope_parameters", None))
     if "dynamic" in rope or "longrope" in rope or not can_cache(config, structure):
         return False
     layers = DynamicCache(config=config).layers
@@ -71,8 +78,10 @@ def can_slice(config: PreTrainedConfig, structure: ModelStructure) -> bool:
 
 def _check(whole: Any, structure: ModelStructure) -> None:
     generator = torch.Generator().manual_seed(0)
-    length = min(_ROW_TOKENS, getattr(whole.config, "max_position_embeddings", 0) or _ROW_TOKENS)
-    tokens = torch.randint(whole.config.vocab_size, (2, max(2, length)), generator=generator)
+    length = min(_ROW_TOKENS, context_length(whole.config) or _ROW_TOKENS)
+    tokens = torch.randint(
+        whole.config.get_text_config().vocab_size, (2, max(2, length)), generator=generator
+    )
     logits = whole(input_ids=tokens, use_cache=False).logits
     probe = torch.randn(logits.shape, generator=generator).flatten(0, 1)
     logits.flatten(0, 1).backward(probe)

@@ -32,6 +32,7 @@ _READ_AS_ARGUMENTS = (
     "special_tokens_map.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
 )
 _FREE_FORM = ("id2label", "label2id", "added_tokens_decoder")  # their keys are not settings
 

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hecopipe.model.config import model_class, tiny_copy
+from hecopipe.model.experts import count_expert_adapters
+from hecopipe.model.multimodal import encoders_of, is_multimodal
 from hecopipe.schema.plan import Segment, Weights
 
 # A copy that is not shrunk is still cheap below this many parameters.
@@ -31,6 +34,7 @@ class ModelStructure:
     aliases: dict[str, str]  # maps each further name of a shared parameter to its first name
     head_path: str = ""  # of the layer that gives the logits, if that is a linear one
     has_plain_head: bool = False  # its output is the logits, with no bias, scale or cap
+    encoders: tuple[str, ...] = ()  # the names of a multimodal model's modules that are left out
 
     @property
     def head_owner(self) -> str:
@@ -61,6 +65,13 @@ class ModelStructure:
         others = (alias for alias, target in self.aliases.items() if target == first)
         return any(self.uses(segments, each) for each in (first, *others))
 
+    def is_text(self, stored_name: str) -> bool:
+        """Return whether a tensor in the model's files is the language model's.
+
+        Qwen3.5 also stores `mtp`, a draft model that transformers does not load.
+        """
+        return {"mtp", *self.encoders}.isdisjoint(stored_name.split("."))
+
     def is_tied(self, name: str) -> bool:
         return _as_weight(name) in self.tied_ends
 
@@ -82,22 +93,24 @@ def skeleton(config: PreTrainedConfig) -> Any:
 
 
 def count_weights(config: PreTrainedConfig, structure: ModelStructure) -> Weights:
-    named = dict(skeleton(config).named_parameters(remove_duplicate=False))
+    model = skeleton(config)
+    named = dict(model.named_parameters(remove_duplicate=False))
     sizes = {name: each.numel() for name, each in named.items()}
     in_blocks = (each for name, each in named.items() if structure.block_of(name) is not None)
+    adapter = sum(sum(each.shape) for each in in_blocks if each.ndim == 2)
 
     def used_by(segment: Segment) -> int:
         return sum(size for name, size in sizes.items() if structure.uses([segment], name))
 
     return Weights(
         blocks=structure.blocks,
-        width=config.hidden_size,
+        width=config.get_text_config().hidden_size,
         embedding=used_by(Segment("", 0, 0, embeds=True)),
         block=used_by(Segment("", 0, structure.blocks)) // structure.blocks,
         head=used_by(Segment("", 0, 0, head=True)),
         tied=sum(sizes[name] for name in structure.tied_ends),
-        vocabulary=config.vocab_size,
-        adapter=sum(sum(each.shape) for each in in_blocks if each.ndim == 2) // structure.blocks,
+        vocabulary=config.get_text_config().vocab_size,
+        adapter=(adapter + count_expert_adapters(model)) // structure.blocks,
     )
 
 
@@ -116,7 +129,11 @@ def tiny_model(config: PreTrainedConfig) -> Any:
 def _checked_model(small: PreTrainedConfig, original: PreTrainedConfig) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = model_class(small)._from_config(small, dtype=torch.float32).eval()
+        if is_multimodal(small):  # this way its encoders are never given memory
+            build = partial(model_class(small).from_pretrained, None, state_dict={})
+        else:
+            build = model_class(small)._from_config
+        model = build(config=small, dtype=torch.float32).eval()
         model(input_ids=torch.full((1, 4), 2), use_cache=False)
     # Some layers exist only for some sizes, and what is learnt from the copy must hold for them.
     if different := _kinds_of_weight(model) ^ _kinds_of_weight(skeleton(original)):
@@ -130,7 +147,7 @@ def _kinds_of_weight(model: nn.Module) -> set[str]:
 
 def find_structure(model: Any) -> ModelStructure:
     """Find the block list, then watch a forward pass to see what runs ahead of it."""
-    count = model.config.num_hidden_layers
+    count = model.config.get_text_config().num_hidden_layers
     lists = {
         path: module
         for path, module in model.named_modules()
@@ -168,15 +185,16 @@ def find_structure(model: Any) -> ModelStructure:
     heads = (path for path, m in model.named_modules() if m is head and isinstance(m, nn.Linear))
     head_path = next(heads, "")
     is_plain = bool(head_path) and head.bias is None and _passes_on_logits(model, head)
+    encoders = tuple(encoders_of(model)) if is_multimodal(model.config) else ()
     return ModelStructure(
-        blocks_path, count, block_outputs, before_blocks, aliases, head_path, is_plain
+        blocks_path, count, block_outputs, before_blocks, aliases, head_path, is_plain, encoders
     )
 
 
 @torch.no_grad()
 def _passes_on_logits(model: Any, head: nn.Module) -> bool:
     """Return whether the model leaves the head's output as it is, however large that is."""
-    probe = torch.linspace(-500, 500, 4 * model.config.vocab_size).view(1, 4, -1)
+    probe = torch.linspace(-500, 500, 4 * model.config.get_text_config().vocab_size).view(1, 4, -1)
     with head.register_forward_hook(lambda *_: probe.clone()):
         logits = model(input_ids=torch.full((1, 4), 2), use_cache=False).logits
     return type(head) is nn.Linear and torch.equal(logits, probe)

@@ -7,7 +7,7 @@ the blocks can make the model stop. Each such token gets a trained vector that i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hecopipe.core.errors import InputError
-from hecopipe.model.compact import Compact
+from hecopipe.model.compact import rows_of
 from hecopipe.model.loading import load_segments
 from hecopipe.model.structure import TOKEN_ROWS, ModelStructure
 from hecopipe.schema.plan import Segment
@@ -33,15 +33,16 @@ def find_untrained(
     """Return those tokens whose row of the head is nearly another's, the mean row, or zero."""
     if not (tokens and structure.head_path):
         return ()
-    head, cpu = Segment("", structure.blocks, structure.blocks, head=True), torch.device("cpu")
-    model = load_segments(folder, config, structure, [head], cpu, stored_form(folder))
-    weight = model.get_submodule(structure.head_path).weight
-    weight = weight.stored if isinstance(weight, Compact) else weight
-    blocks, ids = weight.split(_ROWS_AT_ONCE), torch.tensor(tokens)
-    rows = weight[ids].float()
-    mean = torch.stack([block.float().sum(0) for block in blocks]).sum(0) / len(weight)
-    spread = torch.cat([(block.float() - mean).norm(dim=1) for block in blocks]).median()
-    distances = torch.cat([torch.cdist(rows, block.float()) for block in blocks], 1)
+    weight, ids = _head_weight(folder, config, structure), torch.tensor(tokens)
+
+    def blocks() -> Iterator[torch.Tensor]:
+        starts = range(0, len(weight), _ROWS_AT_ONCE)
+        return (rows_of(weight, slice(start, start + _ROWS_AT_ONCE)) for start in starts)
+
+    rows = rows_of(weight, ids)
+    mean = torch.stack([block.sum(0) for block in blocks()]).sum(0) / len(weight)
+    spread = torch.cat([(block - mean).norm(dim=1) for block in blocks()]).median()
+    distances = torch.cat([torch.cdist(rows, block) for block in blocks()], 1)
     to_zero_or_mean = torch.minimum(rows.norm(dim=1), (rows - mean).norm(dim=1))
     distances[torch.arange(len(ids)), ids] = to_zero_or_mean
     return tuple(ids[distances.amin(1) < _ALIKE * spread].tolist())
@@ -78,10 +79,15 @@ def add_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int])
 
 
 @torch.no_grad()
-def merge_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int]) -> torch.Tensor:
-    """Add the trained vectors to the weight itself, and return those rows of it."""
-    owner, ids = model.get_submodule(structure.head_owner), torch.tensor(tokens)
-    owner.weight.data = owner.weight.data.index_add(0, ids, getattr(owner, TOKEN_ROWS))
-    delattr(owner, TOKEN_ROWS)
-    rows: torch.Tensor = owner.weight[ids]
-    return rows
+def base_rows(
+    folder: Path, config: PreTrainedConfig, structure: ModelStructure, tokens: Sequence[int]
+) -> torch.Tensor:
+    """Return those tokens' rows of the head, as they were before training."""
+    return rows_of(_head_weight(folder, config, structure), torch.tensor(tokens))
+
+
+def _head_weight(folder: Path, config: PreTrainedConfig, structure: ModelStructure) -> torch.Tensor:
+    head, cpu = Segment("", structure.blocks, structure.blocks, head=True), torch.device("cpu")
+    model = load_segments(folder, config, structure, [head], cpu, stored_form(folder))
+    weight: torch.Tensor = model.get_submodule(structure.head_path).weight
+    return weight

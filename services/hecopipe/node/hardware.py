@@ -16,17 +16,16 @@ from hecopipe.core import machine
 from hecopipe.core.errors import HecopipeError
 from hecopipe.gradcode.messages import DatasetInfo
 from hecopipe.inference.stage import ServingStage
-from hecopipe.model.compact import FORMS
 from hecopipe.model.config import parse_config
 from hecopipe.model.cost import measure_costs
 from hecopipe.model.cut import CutModel
-from hecopipe.model.device import Precision, choose_device, unused_gpu
+from hecopipe.model.device import Precision, choose_device, set_up_gpu, shares_host_memory
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loading import load_segments
 from hecopipe.model.lora import load_adapter
 from hecopipe.model.structure import ModelStructure, count_weights, find_structure, tiny_model
 from hecopipe.node import process
-from hecopipe.schema.plan import Capacity, Plan, Segment, Weights
+from hecopipe.schema.plan import FROZEN_BYTES, Capacity, Plan, Segment, Weights
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import size
 from hecopipe.training.coded.learner import Learner
@@ -37,11 +36,11 @@ from hecopipe.training.coding_cost import measure_coding
 class Hardware:
     """Measures a node's torch device, and loads models onto it."""
 
-    def __init__(self, device: str, threads: int | None, budget_bytes: int) -> None:
+    def __init__(self, device: str, gpu: int, threads: int | None, budget_bytes: int) -> None:
         process.tune_allocator(frugal=bool(budget_bytes))
         process.lower_thread_priority()
-        self.device, self._budget_bytes = choose_device(device), budget_bytes
-        self.advice = unused_gpu() if device == "auto" and self.device.type == "cpu" else ""
+        (self.device, self.advice), self.budget_bytes = choose_device(device, gpu), budget_bytes
+        set_up_gpu(self.device)
         if threads:
             torch.set_num_threads(threads)
         self.threads = torch.get_num_threads()
@@ -51,21 +50,20 @@ class Hardware:
     def adopt_codec_thread(self) -> None:
         """Set up the calling thread to code tensors, on one core, beside the compute thread."""
         process.lower_thread_priority()
+        set_up_gpu(self.device)
         torch.get_num_threads()  # or torch would later set this thread's count to the default
         torch.set_num_threads(1)
 
     def measure(self, config_json: str, spec: TrainSpec) -> Capacity:
         config, structure = _architecture(config_json)
         costs = measure_costs(config, structure, spec, self.device)
-        coding = measure_coding(config.hidden_size, spec, self.device)
+        coding = measure_coding(config.get_text_config().hidden_size, spec, self.device)
         self.free_memory()
-        idle, free = machine.own_memory_bytes(), machine.free_memory_bytes()
-        costs = replace(costs, budget_bytes=self._budget_bytes, idle_bytes=idle, **coding._asdict())
+        idle, free = machine.own_memory_bytes(), self._free_bytes()
+        costs = replace(costs, budget_bytes=self.budget_bytes, idle_bytes=idle, **coding._asdict())
         if self.device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(self.device)
-            if not gpu.is_integrated:  # on shared memory, CUDA counts the page cache as used
-                free = torch.cuda.mem_get_info()[0]
-            return replace(costs, machine=f"{machine.identity()}/{gpu.uuid}", memory_bytes=free)
+            gpu = torch.cuda.get_device_properties(self.device).uuid
+            return replace(costs, machine=f"{machine.identity()}/{gpu}", memory_bytes=free)
         slots = max(1, machine.cores() // self.threads)
         return replace(costs, machine=machine.identity(), memory_bytes=free, slots=slots)
 
@@ -102,18 +100,23 @@ class Hardware:
 
     def free_memory(self) -> None:
         gc.collect()  # the wrappers on a model's blocks form reference cycles
-        process.tune_allocator(frugal=bool(self._budget_bytes))
+        process.tune_allocator(frugal=bool(self.budget_bytes))
         machine.trim_heap()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+        elif self.device.type == "mps":
+            torch.mps.empty_cache()
+
+    def _free_bytes(self) -> int:
+        if shares_host_memory(self.device):  # there CUDA would count the page cache as used
+            return machine.free_memory_bytes()
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def _check_fits(self, weights: Weights, spec: TrainSpec) -> None:
         """Raise unless the weights and their gradient fit. No planner checks this for a worker."""
         values = weights.held(Plan.whole(weights.blocks).segments)
-        need = values * (8 if spec.full else FORMS.get(spec.frozen, torch.float32).itemsize)
-        # A full GPU raises a clear error by itself, whereas full RAM gets the process killed.
-        is_gpu = self.device.type == "cuda"
-        available = min(self._budget_bytes or need, need if is_gpu else machine.free_memory_bytes())
+        need = values * (8 if spec.full else FROZEN_BYTES.get(spec.frozen, 4))
+        available = min(self.budget_bytes or need, self._free_bytes())
         if need > available:
             raise HecopipeError(
                 f"the model does not fit: a worker needs over {size(need)} and there is "

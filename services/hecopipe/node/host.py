@@ -35,6 +35,7 @@ class NodeSettings:
     advertise: Address | None = None
     role: str = ""
     device: str = "auto"
+    gpu: int = 0
     threads: int | None = None
     model_dirs: tuple[Path, ...] = ()
     trust: Trust = Trust()  # noqa: RUF009 (it is frozen)
@@ -89,7 +90,9 @@ class SessionHost:
         from hecopipe.node.hardware import Hardware
 
         settings = self.settings
-        self._hardware = Hardware(settings.device, settings.threads, settings.budget_bytes)
+        self._hardware = Hardware(
+            settings.device, settings.gpu, settings.threads, settings.budget_bytes
+        )
         self.coding.post(self._hardware.adopt_codec_thread)
 
     def _advance(self) -> bool:

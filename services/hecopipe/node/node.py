@@ -24,6 +24,7 @@ from hecopipe.node.worker_service import WorkerService
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.server import Server
 from hecopipe.schema.status import NodeInfo, check_node_name
+from hecopipe.storage.files import CLEAR_EVERY_S
 from hecopipe.v1.scheduler_pb2 import HeartbeatResponse
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,9 @@ class Node:
         await self._server.start(self._services)
         on_listening(self._server.address)
         try:
-            failure = await run_guarded(self._host.compute.failure(), self._work())
+            failure = await run_guarded(
+                self._host.compute.failure(), self._work(), self._clear_files()
+            )
             await self._server.fail(failure)
         finally:
             self._host.leave()
@@ -61,6 +64,12 @@ class Node:
     async def _work(self) -> NoReturn:
         await self._host.compute.call(self._host.start_hardware)
         await self._heartbeat.run()
+
+    async def _clear_files(self) -> NoReturn:
+        while True:
+            if self._host.current is None:
+                await asyncio.to_thread(self._host.store.clear_unused, time.time())
+            await asyncio.sleep(CLEAR_EVERY_S)
 
     async def wind_down(self) -> None:
         """Announce that the node is leaving. On a stage, wait for the job to save a checkpoint."""

@@ -80,6 +80,7 @@ class StageSession(Session["PipelineStage"]):
                 offload=self._offload,
                 settings=self._reporter.settings,
                 save=self._save,
+                has_budget=bool(self._hardware.budget_bytes),
             )
             if self._parts:
                 stage.restore(read_parts(self._node.checkpoint_store, self._parts))

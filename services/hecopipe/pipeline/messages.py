@@ -23,6 +23,8 @@ class Microbatch:
     rows: int
     inputs: tuple[int, ...] = ()
     targets: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()
+    target_counts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class StepRequest:
         own = plan.segments_of(node)
         inputs, targets = own[0].embeds or (self.trains and spec.codec == "adaptive"), own[-1].head
         microbatches = tuple(
-            Microbatch(each.rows, each.inputs if inputs else (), each.targets if targets else ())
+            replace(each, inputs=each.inputs * inputs, targets=each.targets * targets)
             for each in self.microbatches
         )
         return replace(self, microbatches=microbatches)

@@ -34,6 +34,7 @@ class LayoutForecast:
 class Forecast:
     ways: tuple[LayoutForecast, ...]  # the layouts
     best: str
+    frozen: str = ""
 
     def way(self, kind: str) -> LayoutForecast | None:
         return next((way for way in self.ways if way.kind == kind), None)

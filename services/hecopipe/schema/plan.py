@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # Keeps a chunk of logits under 32 MB, above which malloc maps fresh pages each time.
 LOGITS_PER_CHUNK = 8_000_000
+# For each weight, with its share of the scales.
+FROZEN_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 1, "int4": 0.5625}
 
 
 def predictor_rows(width: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hecopipe.core.errors import InputError
@@ -12,6 +13,11 @@ from hecopipe.storage.model_files import ModelRef
 
 JOB_ID_PATTERN = r"[0-9a-f]{8}"
 SAMPLES_FILE = "samples.json"  # among a job's results: some prompts of its data
+MERGE_FILE = "merge.json.gz"  # among the results, if the client is to merge the adapter
+
+
+def has_merged_weights(results: Iterable[str]) -> bool:
+    return any(name.startswith("model/") and name.endswith(".safetensors") for name in results)
 
 
 def new_job_id() -> str:
@@ -24,6 +30,7 @@ class JobRequest:
     data: FileRef
     eval_data: FileRef | None = None
     spec: TrainSpec = TrainSpec()  # noqa: RUF009 (it is frozen)
+    defers_merge: bool = False  # whether the client merges a LoRA run's adapter into the base
 
     @property
     def files(self) -> list[FileRef]:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 CodecName = Literal["adaptive", "fp32", "bf16", "int8"]
 CarrierName = Literal["auto", "grpc", "udp"]
 SchemeName = Literal["dgd", "is-sgd", "gc-fr", "gc-cr", "is-gc", "pgc-fr", "pgc-cr", "pgc-fresh"]
-Frozen = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+Frozen = Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**31)]
 MAX_BITS = 8.0
@@ -114,6 +114,7 @@ class TrainSpec(DataSpec):
     pipeline: bool = False
     trained_tokens: Annotated[tuple[CountOrZero, ...], Field(max_length=4096)] = ()
     staleness: Literal["auto", "0", "1"] = "auto"
+    trains_experts: bool = True
 
     @field_validator("staleness", mode="before")
     @classmethod

@@ -7,16 +7,18 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from hecopipe.core.errors import HecopipeError, InputError, PeerError
+from hecopipe.core.errors import HecopipeError, InputError, PeerError, RetryableError
 from hecopipe.storage.scratch import hold
 
 PIECE_BYTES = 1 << 20
+CLEAR_EVERY_S = 3600.0
+_KEPT_DAYS, _LOW_DISK_SHARE = 7, 0.1
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,28 @@ class PartialFile:
 
     def __init__(self, file: FileRef, path: Path) -> None:
         self.file, self.path = file, path
-        self.received = 0
         path.parent.mkdir(parents=True, exist_ok=True)
-        if file.size > (free := shutil.disk_usage(path.parent).free):
+        self.received = self._earlier_bytes()
+        if file.size - self.received > (free := shutil.disk_usage(path.parent).free):
             raise HecopipeError(
                 f"the disk is full at {path.parent}: {file.name} takes {file.size / 1e6:,.1f} MB, "
                 f"and {free / 1e6:,.1f} MB are free"
             )
-        self._partial = _partial_path(path)
-        self._handle = self._partial.open("wb")
-        with suppress(OSError):  # a file system without locks
+        self._partial = self._partial_path()
+        self._handle = open(os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: PTH123, SIM115
+        try:
             hold(self._handle.fileno())
+        except BlockingIOError:
+            self._handle.close()
+            raise RetryableError(f"{file.name} is still arriving on another connection") from None
+        except OSError:  # a file system without locks
+            pass
+
+    def _partial_path(self) -> Path:
+        return _partial_path(self.path)
+
+    def _earlier_bytes(self) -> int:
+        return 0
 
     def write(self, offset: int, data: bytes) -> None:
         if offset + len(data) > self.file.size:
@@ -98,6 +111,39 @@ class PartialFile:
             self._handle.close()
 
 
+class ResumableFile(PartialFile):
+    """A file that arrives in order. What a broken transfer has brought is kept for the next one."""
+
+    def start_at(self, offset: int) -> None:
+        if offset > self.received:
+            raise RetryableError(f"only {self.received:,} bytes of {self.file.name} have arrived")
+        self._handle.truncate(offset)
+        self.received = offset
+
+    def close(self) -> None:
+        if not 0 < self.received < self.file.size:
+            self._partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._handle.close()
+
+    def _partial_path(self) -> Path:
+        return _resumable_path(self.file, self.path)
+
+    def _earlier_bytes(self) -> int:
+        return arrived_bytes(self.file, self.path)
+
+
+def arrived_bytes(file: FileRef, path: Path) -> int:
+    """Return how much of a `ResumableFile` earlier transfers have left."""
+    with suppress(FileNotFoundError):
+        return min(_resumable_path(file, path).stat().st_size, file.size)
+    return 0
+
+
+def _resumable_path(file: FileRef, path: Path) -> Path:
+    return path.with_name(f".{file.sha256}.arriving")
+
+
 class FileStore:
     """Keeps files under their hash, and also finds them by name in read-only lent folders."""
 
@@ -110,6 +156,8 @@ class FileStore:
 
     def find(self, file: FileRef, *more_folders: Path) -> Path | None:
         if self.path(file).is_file():
+            with suppress(OSError):
+                os.utime(self.path(file))  # marks it as in use
             return self.path(file)
         candidates = (folder / file.name for folder in (*self._lent_folders, *more_folders))
         return next((path for path in candidates if _is_copy(file, path)), None)
@@ -126,6 +174,30 @@ class FileStore:
 
     def begin(self, file: FileRef) -> PartialFile:
         return PartialFile(file, self.path(file))
+
+    def resume(self, file: FileRef, offset: int) -> PartialFile:
+        """Return the file to write to in order, from `offset` on."""
+        try:
+            partial = ResumableFile(file, self.path(file))
+        except RetryableError:
+            if offset:
+                raise
+            return self.begin(file)  # a second sender starts a copy of its own
+        with ExitStack() as stack:
+            stack.callback(partial.close)
+            partial.start_at(offset)
+            stack.pop_all()
+        return partial
+
+    def clear_unused(self, now: float, wanted: Iterable[FileRef] = ()) -> None:
+        """Delete other files that have not been used for a week, or for a day if room is short."""
+        kept = {file.sha256 for file in wanted}
+        for path in (each for each in self._folder.glob("*") if each.name not in kept):
+            with suppress(OSError):
+                disk = shutil.disk_usage(path)
+                days = 1 if disk.free < _LOW_DISK_SHARE * disk.total else _KEPT_DAYS
+                if now - path.stat().st_mtime > days * 86_400:
+                    path.unlink()
 
 
 def _is_copy(file: FileRef, path: Path) -> bool:

@@ -1,12 +1,13 @@
-"""Reading the headers of safetensors files, and copying tensors between them as raw bytes."""
+"""Reading the headers of safetensors files, and writing such files from raw bytes."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from hecopipe.core.errors import InputError
 from hecopipe.storage.files import PIECE_BYTES
@@ -26,6 +27,12 @@ class StoredTensor:
     start: int
     size: int
 
+    def pieces(self) -> Iterator[bytes]:
+        with self.path.open("rb") as source:
+            source.seek(self.start)
+            for done in range(0, self.size, PIECE_BYTES):
+                yield source.read(min(PIECE_BYTES, self.size - done))
+
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
     """Return the tensors that transformers would load from a folder, sorted by name."""
@@ -33,17 +40,30 @@ def stored_tensors(folder: Path) -> list[StoredTensor]:
     if not paths[0].exists() and (folder / INDEX).exists():
         names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
         paths = [folder / name for name in set(names)]
-    return sorted((each for path in paths for each in _tensors_in(path)), key=lambda t: t.name)
+    return sorted((each for path in paths for each in tensors_in(path)), key=lambda t: t.name)
 
 
 def stored_form(folder: Path) -> str:
     """Return the narrowest of "bf16", "fp16" and "fp32" that holds all the matrices exactly."""
-    floats = {t.dtype for t in stored_tensors(folder) if len(t.shape) == 2 and "F" in t.dtype}
+    matrices = (t for t in stored_tensors(folder) if len(t.shape) == 2 and "/" not in t.name)
+    floats = {each.dtype for each in matrices if "F" in each.dtype}
     return _FORMS.get(floats.pop(), "fp32") if len(floats) == 1 else "fp32"
 
 
-def copy_tensors(tensors: Iterable[StoredTensor], path: Path) -> None:
-    """Write the tensors to a new safetensors file. The same tensors give the same bytes."""
+class Writable(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def size(self) -> int: ...
+    def pieces(self) -> Iterator[bytes]: ...
+
+
+def write_tensors(tensors: Iterable[Writable], path: Path) -> None:
+    """Write a safetensors file, a piece at a time. The same tensors give the same bytes."""
     # The widest first, which keeps each aligned.
     ordered = sorted(tensors, key=lambda t: (-t.size // max(1, math.prod(t.shape)), t.name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -56,14 +76,15 @@ def copy_tensors(tensors: Iterable[StoredTensor], path: Path) -> None:
     with path.open("wb") as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for each in ordered:
-            with each.path.open("rb") as source:
-                source.seek(each.start)
-                for done in range(0, each.size, PIECE_BYTES):
-                    out.write(source.read(min(PIECE_BYTES, each.size - done)))
+            out.writelines(each.pieces())
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else _WHOLE
 
 
 def write_index(folder: Path) -> None:
-    tensors = [t for path in sorted(folder.glob("model-*.safetensors")) for t in _tensors_in(path)]
+    tensors = [t for path in sorted(folder.glob("model-*.safetensors")) for t in tensors_in(path)]
     index = {
         "metadata": {"total_size": sum(each.size for each in tensors)},
         "weight_map": {each.name: each.path.name for each in tensors},
@@ -71,7 +92,7 @@ def write_index(folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _tensors_in(path: Path) -> list[StoredTensor]:
+def tensors_in(path: Path) -> list[StoredTensor]:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")

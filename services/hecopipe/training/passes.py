@@ -27,15 +27,18 @@ class StepPasses:
         """Run a pass on what arrived for it, and return what the neighbouring segment needs."""
         if which.backward:
             return self._backward(which, received)
-        activations = self._forward(which, received)
-        if self._request.trains:
+        request, activations = self._request, self._forward(which, received)
+        scale = 1 / max(1, request.target_tokens)
+        if request.trains:
+            batch = request.microbatches[which.microbatch // self._plan.slices]
+            self._executor.balance(activations, batch.lengths, batch.target_counts, scale)
             self._kept[which.segment, which.microbatch] = activations
         if which.segment < self._plan.last_segment(which.microbatch):
             return activations.output.detach()
-        request = self._request
         part = slice_of(request.microbatches, which.microbatch, self._plan.slices)
-        scale = 1 / max(1, request.target_tokens) if request.trains else None
-        self.loss_sum += self._executor.loss(activations, part.targets, scale)
+        self.loss_sum += self._executor.loss(
+            activations, part.targets, scale if request.trains else None
+        )
         return None
 
     def _forward(self, which: Pass, inputs: torch.Tensor | None) -> Activations:

@@ -29,11 +29,16 @@ class Snapshot:
     it borrows the tensors, and the optimizer must not step again until `is_free` is set."""
 
     def __init__(
-        self, checkpoint: str, tensors: Mapping[str, torch.Tensor], layer_of: Callable[[str], str]
+        self,
+        checkpoint: str,
+        tensors: Mapping[str, torch.Tensor],
+        layer_of: Callable[[str], str],
+        *,
+        may_copy: bool = True,
     ) -> None:
         self.checkpoint, self.is_free = checkpoint, threading.Event()
         size = sum(tensor.nbytes for tensor in tensors.values())
-        copies = size < _MAX_COPY_SHARE * machine.free_memory_bytes()
+        copies = may_copy and size < _MAX_COPY_SHARE * machine.free_memory_bytes()
         self._layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             kept = tensor.detach().to("cpu", copy=True) if copies else tensor.detach()

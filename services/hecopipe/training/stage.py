@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from hecopipe.core.errors import PeerError
+from hecopipe.model.device import synchronize
 from hecopipe.model.executor import StageExecutor
 from hecopipe.pipeline import messages
 from hecopipe.pipeline.flows import CodecSettings
@@ -59,6 +60,7 @@ class PipelineStage:
         offload: Offload,
         settings: CodecSettings,
         save: Callable[[Snapshot], None],
+        has_budget: bool = False,
     ) -> None:
         """Tensors are encoded and decoded through `offload`, whose thread also calls `send`."""
         self.executor, self._plan = executor, plan
@@ -76,6 +78,7 @@ class PipelineStage:
         own_bytes = sum(each.nbytes for each in self._own.values())
         self.state_bytes = (_STATE_PER_WEIGHT + plan.staleness) * own_bytes
         self._snapshot: Snapshot | None = None
+        self._has_budget = has_budget  # which leaves no room for a copy of the state
         self._inboxes: dict[int, _Inbox] = defaultdict(_Inbox)
         self._open: deque[_Step] = deque()  # the first has the index `_index`
         self._decoding: dict[Pass, Future[torch.Tensor]] = {}
@@ -103,7 +106,8 @@ class PipelineStage:
     def advance(self) -> bool:
         """Do one piece of work. Return False if there is none until a message or a task comes."""
         start = time.perf_counter()
-        worked = next(self._ending) or self._run_pass()
+        if worked := next(self._ending) or self._run_pass():
+            synchronize(self.executor.device)
         self._busy_s += time.perf_counter() - start
         return worked
 
@@ -136,7 +140,9 @@ class PipelineStage:
                 yield False
             if request.checkpoint:
                 state, structure = self._update.state_of(self._own), self.executor.cut.structure
-                self._snapshot = Snapshot(request.checkpoint, state, structure.layer_of)
+                self._snapshot = Snapshot(
+                    request.checkpoint, state, structure.layer_of, may_copy=not self._has_budget
+                )
                 self._save(self._snapshot)
             report.coded, report.coding_s = coding.noise.coded, coding.seconds
             report.compute_s, self._busy_s = self._busy_s, 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hecopipe.core import machine
 from hecopipe.core.errors import InputError
@@ -36,8 +37,8 @@ def planning_for(name: str, config_json: str, spec: TrainSpec) -> Planning:
     model.check_spec(spec)
     model.check_architecture()
     usual = min(DEFAULT_SEQ_LEN, context_length(model.config) or DEFAULT_SEQ_LEN)
-    spec = model.filled(spec.model_copy(update={"seq_len": spec.seq_len or usual}))
-    return Planning(model, spec, Totals())
+    filled = model.filled(spec.model_copy(update={"seq_len": spec.seq_len or usual}))
+    return Planning(model, filled, Totals(), narrower=model.narrower_forms(spec))
 
 
 async def forecast_layouts(
@@ -58,11 +59,18 @@ async def forecast_layouts(
 
     async def measure() -> Forecast:
         planning.use({m.name: StageClient.of(m, endpoint) for m in members}, members)
+        for _ in planning.frozen_forms():
+            if (forecast := await compare_layouts()).best:
+                break
+        return forecast
+
+    async def compare_layouts() -> Forecast:
         problem = await planning.measure()
         chosen = workers[: spec.workers or min(spec.batch_size, rows, MAX_WORKERS)]
         uplinks = {name: await planning.path(name, None) for name in chosen}
         own_bytes = machine.free_memory_bytes()
-        return await asyncio.to_thread(compare, problem, spec, stages, uplinks, own_bytes)
+        found = await asyncio.to_thread(compare, problem, spec, stages, uplinks, own_bytes)
+        return replace(found, frozen=planning.spec.frozen)
 
     return await run_guarded(measure(), registry.watch(members, lambda _: None))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, pairwise
@@ -19,7 +19,7 @@ from hecopipe.scheduler.planner.problem import Paths, Problem, even_nodes, even_
 from hecopipe.scheduler.planner.revision import MoveDecision, judge_move
 from hecopipe.scheduler.planner.search import NoRoomError, best_plan
 from hecopipe.scheduler.state.totals import Totals
-from hecopipe.schema.plan import Capacity, PathSpeed, Plan, coder_bytes
+from hecopipe.schema.plan import FROZEN_BYTES, Capacity, PathSpeed, Plan, coder_bytes
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import SCHEDULER, NodeInfo
 
@@ -37,7 +37,6 @@ _ADAPTED_SIZE = 0.55
 _WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
 _MIN_STALE_STEPS = 20
 _MIN_SLICE_TOKENS, _MAX_SLICES_PER_STAGE = 32, 4
-_FROZEN_BYTES = {"bf16": 2, "fp16": 2, "int8": 1}
 
 
 class Planning:
@@ -51,12 +50,14 @@ class Planning:
         fill: float = 1.0,
         cache_bytes: int = 0,
         steps: int | None = None,
+        narrower: Sequence[str] = (),
     ) -> None:
         """Take a `spec` with its defaults filled in, and the run's length if that is known.
 
-        `Problem` explains `fill` and `cache_bytes`.
+        `Problem` explains `fill` and `cache_bytes`. `narrower` are frozen forms to fall back on.
         """
-        self._model, self.spec, self._totals = model, spec, totals
+        self.model, self.spec, self._totals = model, spec, totals
+        self._narrower = narrower
         self._may_lag = not cache_bytes and _lagging_pays(spec, steps)
         self._staleness = int(spec.staleness == "1")
         self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
@@ -97,6 +98,32 @@ class Planning:
 
     async def plan(self, last: Plan | None, steps_left: int, *, may_leave_out: bool) -> Plan:
         """Return a plan that is near the `last` one, unless moving more of the checkpoint pays."""
+        for _ in self.frozen_forms():
+            try:
+                return await self._plan(last, steps_left, may_leave_out)
+            except NoRoomError as error:
+                no_room = error
+        raise no_room
+
+    def frozen_forms(self) -> Iterator[None]:
+        """Yield for the frozen form, and then for each narrower one. If none is taken, go back.
+
+        A form on which steps have been taken is kept, since the adapter has learned its rounding.
+        """
+        yield
+        if self._totals.steps or not self._narrower:
+            return
+        first, chosen = self.spec.frozen, self._totals.frozen
+        for form in (each for each in self._narrower if FROZEN_BYTES[each] < FROZEN_BYTES[first]):
+            self._use_form(form, form)
+            yield
+        self._use_form(first, chosen)
+
+    def _use_form(self, form: str, chosen: str) -> None:
+        self.spec, self._totals.frozen = self.spec.model_copy(update={"frozen": form}), chosen
+        self._capacities.clear()
+
+    async def _plan(self, last: Plan | None, steps_left: int, may_leave_out: bool) -> Plan:
         if self._split and self._microbatches and not self._has_budgets:
             return make_plan(
                 self._split,
@@ -169,8 +196,11 @@ class Planning:
         return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
 
     async def measure(self) -> Problem:
+        return self.problem(even_nodes(await self._measure_nodes()), await self._measure_paths())
+
+    def problem(self, nodes: Mapping[str, Capacity], paths: Paths) -> Problem:
         spec, size = self.spec, _ADAPTED_SIZE if self.spec.codec == "adaptive" else 1
-        weights, trains = self._model.weights, not self._cache_bytes
+        weights, trains = self.model.weights, not self._cache_bytes
         is_head_frozen = not (spec.full or spec.trained_tokens)
         is_coded = trains and spec.codec == "adaptive"
         return Problem(
@@ -181,9 +211,9 @@ class Planning:
             ring=self._ring,
             activation_bits=size * spec.target_bits(backward=False),
             gradient_bits=size * spec.target_bits(backward=True),
-            nodes=even_nodes(await self._measure_nodes()),
-            paths=await self._measure_paths(),
-            frozen_bytes=_FROZEN_BYTES.get(spec.frozen, 4),
+            nodes=nodes,
+            paths=paths,
+            frozen_bytes=self.model.frozen_bytes(spec.frozen),
             rank=spec.rank,
             recompute=spec.recompute,
             fill=self._fill,
@@ -199,7 +229,7 @@ class Planning:
     def _possible_slices(self) -> tuple[int, ...]:
         """Return the counts of slices worth trying: none once there are many rows for a stage."""
         spec, stages = self.spec, len(self._stages)
-        if stages == 1 or spec.recompute or not self._model.can_slice:
+        if stages == 1 or spec.recompute or not self.model.can_slice:
             return (1,)
         by_length = int(self._seq_len * self._fill) // _MIN_SLICE_TOKENS
         most = min(by_length, _MAX_SLICES_PER_STAGE * stages // spec.batch_size)
@@ -221,7 +251,7 @@ class Planning:
 
     async def _capacity(self, name: str) -> Capacity:
         if name not in self._capacities:
-            capacity = await self._stages[name].measure(self._model.config_json, self.spec)
+            capacity = await self._stages[name].measure(self.model.config_json, self.spec)
             # The first figure stays: later, the job's own stage takes up part of the free memory.
             self._memory_bytes.setdefault(name, int(_USABLE_MEMORY * capacity.memory_bytes))
             self._capacities[name] = replace(capacity, memory_bytes=self._memory_bytes[name])

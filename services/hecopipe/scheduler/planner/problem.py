@@ -24,6 +24,10 @@ _TRANSIENT_SHARE = 1.0
 _FRUGAL_SPREAD, _USUAL_SPREAD = 1.2, 1.9
 # The share of both passes that is the forward one, under LoRA; a little less with --full.
 _RECOMPUTED_SHARE = 0.45
+# Those that are decoded ahead, or wait to be encoded or sent.
+_TENSORS_AT_CUT = 4
+# A compact weight is widened this many values at a time, at most.
+_WIDENED_VALUES, _WIDENED_BYTES = 1 << 22, 8
 
 Paths = Mapping[frozenset[str], PathSpeed]
 
@@ -41,7 +45,7 @@ class Problem:
     gradient_bits: float
     nodes: Mapping[str, Capacity]
     paths: Paths
-    frozen_bytes: int = 4
+    frozen_bytes: tuple[float, float] = (4, 4)  # for each weight in a block, and at an end
     rank: int = 0
     recompute: bool = False  # whether the user asked for activation checkpointing
     fill: float = 1.0  # the mean row's length, over the longest's
@@ -99,7 +103,7 @@ class Problem:
         """Return a node's peak memory under a plan, beyond what it takes when idle."""
         segments, weights = plan.segments_of(node), self.weights
         tokens = self.tokens(plan.microbatches) // plan.slices
-        frozen = 0 if self.full else self.frozen_bytes * weights.held(segments)
+        frozen = 0 if self.full else self._frozen_bytes(segments)
         if self.cache_bytes:
             return frozen + self.cache_bytes * sum(each.end - each.start for each in segments)
         passes = sum((s.end - s.start) * plan.most_in_flight(s) for s in segments)
@@ -112,7 +116,18 @@ class Problem:
         copies = self.nodes[node].copied_bytes * (min(passes, 1) if plan.recompute else passes)
         trained = (_TRAINED_BYTES + _STALE_BYTES * plan.staleness) * self.trained_values(segments)
         cuts = sum((not each.embeds) + (each is not plan.segments[-1]) for each in segments)
-        return frozen + trained + copies + cuts * self.coder_bytes + int(spread * working)
+        at_cut = self.coder_bytes + 4 * weights.width * tokens * _TENSORS_AT_CUT
+        if self.coder_bytes:  # each microbatch's rounding error is kept until its gradient comes
+            at_cut += 4 * weights.width * tokens * plan.most_in_flight(segments[0])
+        return frozen + trained + copies + cuts * at_cut + int(spread * working)
+
+    def _frozen_bytes(self, segments: Sequence[Segment]) -> int:
+        in_blocks = self.weights.block * sum(each.end - each.start for each in segments)
+        block_bytes, end_bytes = self.frozen_bytes
+        widened = _WIDENED_BYTES * min(self.weights.block, _WIDENED_VALUES) * (block_bytes < 4)
+        return widened + int(
+            block_bytes * in_blocks + end_bytes * (self.weights.held(segments) - in_blocks)
+        )
 
     def memory_short(self, plan: Plan) -> dict[str, float]:
         return self.short_of({name: self.memory_bytes(plan, name) for name in plan.nodes})

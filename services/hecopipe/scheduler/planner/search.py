@@ -33,7 +33,7 @@ class NoRoomError(HecopipeError):
     """The model does not fit in the nodes' memory. `need` gives the figures."""
 
     def __init__(self, need: str) -> None:
-        way_out = "Add a device, lower --seq-len, or use --frozen int8"
+        way_out = "Add a device, lower --seq-len, or use LoRA with --frozen int4"
         super().__init__(f"the model does not fit: {need}. {way_out}")
         self.need = need
 

@@ -45,7 +45,7 @@ class WeightDistributor:
             self.note(f"node {name} has a different {different}; the job's copy is used instead")
         own: list[FileRef] = []
         if any(file.name.endswith(".safetensors") for file in missing):
-            own = await asyncio.to_thread(layers.of, self.plan.segments_of(name))
+            own = await asyncio.to_thread(layers.of, self.plan.segments_of(name), self.spec.frozen)
             missing, _ = await call(layers=own)
         paths = {file: (layers.folder if file in own else folder) / file.name for file in missing}
         await node.send_model(group.exchange, paths, self.note, self.progress)

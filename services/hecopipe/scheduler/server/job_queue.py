@@ -20,7 +20,13 @@ from hecopipe.scheduler.server.runner import Runner
 from hecopipe.scheduler.state.job import Job, StopRequested, check_length
 from hecopipe.scheduler.state.store import JobStore, StoredJob
 from hecopipe.scheduler.state.totals import Totals
-from hecopipe.schema.request import JOB_ID_PATTERN, JobRequest, new_job_id
+from hecopipe.schema.request import (
+    JOB_ID_PATTERN,
+    MERGE_FILE,
+    JobRequest,
+    has_merged_weights,
+    new_job_id,
+)
 from hecopipe.schema.status import JobState, JobStatus, NodeInfo
 
 log = logging.getLogger(__name__)
@@ -38,6 +44,7 @@ class JobQueue:
         self._folder, self._runner, self._store = state / "jobs", runner, JobStore(state)
         self._nodes_lock = nodes_lock  # held by the job or the served model that has the nodes
         self._changing = asyncio.Lock()  # held while a job is added or removed
+        self._merging = asyncio.Lock()
         self._jobs = {each.status.id: self._job(each) for each in self._store.found}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
@@ -141,6 +148,15 @@ class JobQueue:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._store.close()
+
+    async def merge(self, job_id: str) -> None:
+        """Add the merged model to the results of a job that left merging to its client."""
+        async with self._merging:
+            job = self.get(job_id)
+            names = [file.name for file in job.status.results]
+            if MERGE_FILE in names and not has_merged_weights(names):
+                job.update(results=await self._runner.merge(job))
+                await job.flush()
 
     async def delete(self, job_id: str) -> None:
         async with self._changing:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -48,6 +49,10 @@ class Runner:
         warnings = warn_of_paths(job, self._registry, self._endpoint)
         return await run_guarded(self._run(job), warnings)
 
+    async def merge(self, job: Job) -> tuple[FileRef, ...]:
+        """Merge a done job's adapter here after all, and return its results with the model."""
+        return await asyncio.to_thread(_merge, job)
+
     async def _run(self, job: Job) -> tuple[FileRef, ...]:
         """Run the job from its request. Only its checkpoints and totals last between runs."""
         call, model = self._compute.call, job.request.model
@@ -77,13 +82,17 @@ class Runner:
         if not job.request.spec.workers:
             text = cast("TextWorkload", workload)
             fill = text.mean_row / text.seq_len
-            planning = Planning(text.model, text.spec, job.totals, fill, steps=text.steps)
+            narrower = text.model.narrower_forms(job.request.spec)
+            planning = Planning(
+                text.model, text.spec, job.totals, fill, steps=text.steps, narrower=narrower
+            )
             while not (job.spec.has_layout or job.has_trained):
                 try:
                     await choose_layout(job, planning, len(text.train), registry, endpoint)
                 except NodeLostError as error:
                     if (failures := failures + 1) == MAX_FAILURES:
                         raise failed_too_often(error) from None
+            text.use_frozen(planning.spec.frozen, job.note)
             if not job.spec.workers:
                 return await PipelineJob(job, text, planning, supervisor).run()
             workload.spec = workload.spec.model_copy(update=job.totals.layout)
@@ -119,6 +128,18 @@ def _make_empty(folder: Path) -> None:
 def _write_results(trained: Trained, out: Path) -> tuple[FileRef, ...]:
     trained.export(out)
     (out / "summary.json").write_text(json.dumps(trained.summary, indent=2) + "\n")
+    return _listed(out)
+
+
+def _merge(job: Job) -> tuple[FileRef, ...]:
+    from hecopipe.model import merging
+
+    out, base = job.results_folder, model_source.base_folder(job.request.model, job.folder)
+    merging.write_merged(merging.read_plan(out), base, out / "adapter", out / "model")
+    return _listed(out)
+
+
+def _listed(out: Path) -> tuple[FileRef, ...]:
     sync_folder(out)  # the checkpoints are deleted next
     paths = sorted(path for path in out.rglob("*") if path.is_file())
     return tuple(FileRef.of(path, path.relative_to(out).as_posix()) for path in paths)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 from hecopipe.core import machine
 from hecopipe.core.errors import InputError, LimitError
+from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.link import endpoint
@@ -29,7 +32,7 @@ from hecopipe.scheduler.serving.host import ModelHost
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import DEFAULT_GRACE_S, SCHEDULER, ClusterStatus, NodeInfo
-from hecopipe.storage.files import PIECE_BYTES, FileRef, FileStore
+from hecopipe.storage.files import CLEAR_EVERY_S, PIECE_BYTES, FileRef, FileStore, arrived_bytes
 from hecopipe.v1 import scheduler_pb2 as pb
 from hecopipe.v1 import scheduler_pb2_grpc
 
@@ -57,6 +60,7 @@ class Scheduler:
         self._registry = Registry(settings.trust, settings.grace_s)
         self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
         self._compute, nodes_lock = ComputeThread(), asyncio.Lock()
+        self._nodes_lock = nodes_lock
         parts = self._store, self._registry, self._endpoint, self._compute
         self._jobs = JobQueue(settings.state, Runner(settings.state, *parts), nodes_lock)
         self._host = ModelHost(*parts, nodes_lock, lambda: self._jobs.is_busy)
@@ -73,11 +77,18 @@ class Scheduler:
             self._jobs.restart_unfinished()
             await self._server.set_health(ready=True)
             on_listening(self._server.address)
-            await self._server.fail(await self._compute.failure())
+            await self._server.fail(await run_guarded(self._compute.failure(), self._clear_files()))
         finally:
             await self._server.set_health(ready=False)
             await self._server.stop()
             await self._jobs.close()
+
+    async def _clear_files(self) -> NoReturn:
+        while True:
+            if self._jobs.is_busy or not self._nodes_lock.locked():  # a served model has no job
+                wanted = [file for job in self._jobs.all() for file in job.request.files]
+                await asyncio.to_thread(self._store.clear_unused, time.time(), wanted)
+            await asyncio.sleep(CLEAR_EVERY_S)
 
     async def wind_down(self) -> None:
         await self._jobs.wind_down()
@@ -87,7 +98,8 @@ class Scheduler:
     ) -> pb.FindMissingFilesResponse:
         async with answering(context):
             missing = await self._missing(from_message(FileRef, each) for each in request.files)
-            return pb.FindMissingFilesResponse(files=to_fields(missing))
+            received = [arrived_bytes(file, self._store.path(file)) for file in missing]
+            return pb.FindMissingFilesResponse(files=to_fields(missing), received=received)
 
     async def UploadFile(
         self, requests: AsyncIterator[pb.UploadFileRequest], context: Context
@@ -96,7 +108,8 @@ class Scheduler:
             pieces = aiter(requests)
             piece: pb.UploadFileRequest | None = await anext(pieces, pb.UploadFileRequest())
             assert piece is not None
-            with closing(self._store.begin(from_message(FileRef, piece.file))) as partial:
+            file = from_message(FileRef, piece.file)
+            with closing(self._store.resume(file, piece.offset)) as partial:
                 while piece is not None:
                     await asyncio.to_thread(partial.write, partial.received, piece.data)
                     piece = await anext(pieces, None)
@@ -139,6 +152,13 @@ class Scheduler:
                 file.seek(min(request.offset, 2**62))
                 while data := await asyncio.to_thread(file.read, PIECE_BYTES):
                     await context.write(pb.DownloadFileResponse(data=data))
+
+    async def MergeResults(
+        self, request: pb.MergeResultsRequest, context: Context
+    ) -> pb.MergeResultsResponse:
+        async with answering(context):
+            await asyncio.shield(self._jobs.merge(request.job_id))
+            return pb.MergeResultsResponse()
 
     async def DeleteJob(
         self, request: pb.DeleteJobRequest, context: Context

@@ -113,7 +113,13 @@ class Deployment:
         group.connect(plan.nodes, served.spec.carrier, self._receive, self._store)
         report("loading the stages")
         weights = WeightDistributor(
-            group, served.model, served.spec, plan, note=report, progress=report, serves=True
+            group,
+            served.model,
+            self._planning.spec,
+            plan,
+            note=report,
+            progress=report,
+            serves=True,
         )
 
         async def provide(segment: Segment) -> None:

@@ -50,14 +50,17 @@ class ServedModel:
         self.is_cached = can_cache(model.config, model.structure)
         model.inspect_files(model_source.complete(reference, folder), folder, scratch)
         is_small = model.weights.held(Plan.whole(model.blocks).segments) <= _FP32_UP_TO_VALUES
+        self._narrower = model.narrower_forms(spec)
         if spec.frozen == "auto" and is_small:
             spec = spec.model_copy(update={"frozen": "fp32"})
         self.spec, self.cache_tokens = model.filled(spec), asked.cache_tokens
 
     def planning(self) -> Planning:
-        config = self.model.config
+        config = self.model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", None) or 1
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         token_bytes = 2 * 4 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
         cache_bytes = token_bytes * self.cache_tokens
-        return Planning(self.model, self.spec, Totals(), cache_bytes=cache_bytes)
+        return Planning(
+            self.model, self.spec, Totals(), cache_bytes=cache_bytes, narrower=self._narrower
+        )

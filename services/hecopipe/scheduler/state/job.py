@@ -79,6 +79,7 @@ class Job:
         totals.crashes = 0
         if not self.has_trained:
             totals.layout, totals.favourites, totals.recipe = {}, [], None
+            totals.frozen = ""
         exposure = WorkAtRisk(step, self.catalog.backup_step(step))
         status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
         status = replace(status, steps=request.spec.steps or self.status.steps)

@@ -44,6 +44,7 @@ class Totals:
     # A lossless run keeps its first plan's counts, since they decide how sums are rounded.
     microbatches: int | None = None
     slices: int = 1
+    frozen: str = ""  # the form that `--frozen auto` took, if the stored one did not fit
     # What was added to the spec of a job that named neither stages nor workers.
     layout: dict[str, bool | int | str] = field(default_factory=dict)
     # The nodes that the layout was chosen for.

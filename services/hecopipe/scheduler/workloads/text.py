@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,12 @@ from hecopipe.data.image_files import is_packed_images
 from hecopipe.data.overlap import count_seen
 from hecopipe.data.recipe import choose_recipe
 from hecopipe.data.rows import TokenDataset, sample_evenly
-from hecopipe.model.config_files import add_end_tokens
+from hecopipe.model import merging
+from hecopipe.model.config_files import add_end_tokens, write_config
 from hecopipe.model.cut import CutModel
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.lora import adapter_skeleton
+from hecopipe.model.stored_changes import find_changes
 from hecopipe.model.token_rows import find_untrained
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.language_model import LanguageModel
@@ -44,6 +46,7 @@ class TextWorkload(Workload):
     ) -> None:
         super().__init__(job, model_folder, store)
         request, spec, self._scratch = job.request, job.request.spec, job.folder
+        self._defers_merge, self._totals = request.defers_merge, job.totals
         self.model = model = LanguageModel(self._name, config_json)
         model.check_spec(spec)
         self._builder = DatasetBuilder(model_folder, model.config, self._name, spec, token_cache)
@@ -59,7 +62,7 @@ class TextWorkload(Workload):
             rows=len(corpus.rows),
             taught_tokens=corpus.target_tokens,
             has_dialogues=bool(self._counts.dialogues),
-            width=model.config.hidden_size,
+            width=model.config.get_text_config().hidden_size,
         )
         self.train_rows, self.held_out_rows = self._split(corpus, *others)
         self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
@@ -91,8 +94,19 @@ class TextWorkload(Workload):
                 self.remarks.append(
                     f"the embeddings of {named} are trained too, beside the adapter"
                 )
-        changes = {"trained_tokens": self.recipe.trained_tokens}
-        self.spec = model.filled(self.spec.model_copy(update=changes))
+        changes = {
+            "trained_tokens": self.recipe.trained_tokens,
+            "trains_experts": self.recipe.trains_experts and self.spec.trains_experts,
+        }
+        self.spec = model.filled(self.spec.model_copy(update=changes), self._totals.frozen)
+        if not self.spec.full:  # now, and not after the training
+            find_changes(self.model_folder, model.config, model.structure, self.spec)
+
+    def use_frozen(self, form: str, note: Callable[[str], None]) -> None:
+        """Take the form of frozen weights that the planner has found room for."""
+        if form != self.spec.frozen:
+            note(f"the frozen weights do not fit in {self.spec.frozen}, so are kept in {form}")
+            self.spec = self.spec.model_copy(update={"frozen": form})
 
     def load_learner(self, spec: TrainSpec) -> Learner:
         config, structure, cpu = self.model.config, self.model.structure, torch.device("cpu")
@@ -114,15 +128,25 @@ class TextWorkload(Workload):
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
         from hecopipe.model.export import export_adapter, export_model
 
-        config, structure, spec = self.model.config, self.model.structure, self.spec
-        merged = out / "model"
-        rows = export_model(self.model_folder, config, structure, spec, plan, trained, merged)
+        model, spec, merged = self.model, self.spec, out / "model"
+        widens, parts = True, (model.config, model.structure)
+        if spec.full:
+            export_model(self.model_folder, *parts, plan, trained, merged)
+        else:
+            adapter = out / "adapter"
+            merge = export_adapter(
+                self.model_folder, self.reference, *parts, spec, trained, adapter
+            )
+            widens = merge.widens
+            if self._defers_merge:
+                merging.write_plan(merge, out)
+            else:
+                merging.write_merged(merge, self.model_folder, adapter, merged)
+        write_config(self.model_folder, model.config, merged, widens=widens)
         self._builder.tokenizer.save(merged, with_template=self._counts.uses_template)
         add_end_tokens(merged, self._counts.closing_tokens)
         if prompts := self._counts.prompts:
             (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
-        if not spec.full:
-            export_adapter(self.reference, config, structure, spec, trained, rows, out / "adapter")
 
     def _split(
         self, corpus: Corpus, evaluated: Corpus | None = None

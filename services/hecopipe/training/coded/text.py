@@ -34,6 +34,7 @@ class TextLearner(Learner):
         inputs = torch.tensor(batch.inputs, device=self._device).view(batch.rows, -1)
         activations = executor.forward(self._segment, inputs, trains=trains, dropout_seed=seed)
         loss_sum = executor.loss(activations, batch.targets, scale)
-        if trains:
+        if scale is not None:
+            executor.balance(activations, batch.lengths, batch.target_counts, scale)
             executor.backward(activations)
         return Score(loss_sum, count_targets(unpacked))

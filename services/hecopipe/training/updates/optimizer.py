@@ -32,7 +32,7 @@ class Optimizer:
         """Return the squared norm of the gradients, without the parameters in `leave_out`."""
         gradients = (p.grad for name, p in self.parameters.items() if name not in leave_out)
         norms = [each.norm() for each in gradients if each is not None]
-        return float(torch.stack(norms).double().square().sum()) if norms else 0.0
+        return float(torch.stack(norms).cpu().double().square().sum()) if norms else 0.0
 
     def step(self, lr: float, grad_norm: float) -> None:
         if self._clip_norm and grad_norm > self._clip_norm:

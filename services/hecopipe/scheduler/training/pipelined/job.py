@@ -97,6 +97,7 @@ class PipelineJob:
             is_free = self._policy.waits_for_memory or not job.spec.wanted_stages
             steps_left = self._workload.steps - job.status.step
             plan = await self._planning.plan(job.status.plan, steps_left, may_leave_out=is_free)
+        self._workload.use_frozen(self._planning.spec.frozen, job.note)
         self._policy.on_planned(plan)
         return plan
 
