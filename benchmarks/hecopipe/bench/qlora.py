@@ -15,7 +15,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hecopipe.bench.runs import IN_FP32, print_header, print_row, run_training
-from hecopipe.bench.text import read_text
 from hecopipe.data.batches import evaluation_batches, split_batch, training_batch
 from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.rows import TokenSequence
@@ -36,7 +35,7 @@ def main(
     seq_len: int = 64,
 ) -> None:
     """Train both on TEXT. Each loss is of the 4-bit model with its adapter."""
-    spec, whole = TrainSpec(batch_size=batch_size, seq_len=seq_len, lr=1e-3), read_text(text)
+    spec, whole = TrainSpec(batch_size=batch_size, seq_len=seq_len, lr=1e-3), text.read_text()
     with tempfile.TemporaryDirectory() as scratch:
         train, held_out = Path(scratch, "train.txt"), Path(scratch, "held-out.txt")
         train.write_text(whole[:_TRAIN_CHARACTERS])
