@@ -172,3 +172,35 @@ def test_doctor_checks_certificates(cluster, tmp_path):
     assert result.returncode == 1
     assert "did not sign" in result.stdout
     assert "the same --certs" in result.stdout
+
+
+def test_frozen_weights_are_narrowed_to_fit_as_plan_foretells(own, text_file, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8}
+    model = write_model(tmp_path / "wide", "llama", **sizes)
+    options = "--seq-len=16", "--batch-size=1", "--lora-rank=1", "--codec=fp32"
+    fits = json.loads(hecopipe("plan", f"--model={model}", "--fit=27MB", "--json", *options).stdout)
+    assert [(fit["devices"], fit["frozen"]) for fit in fits[:3]] == [
+        (1, "int4"),
+        (2, "int8"),
+        (4, "fp32"),
+    ]
+
+    own.start_node("a", "--memory=27MB")
+    assert_refused(
+        own.train(model, text_file, tmp_path / "1", *options, "--frozen=bf16"),
+        "does not fit",
+        status=1,
+    )
+    (held_out := tmp_path / "held-out.txt").write_text("1 and 2 make 3.")
+    result = own.train(
+        model,
+        text_file,
+        tmp_path / "2",
+        *options,
+        "--steps=1",
+        f"--eval-data={held_out}",
+        "--samples=0",
+    )
+    assert "do not fit in fp32, so are kept in int4" in result.stderr
+    assert read_summary(tmp_path / "2")["spec"]["frozen"] == "int4"
+    assert sum(each.stat().st_size for each in (own.folder / "a").glob("files/*")) < 9e6

@@ -56,7 +56,10 @@ MULTIMODAL = {
         ARCHITECTURES["gemma3_text"],
         {"vision_config": SIGLIP, "mm_tokens_per_image": 4},
     ),
-    "mistral3": (GEMMA_LIKE | {"model_type": "mistral"}, {"vision_config": SIGLIP | {"head_dim": 8}}),
+    "mistral3": (
+        GEMMA_LIKE | {"model_type": "mistral"},
+        {"vision_config": SIGLIP | {"head_dim": 8}},
+    ),
     "smolvlm": (LLAMA_LIKE, {"vision_config": SIGLIP, "pad_token_id": None}),
 }
 

@@ -108,9 +108,16 @@ class _Lagging:
 def _with_lora(model, spec):
     linear = r"c_attn|c_fc|_proj|fc\d|fc_in|fc_out|dense\w*|_value|expert_gate"
     in_blocks = re.compile(rf"(?!.*vision).*\.(h|layers)\.\d+\..*({linear}|in_proj_\w+)")
-    stacks = [name for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
+    stacks = [
+        name for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3
+    ]
     targets = list(filter(in_blocks.fullmatch, dict(model.named_modules())))
-    settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules=targets, target_parameters=stacks or None)
+    settings = LoraConfig(
+        r=spec.rank,
+        lora_alpha=2 * spec.rank,
+        target_modules=targets,
+        target_parameters=stacks or None,
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = get_peft_model(model, settings).eval()

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
+from peft import PeftModel
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from hecopipe.core.errors import InputError
 from hecopipe.model import hub
@@ -20,12 +22,10 @@ from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.model_files import read_config
+from hecopipe.storage.weight_files import stored_tensors
 from support import observe_model, wired
 from support.chat import write_chat_model
 from support.models import LIVELY, load, write_model
-from hecopipe.storage.weight_files import stored_tensors
-from peft import PeftModel
-from transformers import AutoConfig
 
 pytestmark = pytest.mark.slow
 
@@ -121,7 +121,9 @@ def test_the_bases_dtype_is_kept_unless_it_would_round_the_change_away(tmp_path,
     dtypes = {each.name: each.dtype for each in stored_tensors(out)}
     assert dtypes["model.layers.0.mlp.up_proj.weight"] == dtype
     assert dtypes["model.embed_tokens.weight"] == "BF16"
-    assert AutoConfig.from_pretrained(out).dtype == {"F32": torch.float32}.get(dtype, torch.bfloat16)
+    assert AutoConfig.from_pretrained(out).dtype == {"F32": torch.float32}.get(
+        dtype, torch.bfloat16
+    )
     expected = PeftModel.from_pretrained(load(base), tmp_path / "adapter").merge_and_unload()
     if dtype == "BF16":
         expected = expected.bfloat16().float()

@@ -96,7 +96,9 @@ def test_layers_cross_the_network_quantized_and_arrive_the_same(architecture, fr
         )
         torch.testing.assert_close(got, expected, atol=0, rtol=0)
     text = (each for each in stored_tensors(folder) if structure.is_text(each.name))
-    assert sum(sent_bytes.values()) < {"int8": 0.35, "int4": 0.25}[frozen] * sum(t.size for t in text)
+    assert sum(sent_bytes.values()) < {"int8": 0.35, "int4": 0.25}[frozen] * sum(
+        t.size for t in text
+    )
 
 
 @pytest.mark.parametrize("name", ["nf4-nested", "fp4"])

@@ -15,7 +15,10 @@ pytestmark = pytest.mark.slow
 TOKENS = torch.randint(256, (2, 4, 12), generator=torch.Generator().manual_seed(0)).tolist()
 # Rows of unequal lengths, whose first token is not taught.
 BATCHES = [
-    [TokenSequence(row[: n - 1], [-1, *row[2:n]]) for row, n in zip(batch, (12, 5, 9, 7), strict=True)]
+    [
+        TokenSequence(row[: n - 1], [-1, *row[2:n]])
+        for row, n in zip(batch, (12, 5, 9, 7), strict=True)
+    ]
     for batch in TOKENS
 ]
 MIXTURES = {

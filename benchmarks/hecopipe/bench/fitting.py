@@ -21,8 +21,13 @@ _STEPS = {"mini": 40, "gpt2": 6, "1b": 2, "7b": 2}
 
 
 def main(
-    name: str, text: Path, ways: list[str] | None = None, frozen: str = "auto", memory: str = "",
-    batch_size: int = 8, seq_len: int = 128,
+    name: str,
+    text: Path,
+    ways: list[str] | None = None,
+    frozen: str = "auto",
+    memory: str = "",
+    batch_size: int = 8,
+    seq_len: int = 128,
 ) -> None:
     """Train the model NAME on TEXT, and print its speed and peak memory beside the predictions.
 
@@ -33,7 +38,9 @@ def main(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = "openai-community/gpt2" if name == "gpt2" else str(folder / "model")
         if name != "gpt2":
-            mini.write_mini(Path(model)) if name == "mini" else write_random_llama(Path(model), name)
+            mini.write_mini(Path(model)) if name == "mini" else write_random_llama(
+                Path(model), name
+            )
             print(f"On disk: {size(sum(each.stat().st_size for each in Path(model).iterdir()))}")
         (glimpse := folder / "held-out.txt").write_text(text.read_text()[-seq_len + 1 :])
         for way in ways or ["pipeline"]:
@@ -48,7 +55,12 @@ def main(
 
 
 def _measure(
-    folder: Path, model: str, kind: str, shape: dict[str, object], memory: str, options: tuple[str, ...]
+    folder: Path,
+    model: str,
+    kind: str,
+    shape: dict[str, object],
+    memory: str,
+    options: tuple[str, ...],
 ) -> None:
     with ExitStack() as stack:
         lent = [f"--model-dir={model}"] * Path(model).is_dir()  # which spares the disk a copy
@@ -85,7 +97,7 @@ def _measure(
         got = {each["node"]: each["layers"] for each in summary.get("stages", ())}
         speed = summary["tokens_per_s"]
         print(f"\n{way}: {speed:,.0f} tokens/s, and {way.tokens_per_s:,.0f} predicted")
-        print(f"Frozen weights in {summary['spec']['frozen']}; recomputing: {summary.get('recompute')}")
+        print(f"Frozen in {summary['spec']['frozen']}; recomputing: {summary.get('recompute')}")
         print_header("Process", "Layers", "Idle", "Peak", "Less idle", "Predicted peak")
         for name, service in services.items():
             peak, layers = _memory(service.process.pid, "VmHWM"), got.get(name, "")

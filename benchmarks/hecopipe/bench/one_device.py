@@ -48,7 +48,9 @@ def main(
             folder = hub.download(model, weights=True)
         set_up_gpu(on)
         systems = {"transformers with PEFT": _peft(folder, on)}
-        systems |= {f"`--frozen {form}`": _ours(folder, on, form) for form in ("bf16", "int8", "int4")}
+        systems |= {
+            f"`--frozen {form}`": _ours(folder, on, form) for form in ("bf16", "int8", "int4")
+        }
         tokens = torch.randint(1000, (rows, seq_len + 1), device=on)
 
         def timed(step: Callable[[torch.Tensor], None]) -> float:
@@ -57,7 +59,9 @@ def main(
             synchronize(on)
             return time.perf_counter() - started
 
-        turns = [{name: timed(step) for name, (step, _) in systems.items()} for _ in range(rounds + 1)]
+        turns = [
+            {name: timed(step) for name, (step, _) in systems.items()} for _ in range(rounds + 1)
+        ]
     seconds = {name: statistics.median(turn[name] for turn in turns[1:]) for name in systems}
     print_header("System", "Bytes per block weight", "Seconds a step", "Times `bf16`'s")
     for name, (_, weight_bytes) in systems.items():
@@ -66,7 +70,10 @@ def main(
 
 
 def _ours(folder: Path, device: torch.device, frozen: str) -> System:
-    config, spec = parse_config((folder / "config.json").read_text()), TrainSpec.model_validate({"frozen": frozen})
+    config, spec = (
+        parse_config((folder / "config.json").read_text()),
+        TrainSpec.model_validate({"frozen": frozen}),
+    )
     structure = find_structure(tiny_model(config))
     (whole,) = Plan.whole(structure.blocks).segments
     executor = StageExecutor.load(folder, config, structure, [whole], spec, device)

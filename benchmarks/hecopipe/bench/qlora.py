@@ -46,7 +46,9 @@ def main(
             "--frozen=int4", "--stages=1", IN_FP32,
         )  # fmt: skip
         print_header("Held-out loss", "Before", "After")
-        print_row("`--frozen int4`", *(f"{summary[key]:.4f}" for key in ("eval_loss_before", "eval_loss")))
+        print_row(
+            "`--frozen int4`", *(f"{summary[key]:.4f}" for key in ("eval_loss_before", "eval_loss"))
+        )
         folder = hub.download(model, weights=True)
         config = parse_config((folder / "config.json").read_text())
         builder = DatasetBuilder(folder, config, model, spec, Path(scratch, "tokens"))
@@ -73,7 +75,9 @@ def main(
 
 def _load(folder: Path, spec: TrainSpec) -> Any:
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=nf4)
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=nf4
+    )
     torch.manual_seed(spec.seed)
     settings = LoraConfig(r=spec.rank, lora_alpha=2 * spec.rank, target_modules="all-linear")
     return get_peft_model(base, settings).train()
@@ -82,9 +86,13 @@ def _load(folder: Path, spec: TrainSpec) -> Any:
 def _losses(model: Any, rows: list[TokenSequence]) -> torch.Tensor:
     """Return each target's loss."""
     (batch,) = split_batch(rows, 1)
-    inputs, targets = (torch.tensor(each, device=model.device) for each in (batch.inputs, batch.targets))
+    inputs, targets = (
+        torch.tensor(each, device=model.device) for each in (batch.inputs, batch.targets)
+    )
     logits = model(input_ids=inputs.view(batch.rows, -1), use_cache=False).logits.flatten(0, 1)
-    return torch.nn.functional.cross_entropy(logits[targets >= 0], targets[targets >= 0], reduction="none")
+    return torch.nn.functional.cross_entropy(
+        logits[targets >= 0], targets[targets >= 0], reduction="none"
+    )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ def write_random_llama(folder: Path, name: str) -> None:
     config.save_pretrained(folder)
     shapes = {key: each.shape for key, each in skeleton(config).state_dict().items()}
     # Each matrix is another stretch of one pool, since drawing billions of values takes minutes.
-    pool = torch.randn(max(map(torch.Size.numel, shapes.values())) + len(shapes)).mul_(0.02).bfloat16()
+    pool = (
+        torch.randn(max(map(torch.Size.numel, shapes.values())) + len(shapes)).mul_(0.02).bfloat16()
+    )
     shards: list[dict[str, torch.Tensor]] = [{} for _ in range(blocks + 1)]
     for start, (key, shape) in enumerate(shapes.items()):
         shard = shards[int(key.split(".")[2]) if ".layers." in key else blocks]

@@ -29,7 +29,12 @@ class _Trial:
     """The embedding, one block and a slice of the head, with some made-up tokens."""
 
     def __init__(
-        self, config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device, shape: tuple[int, int]
+        self,
+        config: PreTrainedConfig,
+        structure: ModelStructure,
+        spec: TrainSpec,
+        device: torch.device,
+        shape: tuple[int, int],
     ) -> None:
         small, self._block = with_vocabulary(config, _VOCABULARY), structure.blocks // 2
         segments = [Segment("", self._block, self._block + 1, embeds=True, head=True)]

@@ -108,7 +108,7 @@ class StageSession(Session["PipelineStage"]):
         return file
 
     def _offload(self, task: Callable[[], Any]) -> Future[Any]:
-        done = self._node.coding.submit(task)
+        done = self._node.coding.submit(lambda: self._node.watchdog.run_long(task))
         done.add_done_callback(lambda _: self._wake_compute())
         return done
 
