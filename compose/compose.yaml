@@ -97,7 +97,7 @@ services:
     user: ${HOST_USER:-1000:1000}
     group_add: ["10001"]
     working_dir: /work
-    volumes: ["${PWD:-.}:/work", "certs:/certs:ro"]
+    volumes: ["${PWD:-.}:/work", "models:/models:ro", "certs:/certs:ro"] # it merges into a cached base
     restart: "no"
     healthcheck: {disable: true}
 

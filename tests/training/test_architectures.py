@@ -171,3 +171,22 @@ def test_a_missing_weight_is_never_made_up(tmp_path):
 
 def test_text_that_spells_a_special_token_stays_text(tiny_gpt2):
     assert len(Tokenizer(tiny_gpt2, 257).encode("<|endoftext|>")) == 13
+
+
+def test_mistral_3_keeps_a_head_of_its_own_where_its_config_does_not_say(tmp_path):
+    folder = write_model(tmp_path, "mistral3", tie_word_embeddings=False)
+    settings = json.loads((folder / "config.json").read_text())
+    del settings["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    logits = WiredPipeline(folder, TrainSpec(), [2, 2]).logits(TOKENS[0])
+    torch.testing.assert_close(logits, load(folder)(TOKENS[0]).logits)
+
+
+def test_a_processors_template_that_takes_only_parts_is_used(tmp_path):
+    template = (
+        "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %};{% endfor %}"
+    )
+    folder = write_model(tmp_path, "smolvlm")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert Tokenizer(folder, 257).render([{"role": "user", "content": "Hi"}]) == "user: Hi;"

@@ -93,6 +93,15 @@ def test_links_that_share_a_channel_share_its_budget():
     assert shared.bits[FLOWS[0]] + 2 < alone.bits[FLOWS[0]]
 
 
+def test_a_full_channel_stays_full_while_the_late_nodes_are_silent():
+    chooser, late = (
+        policy.PrecisionPolicy(100_000),
+        [FlowQueue(*flow, 2.0, 1000, 2.0) for flow in FLOWS],
+    )
+    assert chooser.decide(0.0, late, FLOORS, 0.1).channel_is_full
+    assert all(chooser.decide(now, [], FLOORS, 0.1).channel_is_full for now in range(1, 9))
+
+
 def test_a_wired_link_keeps_its_bits_beside_a_bad_one():
     loop = Loop(wired=(1,))
     loop.run(10, 2)

@@ -32,6 +32,25 @@ def main(
             summary = run_training(f"--model={model}", f"--data={data}", out=out)
             right = _count_right(out / "model", pairs)
             print_row(faq, len(pairs), summary["steps"], right)
+            if (out / "model/preprocessor_config.json").exists():
+                print(f"\nShown a red disc, it says: {_describe_disc(out / 'model')}")
+
+
+def _describe_disc(folder: Path) -> str:
+    from PIL import Image, ImageDraw
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    picture = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(picture).ellipse((100, 100, 400, 400), fill="red")
+    processor: Any = AutoProcessor.from_pretrained(folder, do_image_splitting=False)
+    model: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+    parts = [{"type": "image"}, {"type": "text", "text": "Describe this picture."}]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True
+    )
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=30, do_sample=False)
+    return str(processor.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
 
 
 def _count_right(folder: Path, pairs: list[list[str]]) -> int:
@@ -50,7 +69,8 @@ def _count_right(folder: Path, pairs: list[list[str]]) -> int:
         tokens = model.generate(**prompts, max_new_tokens=40, do_sample=False)
         texts = tokenizer.batch_decode(tokens[:, prompts["input_ids"].shape[1] :])
         for text, (_, answer) in zip(texts, batch, strict=True):
-            right += text.startswith(answer + tokenizer.eos_token)
+            # SmolVLM's template puts a space between the prompt and the answer.
+            right += text.removeprefix(" ").startswith(answer + tokenizer.eos_token)
     return right
 
 

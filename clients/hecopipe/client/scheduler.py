@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from itertools import count
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import TypeVar
 
@@ -112,7 +112,7 @@ class SchedulerClient:
         """Return the files that the scheduler lacks, each with the bytes that it has of it."""
         found = self._stub.FindMissingFiles(pb.FindMissingFilesRequest(files=to_fields(files)))
         missing = (from_message(FileRef, file) for file in found.files)
-        return dict(zip(missing, found.received, strict=True))
+        return dict(zip(missing, chain(found.received, repeat(0)), strict=False))
 
     def submit(self, job_id: str, job: JobRequest) -> None:
         request = pb.SubmitJobRequest(job_id=job_id, **to_fields(job))

@@ -50,6 +50,9 @@ def parse_any_config(text: str | bytes) -> PreTrainedConfig:
         config: PreTrainedConfig = CONFIG_MAPPING[architecture].from_dict(settings)
     except Exception as error:
         raise InputError(f"the model's config.json is not valid: {describe(error)}") from None
+    if is_multimodal(config) and "tie_word_embeddings" not in settings:
+        # Mistral 3's own default is to tie, also for the releases that store a head.
+        config.tie_word_embeddings = getattr(config.get_text_config(), "tie_word_embeddings", False)
     return config
 
 

@@ -61,8 +61,14 @@ def add_expert_adapters(model: nn.Module, rank: int, scale: float) -> list[str]:
             with torch.device(stack.device):
                 adapters[name] = ExpertAdapter(count, inputs, outputs, rank, scale)
             paths.append(f"{path}.{_ADAPTERS}.{name}")
-        module.forward = partial(_forward, module)
+    run_experts_in_turn(model)
     return paths
+
+
+def run_experts_in_turn(model: nn.Module) -> None:
+    """Make fused experts use a matrix at a time, or a compact stack would be widened whole."""
+    for _, module in fused_experts(model):
+        module.forward = partial(_forward, module)
 
 
 def peft_path(path: str) -> str:
@@ -96,12 +102,15 @@ def _forward(
 
 
 def _projection(experts: Any, name: str) -> Callable[[torch.Tensor, int], torch.Tensor]:
-    stack, adapter = getattr(experts, name), getattr(experts, _ADAPTERS)[name]
-    biases, factors = getattr(experts, f"{name}_bias", None), adapter.factors()
+    stack, biases = getattr(experts, name), getattr(experts, f"{name}_bias", None)
+    adapter = getattr(experts, _ADAPTERS)[name] if hasattr(experts, _ADAPTERS) else None
+    factors = adapter.factors() if adapter else []
 
     def project(inputs: torch.Tensor, expert: int) -> torch.Tensor:
         weight = stack[expert].t() if experts.is_transposed else stack[expert]
         outputs = linear(inputs, weight, None if biases is None else biases[expert])
+        if adapter is None:
+            return outputs
         down, up = factors[expert]
         return outputs.add(linear(linear(inputs, down), up), alpha=adapter.scale)
 

@@ -58,7 +58,8 @@ class LayerFiles:
         return [self._file(layer, frozen) for layer in sorted(wanted)]
 
     def _outer_layer(self, stored: str) -> str:
-        ending = "." + ".".join(stored.split(".")[-2:])
+        weight = re.sub(r"(?<=\.weight)\..*", "", stored)  # of which this may be the 4-bit scales
+        ending = "." + ".".join(weight.split(".")[-2:])
         return self._end_of([name for name in self._outer if f".{name}".endswith(ending)])
 
     def _end_of(self, names: Sequence[str]) -> str:

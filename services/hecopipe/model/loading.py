@@ -22,7 +22,7 @@ from hecopipe.core import machine
 from hecopipe.core.errors import InputError, describe, is_out_of_memory
 from hecopipe.model.compact import Compact
 from hecopipe.model.config import model_class
-from hecopipe.model.experts import expert_weights
+from hecopipe.model.experts import expert_weights, run_experts_in_turn
 from hecopipe.model.gelu import replace_gelus
 from hecopipe.model.multimodal import pruned_class
 from hecopipe.model.quantization import FLOATS, quantize
@@ -94,6 +94,8 @@ def load_segments(
                 'set "tie_word_embeddings" to false'
             )
     _move(model, structure, device, frozen, files)
+    if files or frozen != "fp32":
+        run_experts_in_turn(model)
     for path, module in removed.items():
         model.set_submodule(path, _stubbed(module, device))
     replace_gelus(model)

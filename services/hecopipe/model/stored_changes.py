@@ -66,6 +66,8 @@ def _changes_by(path: str, model: Any, stored: Shapes) -> Iterator[Change]:
         placed = [_place(part, width, stored.get(_ending(key))) for key, part in parts.items()]
         if all(placed):
             for tensor, first_row, is_turned in filter(None, placed):
+                if is_turned and height == width:  # transformers turns some only if they must be
+                    raise _cannot_merge(name)
                 yield Change(tensor, adapter, experts, first_row, is_transposed != is_turned)
             return
     raise _cannot_merge(name)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hecopipe.core.errors import InputError, describe
+from hecopipe.core.errors import InputError, TemplateError, describe
 from hecopipe.model import template
 from hecopipe.model.config import end_tokens
 from hecopipe.model.sanitizing import sanitized_folder
@@ -24,6 +24,7 @@ _PLAIN_TEMPLATE = (
     "{{ eos_token or '' if turn.role == 'assistant' }}\n\n{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
+_PROBE = "Is this shown?"
 
 
 class Tokenizer:
@@ -52,6 +53,7 @@ class Tokenizer:
         special = (each.content for each in added.values() if each.special)
         self.stops = _any_of({*stops, self.end_text})  # the tokens that end generation
         self.special = _any_of({*special, *stops, *inner.all_special_tokens})
+        self._parts_needed: dict[str, bool] = {}  # by template
         self._named_tokens = inner.special_tokens_map
         start = "bos_token" if self._start else "''"
         self._plain_template = _PLAIN_TEMPLATE.replace("START", start)
@@ -96,7 +98,21 @@ class Tokenizer:
                 raise InputError(
                     'the model has several chat templates: name one "default"'
                 ) from None
+        if "image" in text and self._needs_parts(text):
+            messages = list(map(_in_parts, messages))
         return template.render(text, messages, **self._named_tokens, **variables)
+
+    def _needs_parts(self, text: str) -> bool:
+        """Return whether a multimodal template shows a turn's content only as a list of parts."""
+        if text not in self._parts_needed:
+            turn, shown = {"role": "user", "content": _PROBE}, []
+            for each in (turn, _in_parts(turn)):
+                try:
+                    shown.append(_PROBE in template.render(text, [each], **self._named_tokens))
+                except TemplateError:
+                    shown.append(False)
+            self._parts_needed[text] = shown == [False, True]
+        return self._parts_needed[text]
 
     def save(self, folder: Path, *, with_template: bool = False) -> None:
         is_plain = with_template and not self.has_template
@@ -110,6 +126,10 @@ class Tokenizer:
                 "resize its embeddings"
             )
         return ids
+
+
+def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    return turn | {"content": [{"type": "text", "text": turn.get("content") or ""}]}
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -30,6 +30,9 @@ _SAMPLE = " It's WE'LL  12345.\n\n1. e\u0301 ﬁ, 世界 🙂\tcamelCase/x\r\n  
 def load_tokenizer(folder: Path) -> Any:
     """Load the tokenizer from a sanitized copy of a model's folder, which this may modify."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not tokenizer.chat_template and (template := _processors_template(folder)):
+        (folder / _TEMPLATE).write_text(template, "utf-8")
+        tokenizer.chat_template = template
     if not (folder / _JSON).exists() or _follows_file(tokenizer, folder, with_ends=False):
         return tokenizer
     settings = _read_settings(folder)
@@ -65,6 +68,14 @@ def save_tokenizer(tokenizer: Any, source: Path, out: Path, new_template: str) -
         adds_end = tokenizer.encode("a")[-1] == tokenizer.eos_token_id
         settings |= {"add_bos_token": adds_start, "add_eos_token": adds_end}
     _write_settings(out, settings)
+
+
+def _processors_template(folder: Path) -> str:
+    """Return the chat template of a multimodal model that gives it only to its processor."""
+    path = folder / "chat_template.json"
+    if not path.exists() or (folder / _TEMPLATE).exists():
+        return ""
+    return str(json.loads(path.read_bytes())["chat_template"])
 
 
 def _follows_file(tokenizer: Any, folder: Path, *, with_ends: bool) -> bool:

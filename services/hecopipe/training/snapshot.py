@@ -39,6 +39,7 @@ class Snapshot:
         self.checkpoint, self.is_free = checkpoint, threading.Event()
         size = sum(tensor.nbytes for tensor in tensors.values())
         copies = may_copy and size < _MAX_COPY_SHARE * machine.free_memory_bytes()
+        copies |= any(each.is_mps for each in tensors.values())  # it is not safe on two threads
         self._layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             kept = tensor.detach().to("cpu", copy=True) if copies else tensor.detach()

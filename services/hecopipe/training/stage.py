@@ -65,7 +65,10 @@ class PipelineStage:
         """Tensors are encoded and decoded through `offload`, whose thread also calls `send`."""
         self.executor, self._plan = executor, plan
         self._send, self._offload, self._save = send, offload, save
-        self._codec = FlowCodec(executor.spec, executor.device, plan.staleness, settings)
+        # MPS is not safe on two threads, so there the codec thread is given tensors on the CPU.
+        is_mps = executor.device.type == "mps"
+        self._codec_device = torch.device("cpu") if is_mps else executor.device
+        self._codec = FlowCodec(executor.spec, self._codec_device, plan.staleness, settings)
         self._schedule = PipelineSchedule(plan, node)
         self._update = PipelinedUpdate(executor, plan, node, send)
         self.optimizer = self._update.optimizer
@@ -172,8 +175,9 @@ class PipelineStage:
         self._decode_ahead()
         request, passes, coding = self._open[ahead]
         self._update.install(ahead if request.trains else None)
-        if (result := passes.run(which, decoding.result() if decoding else None)) is not None:
-            coding.send(result, which.onward)
+        received = decoding.result().to(self.executor.device) if decoding else None
+        if (result := passes.run(which, received)) is not None:
+            coding.send(result.to(self._codec_device), which.onward)
         return True
 
     def _decode_ahead(self) -> None:

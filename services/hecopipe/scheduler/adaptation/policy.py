@@ -68,6 +68,8 @@ class PrecisionPolicy:
             self._observe(queue, floors[queue.flow], compute_s)
         if heard:
             self._adjust(now, floors, compute_s)
+        elif self._pressure > _FULL:  # late nodes stop reporting until that changes
+            self._pressed_at = now
         bits = self._bits(floors, compute_s)
         if not self._headroom_bits and self._is_pressed(now):
             return Decision(bits, AT_FLOOR, self._pressure > _FULL)

@@ -100,9 +100,12 @@ class Planning:
         """Return a plan that is near the `last` one, unless moving more of the checkpoint pays."""
         for _ in self.frozen_forms():
             try:
-                return await self._plan(last, steps_left, may_leave_out)
+                plan = await self._plan(last, steps_left, may_leave_out)
             except NoRoomError as error:
                 no_room = error
+            else:
+                self._narrower = ()  # a node that is lost later is waited for, not made up for
+                return plan
         raise no_room
 
     def frozen_forms(self) -> Iterator[None]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from hecopipe.checkpoint.store import CheckpointStore
+from hecopipe.core.errors import InputError
 from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
@@ -51,7 +53,7 @@ class Runner:
 
     async def merge(self, job: Job) -> tuple[FileRef, ...]:
         """Merge a done job's adapter here after all, and return its results with the model."""
-        return await asyncio.to_thread(_merge, job)
+        return await asyncio.to_thread(_merge, job, self._store)
 
     async def _run(self, job: Job) -> tuple[FileRef, ...]:
         """Run the job from its request. Only its checkpoints and totals last between runs."""
@@ -131,11 +133,18 @@ def _write_results(trained: Trained, out: Path) -> tuple[FileRef, ...]:
     return _listed(out)
 
 
-def _merge(job: Job) -> tuple[FileRef, ...]:
+def _merge(job: Job, store: FileStore) -> tuple[FileRef, ...]:
     from hecopipe.model import merging
 
-    out, base = job.results_folder, model_source.base_folder(job.request.model, job.folder)
-    merging.write_merged(merging.read_plan(out), base, out / "adapter", out / "model")
+    out, model = job.results_folder, job.request.model
+    with tempfile.TemporaryDirectory() as scratch:
+        if model.files and not model_source.is_here(model, store):  # a lent folder may change
+            raise InputError(
+                f"{model.name} has changed or is gone, so nothing can be merged into it"
+            )
+        base = model_source.settings_folder(model, store, Path(scratch))
+        model_source.complete(model, base)
+        merging.write_merged(merging.read_plan(out), base, out / "adapter", out / "model")
     return _listed(out)
 
 

@@ -111,7 +111,8 @@ class Deployment:
         may_leave_out = bool(self.plan or not served.spec.stages)
         plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
         group.connect(plan.nodes, served.spec.carrier, self._receive, self._store)
-        report("loading the stages")
+        frozen = self._planning.spec.frozen
+        report("loading the stages" + f", in {frozen} to fit" * (frozen != served.spec.frozen))
         weights = WeightDistributor(
             group,
             served.model,

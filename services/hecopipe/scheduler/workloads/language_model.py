@@ -65,7 +65,7 @@ class LanguageModel:
 
     def narrower_forms(self, spec: TrainSpec) -> list[str]:
         """Return the forms, widest first, that `--frozen auto` tries where memory is short."""
-        if spec.frozen != "auto" or spec.full or self.is_quantized:
+        if spec.frozen != "auto" or spec.full or spec.workers or self.is_quantized:
             return []
         return ["bf16" if self._form == "fp32" else self._form, "int8", "int4"]
 

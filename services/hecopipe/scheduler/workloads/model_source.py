@@ -20,17 +20,6 @@ def settings_folder(model: ModelRef, store: FileStore, job_folder: Path) -> Path
     return hub.download(model.name, model.revision, weights=False)
 
 
-def base_folder(model: ModelRef, job_folder: Path) -> Path:
-    """Return the folder of the whole model that a job has run on."""
-    from hecopipe.model import hub
-
-    return (
-        job_folder / "base"
-        if model.files
-        else hub.download(model.name, model.revision, weights=True)
-    )
-
-
 def is_here(model: ModelRef, store: FileStore) -> bool:
     if model.files:
         return all(map(store.find, model.files))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -129,6 +130,7 @@ class TextWorkload(Workload):
         from hecopipe.model.export import export_adapter, export_model
 
         model, spec, merged = self.model, self.spec, out / "model"
+        shutil.rmtree(model.layers.folder, ignore_errors=True)  # which makes room for the result
         widens, parts = True, (model.config, model.structure)
         if spec.full:
             export_model(self.model_folder, *parts, plan, trained, merged)

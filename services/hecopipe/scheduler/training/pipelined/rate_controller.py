@@ -80,7 +80,7 @@ def _differ(old: RateAdvice, new: RateAdvice) -> bool:
     """Return whether advice is worth sending, since in a fade it takes the tensors' air time."""
     if (old.channel_is_full, old.codes_lightly) != (new.channel_is_full, new.codes_lightly):
         return True
-    return any(
+    return not 0.5 < new.patience_s / old.patience_s < 2 or any(
         max(abs(a.bits - b.bits), abs(a.floor_bits - b.floor_bits)) > _NOTABLE_BITS
         or (a.bits < MAX_BITS) != (b.bits < MAX_BITS)
         for a, b in zip(old.rates, new.rates, strict=True)
