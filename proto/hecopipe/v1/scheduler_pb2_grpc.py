@@ -92,7 +92,8 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadFile(self, request_iterator, context):
-        """Store one file. DATA_LOSS if the content does not match its hash.
+        """Store one file. DATA_LOSS if the content does not match its hash. ABORTED for an `offset`
+        while another call is still writing that file.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
