@@ -21,6 +21,7 @@ from hecopipe.schema.spec import DEFAULT_SEQ_LEN, TrainSpec
 # The head's cost grows in line with the vocabulary, so a slice of it is timed.
 _VOCABULARY = 8192
 _TOKENS, _FEW_TOKENS = 256, 32
+_WIDE = 2048  # a CPU takes seconds for each pass of a wider block, so gets fewer tokens
 # Wall-clock windows, long enough that a device that is throttled intermittently looks slow.
 _BLOCK_WINDOW_S, _OTHER_WINDOW_S = 0.25, 0.05
 
@@ -77,7 +78,9 @@ def measure_costs(
     config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec, device: torch.device
 ) -> Capacity:
     length = min(spec.seq_len or DEFAULT_SEQ_LEN, 2 * _TOKENS)
-    trial = _Trial(config, structure, spec, device, (-(-_TOKENS // length), length))
+    is_slow = device.type == "cpu" and config.get_text_config().hidden_size > _WIDE
+    rows = -(-(2 * _FEW_TOKENS if is_slow else _TOKENS) // length)
+    trial = _Trial(config, structure, spec, device, (rows, length))
     tokens, (token_bytes, call_bytes) = trial.tokens, trial.kept_bytes()
     many, few = tokens.numel(), trial.few.shape[1]
     many_s = _seconds(lambda: trial.block(trial.many), device, _BLOCK_WINDOW_S)

@@ -123,8 +123,9 @@ class Planning:
         self._use_form(first, chosen)
 
     def _use_form(self, form: str, chosen: str) -> None:
+        if "fp32" in (form, self.spec.frozen):  # compact forms cost about the same as each other
+            self._capacities.clear()
         self.spec, self._totals.frozen = self.spec.model_copy(update={"frozen": form}), chosen
-        self._capacities.clear()
 
     async def _plan(self, last: Plan | None, steps_left: int, may_leave_out: bool) -> Plan:
         if self._split and self._microbatches and not self._has_budgets:
