@@ -29,7 +29,9 @@ def test_a_small_file_is_taught_whole_and_many_times(rows, batch_size, has_dialo
 
 @pytest.mark.parametrize(("rows", "tokens"), [(2000, 5), (10**7, 5), (300, 500)])
 def test_a_large_file_gets_one_pass_at_the_usual_rate(rows, tokens):
-    assert recipe(rows, tokens) == Recipe(holds_out=True, epochs=1, rate_factor=1)
+    assert recipe(rows, tokens) == Recipe(
+        holds_out=True, epochs=1, rate_factor=1, trains_experts=True
+    )
 
 
 def test_there_is_no_cliff_between_them_and_a_wide_model_gets_a_lower_rate():
@@ -40,8 +42,12 @@ def test_there_is_no_cliff_between_them_and_a_wide_model_gets_a_lower_rate():
 
 @pytest.mark.parametrize("length", [{"steps": 3}, {"epochs": 2}])
 def test_a_given_length_keeps_the_usual_rate(length):
-    assert recipe(30, **length) == Recipe(holds_out=False)
-    assert recipe(30, has_dialogues=False, **length) == recipe(5000, **length) == Recipe()
+    assert recipe(30, **length) == Recipe(holds_out=False, trains_experts=True)
+    assert (
+        recipe(30, has_dialogues=False, **length)
+        == recipe(5000, **length)
+        == Recipe(trains_experts=True)
+    )
 
 
 @given(st.integers(0, 200), st.sampled_from([8, 100]))

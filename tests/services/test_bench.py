@@ -75,13 +75,13 @@ def test_the_edge_tables_compare_with_one_device_and_count_only_a_loss_that_was_
     )
     store.put(Run(Timeline([20, 36, 52], [512] * 3)), "one-device")
     store.put(Run(Timeline([*range(5, 101, 5)], *[[512] * 20] * 5)), "mobility-loss", 0, "hecopipe")
-    for key, loss in {("lossless",): 3.8, ("trained", 100): 3.81, ("trained", 110): 3.79}.items():
+    for key, loss in {("lossless",): 3.8, ("trained", 100): 3.81, ("trained", 115): 3.79}.items():
         store.put(Run(Timeline((), ()), held_out_loss=loss), *key)
     EdgeRunner(matrix, Materials(tmp_path), store, ExitStack(), pytest.fail).run_all()
     tables = EdgeTables(matrix, store).markdown()
     assert "| HeCoPipe, times one device | 3.20 |" in tables
     assert "| 100 | 3.8100 | +0.0100 | 500 | not reached |" in tables
-    assert "| 110 | 3.7900 | -0.0100 | 550 | 2.91 |" in tables
+    assert "| 115 | 3.7900 | -0.0100 | 575 | 2.78 |" in tables
 
 
 def test_ablations_are_compared_over_the_same_loops_and_queues_over_all_links(tmp_path):

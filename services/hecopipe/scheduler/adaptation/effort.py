@@ -15,6 +15,8 @@ class CodingEffort:
         self._thorough_share: float | None = None  # of the compute time
 
     def on_step(self, coding_s: float, compute_s: float) -> None:
+        if not compute_s:
+            return
         share = coding_s / compute_s / (_LIGHT_SHARE if self.is_light else 1)
         known = share if self._thorough_share is None else self._thorough_share
         self._thorough_share = known + _EMA_WEIGHT * (share - known)

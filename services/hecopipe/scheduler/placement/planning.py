@@ -35,7 +35,7 @@ _USABLE_MEMORY = 0.85
 _ADAPTED_SIZE = 0.55
 # A smaller part of a checkpoint crosses any link in seconds.
 _WORTH_MEASURING_BYTES, _UNMEASURED_MBIT = 100_000, 10.0
-_MIN_STALE_STEPS = 20
+_MIN_STALE_STEPS, _MAX_STALE_LR = 20, 2e-3
 _MIN_SLICE_TOKENS, _MAX_SLICES_PER_STAGE = 32, 4
 
 
@@ -284,7 +284,8 @@ class Planning:
 def _lagging_pays(spec: TrainSpec, steps: int | None) -> bool:
     """Return whether `auto` may overlap steps. docs/benchmarks/pipelines.md has the evidence."""
     is_long = steps is None or steps >= _MIN_STALE_STEPS
-    return spec.staleness == "auto" and spec.codec != "fp32" and not spec.full and is_long
+    is_gentle = not spec.full and spec.peak_lr <= _MAX_STALE_LR
+    return spec.staleness == "auto" and spec.codec != "fp32" and is_gentle and is_long
 
 
 def _untimed_microbatches(nodes: Sequence[NodeInfo]) -> int:
