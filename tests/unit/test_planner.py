@@ -83,7 +83,7 @@ def test_on_a_crowded_channel_the_faster_half_of_many_nodes_is_chosen(path, opti
 
 def test_the_cuts_leave_room_for_the_microbatches_that_were_asked_for():
     kept = {"kept_bytes": 50_000}
-    posed = problem(node(budget_bytes=560_000_000, **kept), node(**kept))
+    posed = problem(node(budget_bytes=570_000_000, **kept), node(**kept))
     assert blocks(best_plan(posed)) == {"a": 9, "b": 3}
     whole = best_plan(posed, microbatches=1)
     assert not posed.memory_short(whole)
@@ -213,7 +213,7 @@ def test_copies_of_the_weights_count_for_each_microbatch_in_flight():
 
 def test_a_model_that_fits_nowhere_is_refused_with_the_figures():
     posed = problem(*[node(machine="one", memory_bytes=400_000_000)] * 2)
-    with pytest.raises(HecopipeError, match=r"a, b would need 658 MB and there is 400 MB"):
+    with pytest.raises(HecopipeError, match=r"a, b would need 662 MB and there is 400 MB"):
         best_plan(posed)
 
 

@@ -44,6 +44,11 @@ class Decision:
     channel_is_full: bool = False
 
 
+def is_spare(link_s: float, compute_s: float) -> bool:
+    """Return whether tensors that take `link_s` on all links leave the stages to set the pace."""
+    return link_s < _LOW * compute_s
+
+
 class PrecisionPolicy:
     """Raises each flow's bits above its floor, as far as the links have time to spare."""
 
@@ -54,6 +59,9 @@ class PrecisionPolicy:
         self._headroom_bits = 0.0  # above each floor: the same for all, which does least damage
         self._pressure, self._is_uncoded = 0.0, False
         self._pressed_at = self._coded_since = -math.inf
+
+    def start_near_lossless(self) -> None:
+        self._headroom_bits = MAX_BITS
 
     def decide(
         self,

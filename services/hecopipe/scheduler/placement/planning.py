@@ -70,11 +70,14 @@ class Planning:
         self._settings: dict[str, object] = {}
         self._memory_bytes: dict[str, int] = {}
         self._paths: dict[frozenset[str], PathSpeed] = {}
+        self.measured: Problem | None = None  # the latest, of the nodes in use
 
     def use(self, stages: Mapping[str, StageClient], members: Sequence[Member]) -> None:
         """Set the nodes to plan for. A --split applies only while it has as many parts as nodes."""
         spec, totals, self._stages = self.spec, self._totals, stages
         self._machines = {member.name: member.info.machine for member in members}
+        if self.measured and set(self.measured.nodes) != set(stages):
+            self.measured = None
         self._has_budgets = any(member.info.budget_bytes for member in members)
         for info in (member.info for member in members):
             settings = info.budget_bytes, info.device, info.threads
@@ -200,7 +203,9 @@ class Planning:
         return await asyncio.to_thread(best_plan, problem, self._split, self._microbatches)
 
     async def measure(self) -> Problem:
-        return self.problem(even_nodes(await self._measure_nodes()), await self._measure_paths())
+        nodes = even_nodes(await self._measure_nodes())
+        self.measured = self.problem(nodes, await self._measure_paths())
+        return self.measured
 
     def problem(self, nodes: Mapping[str, Capacity], paths: Paths) -> Problem:
         spec, size = self.spec, _ADAPTED_SIZE if self.spec.codec == "adaptive" else 1

@@ -94,6 +94,13 @@ class Problem:
         bits = self.gradient_bits if backward else self.activation_bits
         return tokens * self.weights.width * bits
 
+    def link_and_compute_s(self, plan: Plan, bits: float) -> tuple[float, float]:
+        """Return one microbatch's seconds on all links at `bits`, and on the slowest segment."""
+        tokens = self.tokens(plan.microbatches) * self.fill / plan.slices
+        size_bits = tokens * self.weights.width * bits
+        link_s = sum(self.transfer_s(*plan.ends_of(flow), size_bits) for flow in plan.flows)
+        return link_s, max(self.mean_compute_s(each, tokens) for each in plan.segments)
+
     def trained_values(self, segments: Sequence[Segment]) -> int:
         if self.full:
             return self.weights.held(segments)

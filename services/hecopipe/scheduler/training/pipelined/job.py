@@ -20,6 +20,7 @@ from hecopipe.scheduler.training.pipelined.loading import StageLoader
 from hecopipe.scheduler.training.pipelined.sync import PipelineSync
 from hecopipe.scheduler.training.trainer import Trained, Trainer
 from hecopipe.schema.plan import Plan
+from hecopipe.schema.spec import MAX_BITS
 from hecopipe.schema.status import JobState, duration
 from hecopipe.storage.files import FileStore
 
@@ -82,6 +83,8 @@ class PipelineJob:
         group.keep_only(plan.nodes)
         self._policy.proven.update(plan.nodes)
         if workload.spec.adapts:
+            if measured := self._planning.measured:
+                sync.rates.expect(*measured.link_and_compute_s(plan, MAX_BITS))
             group.cleanup.callback(group.failure.start(sync.rates.run(group.exchange)).cancel)
         sync.backup.rates_mbit = await self._measure_backups(loader.state_bytes)
         if restored := loader.restored():

@@ -12,7 +12,7 @@ from hecopipe.link.exchange import Exchange
 from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, FlowRate, QueueReport, RateAdvice
 from hecopipe.scheduler.adaptation.effort import CodingEffort
 from hecopipe.scheduler.adaptation.guard import QualityGuard, pipeline_damage
-from hecopipe.scheduler.adaptation.policy import PrecisionPolicy
+from hecopipe.scheduler.adaptation.policy import PrecisionPolicy, is_spare
 from hecopipe.scheduler.state.recorder import StepResult
 from hecopipe.scheduler.state.totals import Totals
 from hecopipe.schema.plan import Flow, Plan
@@ -37,7 +37,7 @@ class RateController:
             values_per_step // plan.microbatches // plan.slices, self._guard.fixed
         )
         self._queues: dict[Flow, FlowQueue] = {}
-        self._compute_s = 0.0
+        self._compute_s = self._expected_s = 0.0
         self.reason = ""
 
     def on_queue_report(self, report: QueueReport) -> None:
@@ -50,21 +50,26 @@ class RateController:
         self._compute_s += weight * (compute_s - self._compute_s)
         self._effort.on_step(sum(result.coding_s.values()), sum(result.compute_s.values()))
 
+    def expect(self, link_s: float, compute_s: float) -> None:
+        """Start near-lossless if the planner's seconds for a microbatch at MAX_BITS allow that."""
+        if is_spare(link_s, compute_s):
+            self._expected_s = compute_s
+            self._policy.start_near_lossless()
+
     async def run(self, exchange: Exchange) -> NoReturn:
-        """Send advice whenever it changes, once a first step has measured time and damage."""
+        """Send advice whenever it changes, once the compute time is expected or measured."""
         numbers, sent = count(1), dict[str, tuple[RateAdvice, asyncio.Future[None]]]()
         while True:
-            await asyncio.sleep(QUEUE_REPORT_S)
             queues, self._queues = self._queues, {}
-            if not (self._compute_s and self._plan.flows):
-                continue
-            for node, advice in self._advise(next(numbers), queues.values()):
+            is_known = (self._compute_s or self._expected_s) and self._plan.flows
+            for node, advice in self._advise(next(numbers), queues.values()) if is_known else ():
                 last, delivered = sent.get(node, (None, None))
                 if not (last and delivered) or (delivered.done() and _differ(last, advice)):
                     sent[node] = advice, exchange.send(node, advice)
+            await asyncio.sleep(QUEUE_REPORT_S)
 
     def _advise(self, number: int, queues: Iterable[FlowQueue]) -> Iterator[tuple[str, RateAdvice]]:
-        plan, compute_s = self._plan, self._compute_s
+        plan, compute_s = self._plan, self._compute_s or self._expected_s
         fade_steps = max(_FADE_S / (compute_s * plan.microbatches * plan.slices), _MIN_FADE_STEPS)
         floors = self._guard.floors_now(fade_steps, self._steps - self._totals.steps)
         decision = self._policy.decide(time.monotonic(), queues, floors, compute_s)
