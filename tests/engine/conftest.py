@@ -26,9 +26,9 @@ def virtual(small_model, text_file, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def _one_process(small_model, text_file):
     @cache
-    def train(steps, staleness):
+    def train(steps, staleness, full):
         rows, _ = rows_of(small_model, text_file).hold_out("")
-        spec = TrainSpec(**LOSSLESS, staleness=staleness)
+        spec = TrainSpec(**LOSSLESS, staleness=staleness, full=full)
         batches = [training_batch(rows, spec.batch_size, 0, n) for n in range(1, steps + 1)]
         return train_reference(small_model, spec, batches)
 
@@ -41,7 +41,9 @@ def finish_exactly(virtual, _one_process):
 
     def finish():
         summary = virtual.finish()
-        losses, model = _one_process(summary["steps"], summary["spec"]["staleness"])
+        losses, model = _one_process(
+            summary["steps"], summary["spec"]["staleness"], summary["spec"]["full"]
+        )
         metrics = virtual.metrics()
         assert_same_weights(load(virtual.job.results_folder / "model"), model, tolerance=1e-6)
         assert [each.step for each in metrics] == list(range(1, summary["steps"] + 1))

@@ -241,7 +241,7 @@ def test_a_workers_gradient_noise_costs_more_while_the_loss_falls_fast():
     noisy = CodecStats(0, True, values=1000, size=250, noise=0.088, coarseness=1000 * 4.0**-2)
 
     def counted(last_loss):
-        damage = WorkerDamage()
+        damage = WorkerDamage(TrainSpec())
         for step in range(1, 81):
             damage.on_step(step, last_loss, 5.5)
         return damage(noisy)

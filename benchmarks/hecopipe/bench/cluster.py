@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -22,9 +23,8 @@ from hecopipe.emulator.rate import Rate
 from hecopipe.emulator.scenario import SCENARIOS, Scenario
 
 UNCONSTRAINED = replace(SCENARIOS["stable"], rate=Rate.constant(10_000), delay_ms=0, jitter_ms=0)
-_COLLECTING = "collecting the trained weights"
-_SCHEDULER_HOST = STAGES
-_SCHEDULER = f"{host_address(_SCHEDULER_HOST)}:7470"
+# What a pipeline, and a job on workers, says first after its last step and evaluation.
+_ENDINGS = "collecting the trained weights", "writing the model"
 
 
 def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
@@ -36,18 +36,22 @@ def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[st
 
 
 class Cluster:
-    def __init__(self, stack: ExitStack, folder: Path, model: Path, pace_ms: float = 0.0) -> None:
-        self._folder, self._model = folder, model
-        self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, STAGES + 1)))
-        for host in range(STAGES + 1):
+    def __init__(
+        self, stack: ExitStack, folder: Path, model: Path, pace_ms: float = 0.0, nodes: int = STAGES
+    ) -> None:
+        """The nodes are hosts 0 to `nodes` - 1, and the scheduler is the next."""
+        self._folder, self._model, self.services = folder, model, list[Service]()
+        self._scheduler_host, self._scheduler = nodes, f"{host_address(nodes)}:7470"
+        self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, nodes + 1)))
+        for host in range(nodes + 1):
             name = f"host-{host}"
-            node = ["node", f"--scheduler={_SCHEDULER}", f"--name={name}", "--threads=1"]
+            node = ["node", f"--scheduler={self._scheduler}", f"--name={name}", "--threads=1"]
             arguments = [
-                *(["scheduler"] if host == _SCHEDULER_HOST else node),
+                *(["scheduler"] if host == nodes else node),
                 f"--listen={host_address(host)}:7470", f"--state={folder / name}",
                 f"--model-dir={model}", "--insecure",
             ]  # fmt: skip
-            is_paced = pace_ms and host != _SCHEDULER_HOST
+            is_paced = pace_ms and host != nodes
             service = Service(
                 name,
                 arguments,
@@ -58,36 +62,50 @@ class Cluster:
             )
             stack.callback(service.stop)
             service.read_address()
+            self.services.append(service)
 
-    def train(self, scenario: Scenario, seed: int, *options: str, for_s: float = 0) -> Path:
+    def cut(self, directions: Iterable[tuple[int, int]]) -> None:
+        """Pass nothing from the first host of each pair to the second, and all else again."""
+        self._air.network.cuts = set(directions)
+
+    def train(
+        self,
+        scenario: Scenario,
+        seed: int,
+        *options: str,
+        for_s: float = 0,
+        disturb: Callable[[float, Path], None] = lambda *_: None,
+    ) -> Path:
         """Train under `scenario` and return the run's folder, which the next run replaces.
 
         The scenario starts with the first step, and the channel is unconstrained after the last.
         With `for_s`, the run is stopped once its steps have lasted that many seconds, and the
-        steps still under way finish on the unconstrained channel.
+        steps still under way finish on the unconstrained channel. `disturb` is called twice
+        a second, with the seconds of training and the run's folder.
         """
         air, out, log = self._air, self._folder / "run", self._folder / "client.log"
         shutil.rmtree(out, ignore_errors=True)
         air.network = Network(scenario, seed)
         command = [
-            *air.launcher(_SCHEDULER_HOST), sys.executable, "-m", "hecopipe.cli", "train",
-            f"--scheduler={_SCHEDULER}", "--insecure", f"--model={self._model}", f"--out={out}",
+            *air.launcher(self._scheduler_host), sys.executable, "-m", "hecopipe.cli", "train",
+            f"--scheduler={self._scheduler}", "--insecure", f"--model={self._model}", f"--out={out}",
             f"--seed={seed}", *options,
         ]  # fmt: skip
         with log.open("w") as file:
             client = subprocess.Popen(command, stdout=file, stderr=file)
 
-        def has_said(line: str) -> bool:
-            return client.poll() is not None or line in log.read_text().split("\n")
+        def has_said(*lines: str) -> bool:
+            return client.poll() is not None or bool({*lines} & {*log.read_text().split("\n")})
 
         def has_lasted() -> bool:
+            disturb(time.monotonic() - began, out)
             return bool(for_s and steps_lasting(read_metrics(out), for_s))
 
         try:
             forward([air], lambda: has_said("training"))
-            air.network.begin(time.monotonic())
-            forward([air], lambda: has_said(_COLLECTING) or has_lasted(), ask_every_s=0.5)
-            if is_cut_short := not has_said(_COLLECTING):
+            air.network.begin(began := time.monotonic())
+            forward([air], lambda: has_said(*_ENDINGS) or has_lasted(), ask_every_s=0.5)
+            if is_cut_short := not has_said(*_ENDINGS):
                 client.send_signal(signal.SIGINT)
             air.network = Network(UNCONSTRAINED, seed)
             forward([air], lambda: client.poll() is not None)

@@ -86,6 +86,14 @@ Raw = Annotated[bool | None, flag("raw", "Do not apply a chat template to prompt
 Stages = Annotated[
     int | None, option("Split the model over N nodes.", "N", "4; on a cluster, all of them")
 ]
+LocalSteps = Annotated[
+    str | None,
+    option(
+        "Let each of the --workers take at least N steps by itself before their changes are "
+        "averaged, and train on through outages. auto takes as few as the links allow.",
+        "auto|N",
+    ),
+]
 Split = Annotated[
     str | None, option("Give each stage this many transformer blocks.", "N,N,...", "planned")
 ]

@@ -33,7 +33,8 @@ def plan(
     recompute: shared.Recompute = None,
     stages: shared.Stages = None,
     split: shared.Split = None,
-    workers: Annotated[int | None, option("Split the data over N nodes.", "N", "all")] = None,
+    workers: Annotated[int | None, option("Split the data over N replicas.", "N", "all")] = None,
+    local_steps: shared.LocalSteps = None,
     codec: shared.Codec = None,
     compute: shared.Compute = None,
     staleness: shared.Staleness = None,
@@ -59,7 +60,7 @@ def plan(
     if fit:
         with interruptible("nothing is changed"):
             return _print_fits(model, spec, shared.parse_size(fit, "--fit"), as_json=as_json)
-    nodes = spec.wanted_stages or spec.workers
+    nodes = spec.wanted_nodes
     with interruptible("nothing is changed"), open_cluster(context.params, nodes, say) as cluster:
         say("measuring the nodes and links")
         forecast = cluster.plan(model, **options)
@@ -100,6 +101,13 @@ def _paragraphs(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
         title = f"{way.kind.capitalize()}: about {way.tokens_per_s:,.0f} tokens/s"
         if way.plan and way.kind == "pipeline":
             title += f", in {way.plan.microbatches} microbatches"
+        if way.stages > 1 and way.replicas:
+            title += f", on {way.replicas} workers of {way.stages} stages"
+        if way.local_steps:
+            title += (
+                f", averaged about every {way.local_steps} step{'s' * (way.local_steps > 1)}. "
+                f"In reaching a loss that is worth about {way.progress:,.0f}"
+            )
         title += ", recomputing" * bool(way.plan and way.plan.recompute)
         rows = [
             (
@@ -115,13 +123,12 @@ def _paragraphs(forecast: Forecast, *, is_default: bool) -> Iterator[str]:
     if forecast.best and forecast.frozen in ("int8", "int4"):
         yield f"The frozen weights are kept in {forecast.frozen}."
     if best := forecast.way(forecast.best):
-        count = len(best.places)
-        flags = f"--workers {count} --scheme dgd" if best.kind == "workers" else f"--stages {count}"
+        flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in best.options.items())
         if is_default:  # those flags would take the first nodes by name, not the fastest
             flags = "a job with neither --stages nor --workers takes that"
-        others = [way.tokens_per_s for way in forecast.ways if way is not best]
+        others = [way.progress for way in forecast.ways if way is not best]
         verdict = f"The best is {best}"
         if best.kind == "one device" and any(others):
-            is_faster = best.tokens_per_s > max(others)
+            is_faster = best.progress > max(others)
             verdict = f"One device would be {'faster' if is_faster else 'about as fast'}"
         yield printable(f"{verdict}: {flags}.")

@@ -91,8 +91,12 @@ def train(
     ] = None,
     split: shared.Split = None,
     workers: Annotated[
-        int | None, option("Split the data over N nodes that each hold the whole model.", "N")
+        int | None,
+        option(
+            "Split the data over N replicas of the model: nodes, or with --stages pipelines.", "N"
+        ),
     ] = None,
+    local_steps: shared.LocalSteps = None,
     stragglers: Annotated[
         int | None, option("Finish each step without waiting for the S slowest workers.", "S", "1")
     ] = None,

@@ -56,8 +56,8 @@ class LocalCluster:
         say: Callable[[str], None],
     ) -> None:
         self._local, self._seed, self._folder, self._say = local, spec.seed, folder, say
-        self._role, count = ("worker", spec.workers) if spec.workers else ("stage", spec.stages)
-        self._nodes = [f"{self._role}-{index}" for index in range(count or 1)]
+        self._role = "worker" if spec.workers and not spec.has_pipelined_workers else "stage"
+        self._nodes = [f"{self._role}-{index}" for index in range(spec.wanted_nodes or 1)]
         self._model_dirs = [model_dir] if model_dir else []
         self._certs = (folder.work / "certs").resolve()
         self._services: dict[str, Service | Container] = {}

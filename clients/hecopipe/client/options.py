@@ -23,19 +23,23 @@ T = TypeVar("T", bound=BaseModel)
 _NOT_SAVED = ("out", "overwrite", "resume", "detach", "dashboard")
 _PATHS = ("model", "data", "eval_data", "certs", "scenario")
 
+_OF_WORKERS = "workers", "stragglers", "scheme", "copies", "local_steps"
 # A flag also removes the settings that it contradicts, from --config or from the resumed run.
 _DISPLACES = {
     "steps": ("epochs",),
     "epochs": ("steps",),
     "full": ("lora_rank", "lora_dropout", "frozen"),
     "lora_rank": ("full",),
-    "stages": ("split", "workers", "stragglers", "scheme", "copies"),
-    "split": ("stages", "workers", "stragglers", "scheme", "copies"),
+    "stages": ("split", *_OF_WORKERS),
+    "split": ("stages", *_OF_WORKERS),
     "workers": ("stages", "split", "pipeline", "staleness"),
-    "pipeline": ("workers", "stragglers", "scheme", "copies"),
+    "pipeline": _OF_WORKERS,
+    "local_steps": ("stragglers", "scheme", "copies", "staleness"),
     "scheme": ("copies",),
     "codec": ("activation_bits", "gradient_bits", "tolerance"),
 }
+# Where workers are pipelines already, a flag changes only its own side of the layout.
+_DISPLACES_IN_REPLICAS = {"stages": ("split",), "split": ("stages",), "workers": ()}
 _DISPLACE_NOTHING = "adaptive", "is-gc"  # the codec and the scheme that those settings are for
 
 
@@ -84,10 +88,12 @@ class RunOptions(LocalOptions):
 
 
 def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    options = dict(earlier)
+    options, rules = dict(earlier), _DISPLACES
+    if "workers" in earlier and {"stages", "split"} & earlier.keys():
+        rules = _DISPLACES | _DISPLACES_IN_REPLICAS
     for name, value in given.items():
         if options.get(name) != value and value not in _DISPLACE_NOTHING:
-            for displaced in _DISPLACES.get(name, ()):
+            for displaced in rules.get(name, ()):
                 options.pop(displaced, None)
     return options | dict(given)
 

@@ -83,9 +83,12 @@ def _outcome(summary: Mapping[str, Any]) -> str:
 
 
 def _worker_row(worker: Mapping[str, Any]) -> Sequence[str]:
+    node = worker["node"]
+    if replica := worker.get("replica"):
+        node += f": {worker['layers']}, in {'+'.join(replica)}"
     return (
-        worker["node"],
-        ", ".join(map(str, worker["partitions"])) or "none: it was lost",
+        node,
+        ", ".join(map(str, worker["partitions"])) or ("any" if replica else "none: it was lost"),
         f"{worker['gradients']:,}",
         f"in {worker['straggled_steps']:,} steps",
         f"{worker['busy_share']:.0%} of the time",

@@ -15,8 +15,8 @@ _MAX_POINTS = 300
 def view(follower: ClusterFollower) -> dict[str, Any]:
     cluster, job = follower.cluster, follower.job
     pace = cluster.pace or Pace("")
-    plan = next((each.plan for each in cluster.jobs if each.id == pace.job_id), None)
-    order = {name: index for index, name in enumerate(plan.nodes if plan else ())}
+    running = next((each for each in cluster.jobs if each.id == pace.job_id), None)
+    order = {name: index for index, name in enumerate(running.nodes if running else ())}
     nodes = sorted(cluster.nodes, key=lambda node: order.get(node.info.name, len(order)))
     links: list[dict[str, Any]] = [
         _link(sender, link, follower.links[sender, link.peer], pace)

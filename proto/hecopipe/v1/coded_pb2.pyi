@@ -11,6 +11,18 @@ request is for a training step, or for a measurement of the held-out loss.
 
 So a slow worker gets one Order for all the steps that it missed. The data has n partitions, and
 the scheme n ranks; a worker knows neither the scheme nor the other workers.
+
+A worker that is a pipeline gets none of those messages. The scheduler works through its tasks,
+one step request (Round, in envelope.proto) at a time:
+
+  scheduler -> every stage   a Round, and its StageTask, with that stage's weights
+  every stage -> scheduler   a StageResult, if the task has terms; and a Report
+  scheduler -> every stage   Cancellation, if the Round or its results are no longer wanted
+
+With local steps every worker is a pipeline, perhaps of one stage, that updates its own weights:
+
+  scheduler -> every stage   Rounds, far ahead; and a SyncTask, one at a time
+  every stage -> scheduler   a Report for each; and a StageResult for the SyncTask
 """
 
 import builtins
@@ -315,3 +327,154 @@ class Usage(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["compute_s", b"compute_s", "gradients", b"gradients", "link", b"link", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___Usage = Usage
+
+@typing.final
+class StageTask(google.protobuf.message.Message):
+    """What a stage of a coded replica does before and after a step request's passes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    UPDATE_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    PARTITION_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
+    CHANNEL_IS_FULL_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The step request's index."""
+    partition: builtins.int
+    """If the request trains, its gradient times `scale` is kept as this partition's."""
+    scale: builtins.float
+    bits: builtins.float
+    """As in Order."""
+    channel_is_full: builtins.bool
+    seed: builtins.int
+    """For the sum's dithering."""
+    @property
+    def update(self) -> global___Update:
+        """For the stage's own trainable weights, in the order of their names. Absent if it has them."""
+
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The partitions whose gradients are still needed. The stage drops the others."""
+
+    @property
+    def terms(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Term]:
+        """If there are any, the stage then sends this sum of its kept gradients."""
+
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        update: global___Update | None = ...,
+        kept: collections.abc.Iterable[builtins.int] | None = ...,
+        partition: builtins.int = ...,
+        scale: builtins.float = ...,
+        terms: collections.abc.Iterable[global___Term] | None = ...,
+        bits: builtins.float = ...,
+        channel_is_full: builtins.bool = ...,
+        seed: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bits", b"bits", "channel_is_full", b"channel_is_full", "kept", b"kept", "partition", b"partition", "round", b"round", "scale", b"scale", "seed", b"seed", "terms", b"terms", "update", b"update"]) -> None: ...
+
+global___StageTask = StageTask
+
+@typing.final
+class StageResult(google.protobuf.message.Message):
+    """One stage's part of a task's result. The fields are as in Reply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    NOISE_FIELD_NUMBER: builtins.int
+    HELD_S_FIELD_NUMBER: builtins.int
+    LAST_INDEX_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The step request's index."""
+    noise: builtins.float
+    held_s: builtins.float
+    last_index: builtins.int
+    """In answer to a SyncTask: the change is of the step requests up to this index, and `held_s` is
+    the time spent on coding.
+    """
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        pieces: collections.abc.Iterable[builtins.bytes] | None = ...,
+        noise: builtins.float = ...,
+        held_s: builtins.float = ...,
+        last_index: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held_s", b"held_s", "last_index", b"last_index", "noise", b"noise", "pieces", b"pieces", "round", b"round"]) -> None: ...
+
+global___StageResult = StageResult
+
+@typing.final
+class Cancellation(google.protobuf.message.Message):
+    """A stage skips the passes that are left of a step request, and withdraws its StageResult. In place
+    of each skipped pass's Tensor it sends an empty one, which cancels the request on that stage too.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The step request's index."""
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["round", b"round"]) -> None: ...
+
+global___Cancellation = Cancellation
+
+@typing.final
+class SyncTask(google.protobuf.message.Message):
+    """Gives a stage the averaged weights, and asks for the change that its own steps have made since it
+    last sent one. It takes the place of an empty step request, and is done by then at the latest.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    UPDATE_FIELD_NUMBER: builtins.int
+    LOCAL_STEPS_FIELD_NUMBER: builtins.int
+    BITS_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    RESETS_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """That step request's index."""
+    local_steps: builtins.int
+    """The change is sent after the first step that makes it at least this many steps long."""
+    bits: builtins.float
+    """The change's precision, and the seed of its dithering."""
+    seed: builtins.int
+    resets: builtins.bool
+    """The stage takes exactly the averaged weights, when this request's turn comes, and sends nothing."""
+    @property
+    def update(self) -> global___Update:
+        """As in StageTask. The stage keeps its unsent change on top of these weights."""
+
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        update: global___Update | None = ...,
+        local_steps: builtins.int = ...,
+        bits: builtins.float = ...,
+        seed: builtins.int = ...,
+        resets: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["update", b"update"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bits", b"bits", "local_steps", b"local_steps", "resets", b"resets", "round", b"round", "seed", b"seed", "update", b"update"]) -> None: ...
+
+global___SyncTask = SyncTask

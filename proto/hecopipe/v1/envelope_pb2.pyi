@@ -54,6 +54,10 @@ class Envelope(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     ANSWER_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    STAGE_TASK_FIELD_NUMBER: builtins.int
+    STAGE_RESULT_FIELD_NUMBER: builtins.int
+    CANCELLATION_FIELD_NUMBER: builtins.int
+    SYNC_TASK_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The plan's ID, not a pass over the data. The receiver drops messages of plans it is not in."""
     @property
@@ -98,6 +102,16 @@ class Envelope(google.protobuf.message.Message):
     def answer(self) -> global___Answer: ...
     @property
     def forget(self) -> global___Forget: ...
+    @property
+    def stage_task(self) -> hecopipe.v1.coded_pb2.StageTask:
+        """For the stages of a coded replica: see coded.proto."""
+
+    @property
+    def stage_result(self) -> hecopipe.v1.coded_pb2.StageResult: ...
+    @property
+    def cancellation(self) -> hecopipe.v1.coded_pb2.Cancellation: ...
+    @property
+    def sync_task(self) -> hecopipe.v1.coded_pb2.SyncTask: ...
     def __init__(
         self,
         *,
@@ -121,10 +135,14 @@ class Envelope(google.protobuf.message.Message):
         call: global___Call | None = ...,
         answer: global___Answer | None = ...,
         forget: global___Forget | None = ...,
+        stage_task: hecopipe.v1.coded_pb2.StageTask | None = ...,
+        stage_result: hecopipe.v1.coded_pb2.StageResult | None = ...,
+        cancellation: hecopipe.v1.coded_pb2.Cancellation | None = ...,
+        sync_task: hecopipe.v1.coded_pb2.SyncTask | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "commit", b"commit", "decode", b"decode", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "commit", b"commit", "decode", b"decode", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved", "decode", "call", "answer", "forget"] | None: ...
+    def HasField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved", "decode", "call", "answer", "forget", "stage_task", "stage_result", "cancellation", "sync_task"] | None: ...
 
 global___Envelope = Envelope
 
@@ -296,16 +314,20 @@ class Commit(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     GRAD_NORM_FIELD_NUMBER: builtins.int
+    ENDS_CHANGE_FIELD_NUMBER: builtins.int
     round: builtins.int
     grad_norm: builtins.float
     """Over the whole model. If it is not finite, every stage skips the optimizer step."""
+    ends_change: builtins.bool
+    """With local steps: the change that a SyncTask asks for ends with this step, on every stage."""
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         grad_norm: builtins.float = ...,
+        ends_change: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["grad_norm", b"grad_norm", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ends_change", b"ends_change", "grad_norm", b"grad_norm", "round", b"round"]) -> None: ...
 
 global___Commit = Commit
 
@@ -324,6 +346,7 @@ class Report(google.protobuf.message.Message):
     LINKS_FIELD_NUMBER: builtins.int
     CODING_S_FIELD_NUMBER: builtins.int
     LINK_WAIT_S_FIELD_NUMBER: builtins.int
+    IS_CANCELLED_FIELD_NUMBER: builtins.int
     round: builtins.int
     loss_sum: builtins.float
     """Summed over target tokens; 0 from nodes without the head."""
@@ -336,6 +359,8 @@ class Report(google.protobuf.message.Message):
     """Time that the codec thread worked."""
     link_wait_s: builtins.float
     """Time that the compute thread was idle while a tensor for it was on a link."""
+    is_cancelled: builtins.bool
+    """The node skipped a pass, after a Cancellation."""
     @property
     def coded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Coded]:
         """For a training step, codec statistics of each flow that this node sends."""
@@ -354,8 +379,9 @@ class Report(google.protobuf.message.Message):
         links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
         coding_s: builtins.float = ...,
         link_wait_s: builtins.float = ...,
+        is_cancelled: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["coded", b"coded", "coding_s", b"coding_s", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "link_wait_s", b"link_wait_s", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coded", b"coded", "coding_s", b"coding_s", "compute_s", b"compute_s", "grad_norm", b"grad_norm", "is_cancelled", b"is_cancelled", "link_wait_s", b"link_wait_s", "links", b"links", "loss_sum", b"loss_sum", "round", b"round", "wire_bytes", b"wire_bytes"]) -> None: ...
 
 global___Report = Report
 

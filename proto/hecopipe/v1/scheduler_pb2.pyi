@@ -307,16 +307,24 @@ class Holding(google.protobuf.message.Message):
 
     NODE_FIELD_NUMBER: builtins.int
     PARTITIONS_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     node: builtins.str
+    layers: builtins.str
+    """If the worker is a pipeline: this node's layers, and all of the pipeline's nodes in order."""
     @property
     def partitions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def replica(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         partitions: collections.abc.Iterable[builtins.int] | None = ...,
+        layers: builtins.str = ...,
+        replica: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["node", b"node", "partitions", b"partitions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layers", b"layers", "node", b"node", "partitions", b"partitions", "replica", b"replica"]) -> None: ...
 
 global___Holding = Holding
 
@@ -947,17 +955,26 @@ class Way(google.protobuf.message.Message):
     PLACES_FIELD_NUMBER: builtins.int
     OBSTACLE_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    LOCAL_STEPS_FIELD_NUMBER: builtins.int
+    TOKEN_WORTH_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """"one device", "pipeline" or "workers"."""
+    """"one device", "pipeline", "workers", "replicas" (workers that are pipelines) or "local steps"."""
     tokens_per_s: builtins.float
     """The predicted throughput, with rows of full length."""
     obstacle: builtins.str
     """Why the model does not fit, if so; `tokens_per_s` and `places` are then unset."""
+    replicas: builtins.int
+    """How many replicas the `places` make, one after another; 0 for a single one."""
+    local_steps: builtins.int
+    """For "local steps": about how many there are in each change."""
+    token_worth: builtins.float
+    """What a token is worth in reaching a loss, as a share of its worth in an exact step."""
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placement]: ...
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
-        """Unset for "workers"."""
+        """Only for "one device" and "pipeline"."""
 
     def __init__(
         self,
@@ -967,9 +984,12 @@ class Way(google.protobuf.message.Message):
         places: collections.abc.Iterable[global___Placement] | None = ...,
         obstacle: builtins.str = ...,
         plan: hecopipe.v1.common_pb2.Plan | None = ...,
+        replicas: builtins.int = ...,
+        local_steps: builtins.int = ...,
+        token_worth: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "obstacle", b"obstacle", "places", b"places", "plan", b"plan", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "local_steps", b"local_steps", "obstacle", b"obstacle", "places", b"places", "plan", b"plan", "replicas", b"replicas", "token_worth", b"token_worth", "tokens_per_s", b"tokens_per_s"]) -> None: ...
 
 global___Way = Way
 

@@ -327,19 +327,23 @@ class LoadResponse(google.protobuf.message.Message):
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     COMPUTE_FIELD_NUMBER: builtins.int
     STATE_BYTES_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
     weight_bytes: builtins.int
     compute: builtins.str
     """"fp32" or "bf16": what the training passes compute in."""
     state_bytes: builtins.int
     """The size that its parts of a checkpoint will have."""
+    checksum: builtins.int
+    """For a stage of a coded replica: as in WorkerLoadResponse, of its own trainable weights."""
     def __init__(
         self,
         *,
         weight_bytes: builtins.int = ...,
         compute: builtins.str = ...,
         state_bytes: builtins.int = ...,
+        checksum: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compute", b"compute", "state_bytes", b"state_bytes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "compute", b"compute", "state_bytes", b"state_bytes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___LoadResponse = LoadResponse
 

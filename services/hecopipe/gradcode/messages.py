@@ -11,6 +11,9 @@ from hecopipe.storage.files import FileRef
 # Rate adaptation treats all workers together as one cut.
 WEIGHTS, GRADIENTS = Flow(0, backward=False), Flow(0, backward=True)
 
+# Where one stage's trainable tensors start and end in the whole model's flat vector.
+Spans = tuple[tuple[int, int], ...]
+
 
 @dataclass(frozen=True)
 class DatasetInfo:
@@ -103,6 +106,53 @@ class WorkResult:
     noise: float = 0.0
     held_s: float = 0.0
     usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class StageTask:
+    round: int  # the `StepRequest.index`, here and in the next three
+    update: WeightUpdate | None = None
+    kept: tuple[int, ...] = ()
+    partition: int = 0
+    scale: float = 1.0
+    terms: tuple[Term, ...] = ()
+    bits: float = 0.0
+    channel_is_full: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class StageResult:
+    round: int
+    pieces: tuple[bytes, ...] = ()
+    noise: float = 0.0
+    held_s: float = 0.0
+    last_index: int = 0
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    round: int
+
+
+@dataclass(frozen=True)
+class SyncTask:
+    round: int
+    update: WeightUpdate | None = None
+    local_steps: int = 1
+    bits: float = 0.0
+    seed: int = 0
+    resets: bool = False
+
+
+StageParts = tuple[tuple[Spans, StageResult], ...]
+
+
+@dataclass(frozen=True)
+class PipelineResult(WorkResult):
+    """A pipeline's result, which the scheduler puts together from its stages'. It is never sent."""
+
+    stages: StageParts = ()
 
 
 def is_awaited(request: WorkRequest, now: RequestEnd) -> bool:

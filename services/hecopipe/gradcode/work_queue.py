@@ -29,6 +29,8 @@ class WorkQueue:
 
     def receive(self, request: WorkRequest) -> None:
         """Queue a request in place of any that waits. If it grows late here, it is skipped."""
+        if self._waiting and (untaken := self._waiting[0]).round == request.round:
+            request = replace(request, duties=untaken.duties + request.duties)
         # One that is late on arrival may still start: it is the newest that its link can bring.
         self._waiting = request, request.round < self._now.round
         self.on_request_end(RequestEnd(request.round, request.step))
@@ -60,7 +62,18 @@ class WorkQueue:
             return True
         if not self._tasks or self._tasks[0].drops_when_late:
             return False
-        return is_awaited(request, self._now) or self._now.step - request.step < request.reuse_steps
+        return self.is_awaited or self._now.step - request.step < request.reuse_steps
+
+    @property
+    def is_awaited(self) -> bool:
+        return is_awaited(self.request, self._now)
+
+    def task_finished_by(self, partition: int) -> Task | None:
+        """Return the awaited task that lacks only the gradient which `next_partition` has named."""
+        task, reuse_steps = self._tasks[0], self.request.reuse_steps
+        others = (term.partition for term in task.terms if term.partition != partition)
+        has_others = all(self._age(each) <= reuse_steps for each in others)
+        return task if has_others and self.is_awaited else None
 
     def on_computed(self, partition: int) -> None:
         if self.request.evaluates:
@@ -73,7 +86,7 @@ class WorkQueue:
         if not self._tasks or self._next_for(self._tasks[0]) is not None:
             return None
         task = self._tasks.pop(0)
-        return task if is_awaited(self.request, self._now) else None
+        return task if self.is_awaited else None
 
     def expired(self, partitions: Iterable[int]) -> list[int]:
         """Return those partitions whose kept gradient is too old for any result."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import PeerError
-from hecopipe.gradcode.messages import WorkRequest, WorkResult
+from hecopipe.gradcode.messages import StageResult, StageTask, SyncTask, WorkRequest, WorkResult
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.link.file_inbox import FileInbox
@@ -43,10 +43,12 @@ class Exchange:
         checkpoint_store: CheckpointStore | None,
         on_message: Callable[[str, Body, Callable[[], None]], None],
         on_error: Callable[[BaseException], None],
+        patience_s: float = 0.0,
     ) -> None:
+        """Its links outlast an outage of `patience_s`, if that is longer than they usually do."""
         self._endpoint, self._plan_id = endpoint, plan_id
         self._addresses, self._carrier = addresses, carrier
-        self._on_message = on_message
+        self._on_message, self._patience_s = on_message, patience_s
         self._links: dict[str, Link] = {}
         self._checkpoint_store, self._on_error = checkpoint_store, on_error
         self.files = FileInbox(store, on_error)
@@ -65,6 +67,7 @@ class Exchange:
     def connect(self, peer: str) -> Link:
         if peer not in self._links:
             self._links[peer] = self._endpoint.open(peer, self._addresses[peer], self._carrier)
+            self._links[peer].patience_s = self._patience_s
         return self._links[peer]
 
     def send(self, peer: str, body: Body) -> asyncio.Future[None]:
@@ -136,6 +139,7 @@ class Exchange:
 def _priority(body: Body) -> Priority:
     if isinstance(body, TensorMessage):
         return Priority.GRADIENT if body.backward else Priority.ACTIVATION
-    if isinstance(body, TiedGradient | WorkRequest | WorkResult):
+    is_for_stage = isinstance(body, StageTask | SyncTask | StageResult)
+    if is_for_stage or isinstance(body, TiedGradient | WorkRequest | WorkResult):
         return Priority.GRADIENT
     return Priority.BULK if isinstance(body, FilePiece) else Priority.CONTROL

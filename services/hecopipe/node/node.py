@@ -19,7 +19,6 @@ from hecopipe.node.heartbeat import Heartbeat
 from hecopipe.node.host import NodeSettings, SessionHost
 from hecopipe.node.node_service import NodeService
 from hecopipe.node.stage_service import StageService
-from hecopipe.node.stage_session import StageSession
 from hecopipe.node.worker_service import WorkerService
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.server import Server
@@ -74,10 +73,14 @@ class Node:
     async def wind_down(self) -> None:
         """Announce that the node is leaving. On a stage, wait for the job to save a checkpoint."""
         self._is_leaving = True
-        if isinstance(self._host.current, StageSession):
+
+        def has_state() -> bool:
+            return bool(self._host.current and self._host.current.has_state)
+
+        if has_state():
             log.info("leaving once the job has saved; a second signal does not wait for that")
         give_up_at = time.monotonic() + _WIND_DOWN_S
-        while isinstance(self._host.current, StageSession) and time.monotonic() < give_up_at:
+        while has_state() and time.monotonic() < give_up_at:
             if not self._heartbeat.is_registered:
                 return
             await asyncio.sleep(0.05)

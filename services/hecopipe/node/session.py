@@ -78,12 +78,15 @@ class Session(ABC, Generic[Runner]):
             node.checkpoint_store,
             self._receive,
             self._fail,
+            assignment.spec.patience_s,
         )
         self.weight_bytes, self.state_bytes, self.failure = 0, 0, Failure("")
+        self.checksum = 0  # of the trainable weights as loaded, where the scheduler updates them
         self._found: dict[str, Path] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._ended = self._has_layers = False
         self.different_copy = ""
+        self.has_state = False  # whether the job would lose steps with this node
 
     async def find_files(self) -> list[FileRef]:
         """Look for the model's files on this node, and return those that are missing."""

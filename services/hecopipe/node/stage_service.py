@@ -70,13 +70,14 @@ class StageService:
     async def Open(self, request: pb.OpenRequest, context: Context) -> pb.OpenResponse:
         async with answering(context):
             host, settings = self._host, self._host.settings
-            if settings.role == "worker":
+            spec = from_message(TrainSpec, request.spec)
+            if settings.role == "worker" and (spec.has_pipelined_workers or not spec.workers):
                 raise HecopipeError("it has --role worker: start it without that to use it here")
             peers = {name: settings.trust.parse(text) for name, text in request.addresses.items()}
             assignment = Assignment(
                 request.epoch,
                 from_message(ModelRef, request.model),
-                from_message(TrainSpec, request.spec),
+                spec,
                 peers | {SCHEDULER: settings.scheduler},
             )
             plan = from_message(Plan, request.plan)
@@ -99,7 +100,10 @@ class StageService:
                 raise RetryableError(f"this node is a worker in plan {request.epoch}, not a stage")
             compute = await session.load()
             return pb.LoadResponse(
-                weight_bytes=session.weight_bytes, compute=compute, state_bytes=session.state_bytes
+                weight_bytes=session.weight_bytes,
+                compute=compute,
+                state_bytes=session.state_bytes,
+                checksum=session.checksum,
             )
 
     async def SendParts(

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from hecopipe.core.errors import HecopipeError
+from hecopipe.gradcode.messages import Cancellation, StageResult, StageTask, SyncTask
 from hecopipe.node.queue_reporter import QueueReporter
 from hecopipe.node.session import Assignment, NodeResources, Session
 from hecopipe.pipeline.messages import (
@@ -27,18 +29,23 @@ from hecopipe.schema.status import SCHEDULER
 from hecopipe.storage.files import FileRef
 
 if TYPE_CHECKING:
+    from hecopipe.model.executor import StageExecutor
+    from hecopipe.training.base_stage import BaseStage
     from hecopipe.training.snapshot import Snapshot
-    from hecopipe.training.stage import PipelineStage  # noqa: F401 (a type argument)
 
 log = logging.getLogger(__name__)
 
+_Input = StageInput | StageTask | SyncTask | Cancellation
+_Output = StageOutput | StageResult | CheckpointSaved
 
-class StageSession(Session["PipelineStage"]):
+
+class StageSession(Session["BaseStage"]):
     def __init__(
         self, assignment: Assignment, node: NodeResources, plan: Plan, parts: Sequence[FileRef]
     ) -> None:
         super().__init__(assignment, node)
-        self._plan, self._parts = plan, parts
+        self._plan, self._parts, self.has_state = plan, parts, not assignment.spec.workers
+        self._result: tuple[int, asyncio.Future[None]] | None = None  # a coded stage's latest
         self._reporter = QueueReporter(plan, self._name, self.exchange)
         self._reported_wire_bytes, self._waits = self.exchange.wire_bytes, LinkWaitMeter()
 
@@ -68,24 +75,9 @@ class StageSession(Session["PipelineStage"]):
         await self.exchange.parts.settle()
 
         def load() -> str:
-            from hecopipe.training.snapshot import read_parts
-            from hecopipe.training.stage import PipelineStage
-
             executor = self._hardware.load_stage(folder, self._plan, self._name, self._spec)
-            stage = PipelineStage(
-                executor,
-                self._plan,
-                self._name,
-                send=self._send,
-                offload=self._offload,
-                settings=self._reporter.settings,
-                save=self._save,
-                has_budget=bool(self._hardware.budget_bytes),
-            )
-            if self._parts:
-                stage.restore(read_parts(self._node.checkpoint_store, self._parts))
-            self._runner = stage
-            self.weight_bytes, self.state_bytes = executor.weight_bytes, stage.state_bytes
+            make = self._worker_stage if self._spec.workers else self._own_stage
+            self._runner, self.weight_bytes = make(executor), executor.weight_bytes
             return self._hardware.precision(self._spec)
 
         for peer in (SCHEDULER, *self._plan.neighbours_of(self._name)):
@@ -96,11 +88,45 @@ class StageSession(Session["PipelineStage"]):
         log.info("holding %s of %s", self._plan.layers_of(self._name), self._model.name)
         return precision
 
+    def _own_stage(self, executor: StageExecutor) -> BaseStage:
+        from hecopipe.training.snapshot import read_parts
+        from hecopipe.training.stage import PipelineStage
+
+        has_budget = bool(self._hardware.budget_bytes)
+        stage = PipelineStage(
+            executor,
+            self._plan,
+            self._name,
+            **self._wiring(),
+            save=self._save,
+            has_budget=has_budget,
+        )
+        if self._parts:
+            stage.restore(read_parts(self._node.checkpoint_store, self._parts))
+        self.state_bytes = stage.state_bytes
+        return stage
+
+    def _worker_stage(self, executor: StageExecutor) -> BaseStage:
+        from hecopipe.training.coded.stage import CodedStage
+        from hecopipe.training.local_stage import LocalStage
+
+        kind = LocalStage if self._spec.local_steps else CodedStage
+        stage = kind(executor, self._plan, self._name, **self._wiring())
+        self.checksum = stage.checksum()
+        return stage
+
+    def _wiring(self) -> dict[str, Any]:
+        return {"send": self._send, "offload": self._offload, "settings": self._reporter.settings}
+
     async def _export(self) -> FileRef:
         path = self._folder / "trained.safetensors"
 
         def save() -> FileRef:
-            self._loaded().save_trained(path)
+            from hecopipe.training.stage import PipelineStage
+
+            if not isinstance(stage := self._loaded(), PipelineStage):
+                raise HecopipeError("the scheduler has the trained weights of a coded replica")
+            stage.save_trained(path)
             return FileRef.of(path)
 
         file = await self._run_long(save)
@@ -129,10 +155,14 @@ class StageSession(Session["PipelineStage"]):
         def accept() -> None:
             if isinstance(body, TensorMessage):
                 self._waits.on_tensor(arrived_at, sender, body.sent_at, rtt_s)
-            if (stage := self._runner) is not None and isinstance(body, StageInput):
+            if (stage := self._runner) and isinstance(body, _Input):
                 self._guarded(lambda: stage.accept(body))
             release()
 
+        if isinstance(body, StageTask):
+            self.exchange.connect(SCHEDULER).set_channel_full(body.channel_is_full)
+        elif isinstance(body, Cancellation) and self._result and self._result[0] == body.round:
+            self._result[1].cancel()
         if isinstance(body, RateAdvice):
             self._reporter.on_advice(body)
             release()
@@ -140,21 +170,25 @@ class StageSession(Session["PipelineStage"]):
             arrived_at, rtt_s = time.monotonic(), self.exchange.connect(sender).empty_rtt_s
             self._node.compute.post(accept)
 
-    def _send(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
+    def _send(self, peer: str, body: _Output) -> None:
         if isinstance(body, StepReport):
             body.link_wait_s = self._waits.take_waited_s()
         elif isinstance(body, TensorMessage):
             body = replace(body, sent_at=time.monotonic())
         self._loop.call_soon_threadsafe(self._send_on_loop, peer, body)
 
-    def _send_on_loop(self, peer: str, body: StageOutput | CheckpointSaved) -> None:
+    def _send_on_loop(self, peer: str, body: _Output) -> None:
         if self._ended:
             return
         if isinstance(body, StepReport):
             body.wire_bytes = self.exchange.wire_bytes - self._reported_wire_bytes
             self._reported_wire_bytes += body.wire_bytes
-            body.links = tuple(each for each in self.exchange.stats() if each.peer != SCHEDULER)
+            # A plain pipeline sends the scheduler no tensors.
+            left_out = None if self._spec.workers else SCHEDULER
+            body.links = tuple(each for each in self.exchange.stats() if each.peer != left_out)
         delivered = self.exchange.send(peer, body)
+        if isinstance(body, StageResult):
+            self._result = body.round, delivered
         if isinstance(body, TensorMessage) and self._spec.adapts:
             self._reporter.on_sent(body, delivered)
         if self.exchange.is_full:

@@ -36,7 +36,6 @@ class WorkerSession(Session["Worker"]):
     def __init__(self, assignment: Assignment, node: NodeResources, dataset: DatasetInfo) -> None:
         super().__init__(assignment, node)
         self._dataset = dataset
-        self.checksum = 0  # of the weights as loaded
         self._inbox: Inbox = deque()
         self._shard_paths: set[Path] = set()
         self._first_wire_bytes = self.exchange.wire_bytes

@@ -85,6 +85,7 @@ class PartialGradNorm:
 class GlobalGradNorm:
     round: int
     grad_norm: float
+    ends_change: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class StepReport:
     links: tuple[LinkStats, ...] = ()
     coding_s: float = 0.0
     link_wait_s: float = 0.0
+    is_cancelled: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ Body = (
     | coded.RequestEnd
     | coded.WorkAck
     | coded.WorkResult
+    | coded.StageTask
+    | coded.StageResult
+    | coded.Cancellation
+    | coded.SyncTask
     | decoding.Question
     | decoding.Answer
     | FilePiece
@@ -46,6 +50,10 @@ _KINDS: dict[str, type[Body]] = {
     "notice": coded.RequestEnd,
     "taken": coded.WorkAck,
     "reply": coded.WorkResult,
+    "stage_task": coded.StageTask,
+    "stage_result": coded.StageResult,
+    "cancellation": coded.Cancellation,
+    "sync_task": coded.SyncTask,
     "decode": decoding.Decode,
     "call": decoding.Call,
     "answer": decoding.Answer,

@@ -23,11 +23,35 @@ class LayoutForecast:
     places: tuple[Placement, ...] = ()
     obstacle: str = ""
     plan: Plan | None = None
+    replicas: int = 0
+    local_steps: int = 0
+    token_worth: float = 1.0
+
+    @property
+    def progress(self) -> float:
+        """The speed in reaching a loss, as the tokens/s of exact steps that would match it."""
+        return self.tokens_per_s * self.token_worth
+
+    @property
+    def stages(self) -> int:
+        return len(self.places) // (self.replicas or 1)
+
+    @property
+    def options(self) -> dict[str, bool | int | str]:
+        """The options that ask for this layout. `dgd` takes a pipeline's exact steps."""
+        if not self.replicas:
+            return {"stages": self.stages}
+        options: dict[str, bool | int | str] = {"workers": self.replicas}
+        options |= {"stages": self.stages} if self.stages > 1 else {}
+        return options | ({"local_steps": "auto"} if self.local_steps else {"scheme": "dgd"})
 
     def __str__(self) -> str:
         if self.kind == "one device" or not self.places:
             return " ".join([self.kind, *(f"({place.node})" for place in self.places)])
-        return f"{len(self.places)} {'workers' if self.kind == 'workers' else 'stages'}"
+        if not self.replicas:
+            return f"{self.stages} stages"
+        workers = f"{self.replicas} workers" + f" of {self.stages} stages" * (self.stages > 1)
+        return workers + " with local steps" * bool(self.local_steps)
 
 
 @dataclass(frozen=True)

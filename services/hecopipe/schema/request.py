@@ -75,6 +75,7 @@ def _fixed_settings(spec: TrainSpec) -> dict[str, object]:
         **{flag: value or "not given" for flag, value in spec.reading_flags().items()},
         "--full": "given" if spec.full else "not given",
         "--lora-rank": spec.rank,
+        "--local-steps": f"for {spec.workers} workers" if spec.local_steps else "not given",
         "--image-size": spec.image_size or "not given",
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -24,6 +25,8 @@ UNCODED_BITS = 16.0
 Bits = Annotated[float, Field(ge=0.5, le=MAX_BITS)]
 
 MAX_WORKERS = 64
+_MIN_DRIFT_STEPS = 64
+_LOCAL_STEPS_PATIENCE_S = 540.0  # a link's receiving end forgets it after ten minutes
 WORKER_PASS_TOKENS = 512
 # With fewer rows, batch statistics are too noisy, so batch norm uses its running ones.
 MIN_NORMALISED_ROWS = 4
@@ -115,8 +118,17 @@ class TrainSpec(DataSpec):
     trained_tokens: Annotated[tuple[CountOrZero, ...], Field(max_length=4096)] = ()
     staleness: Literal["auto", "0", "1"] = "auto"
     trains_experts: bool = True
+    local_steps: str | None = None
 
-    @field_validator("staleness", mode="before")
+    @field_validator("local_steps")
+    @classmethod
+    def _check_local_steps(cls, value: str | None) -> str | None:
+        is_count = bool(value and re.fullmatch("[1-9][0-9]{0,2}", value))
+        if not (is_count or value in (None, "auto")):
+            raise ValueError(f"--local-steps {value!r}: give auto, or a number from 1 to 999")
+        return value
+
+    @field_validator("staleness", "local_steps", mode="before")
     @classmethod
     def _take_a_number(cls, value: object) -> object:
         return str(value) if isinstance(value, int) else value
@@ -153,6 +165,8 @@ class TrainSpec(DataSpec):
             raise ValueError(f"--codec {self.codec} has a fixed rate: leave out the --*-bits flags")
         if self.tolerance and not self.adapts:
             raise ValueError("--tolerance does nothing when --codec or --*-bits fix the rates")
+        if self.local_steps:
+            self._check_local_workers()
         if self.workers:
             self._check_workers(self.workers)
         for name in () if self.workers else ("stragglers", "scheme", "copies"):
@@ -160,11 +174,24 @@ class TrainSpec(DataSpec):
                 raise ValueError(f"--{name} is for coded data parallelism: add --workers")
         return self
 
+    def _check_local_workers(self) -> None:
+        if not self.workers:
+            raise ValueError("--local-steps is for replicas of the model: add --workers")
+        for name in ("stragglers", "scheme", "copies"):
+            if getattr(self, name) is not None:
+                raise ValueError(
+                    f"with --local-steps no worker waits for another: leave out --{name}"
+                )
+        if self.staleness != "auto":
+            raise ValueError(
+                "with --local-steps no worker waits for another: leave out --staleness"
+            )
+
     def _check_workers(self, n: int) -> None:
         s, scheme = self.straggler_count, self.scheme_name
-        if self.wanted_stages or self.pipeline:
-            raise ValueError("--workers splits the data, and --stages the model: give one")
-        if self.activation_bits:
+        if self.pipeline:
+            raise ValueError("for --workers that are pipelines, give --stages and not --pipeline")
+        if self.activation_bits and not self.has_pipelined_workers:
             raise ValueError("workers send no activations: leave out --activation-bits")
         if self.staleness == "1" or (self.staleness == "0" and self.has_stale_workers):
             raise ValueError(
@@ -192,7 +219,8 @@ class TrainSpec(DataSpec):
             raise ValueError(f"--copies is for --scheme is-gc; {scheme} sets its own")
         if self.copies and self.copies > n:
             raise ValueError(f"--copies {self.copies} is more than --workers: use --copies {n}")
-        is_lossy = self.codec not in ("adaptive", "fp32") or self.gradient_bits or self.tolerance
+        has_bits = self.activation_bits or self.gradient_bits
+        is_lossy = self.codec not in ("adaptive", "fp32") or has_bits or self.tolerance
         if self.must_be_lossless and is_lossy:
             raise ValueError(f"{scheme} recovers exact gradients: it needs --codec fp32")
 
@@ -202,7 +230,22 @@ class TrainSpec(DataSpec):
 
     @property
     def straggler_count(self) -> int:
-        return min(1, (self.workers or 1) - 1) if self.stragglers is None else self.stragglers
+        usual = 0 if self.local_steps else min(1, (self.workers or 1) - 1)
+        return usual if self.stragglers is None else self.stragglers
+
+    @property
+    def min_local_steps(self) -> int:
+        return int(self.local_steps) if self.local_steps and self.local_steps != "auto" else 1
+
+    @property
+    def max_drift_steps(self) -> int:
+        """How many of a worker's local steps may be missing from the averaged weights."""
+        return max(_MIN_DRIFT_STEPS, 4 * self.min_local_steps)
+
+    @property
+    def patience_s(self) -> float:
+        """For how long the job outlasts a silent node or link, beyond the usual."""
+        return _LOCAL_STEPS_PATIENCE_S if self.local_steps else 0.0
 
     @property
     def must_be_lossless(self) -> bool:
@@ -241,6 +284,25 @@ class TrainSpec(DataSpec):
     @property
     def wanted_stages(self) -> int | None:
         return len(self.split) or self.stages
+
+    @property
+    def has_pipelined_workers(self) -> bool:
+        return bool(self.workers) and (self.wanted_stages or 1) > 1
+
+    @property
+    def wanted_nodes(self) -> int | None:
+        return self.workers * (self.wanted_stages or 1) if self.workers else self.wanted_stages
+
+    def of_one_replica(self) -> TrainSpec:
+        """Return the spec of a plain pipeline that does what one of the workers does in a step."""
+        rows = -(-self.batch_size // (self.workers or 1))
+        changes = {
+            "batch_size": rows,
+            "microbatches": self.microbatches and min(self.microbatches, rows),
+            "staleness": "0",
+        }
+        uncoded = dict.fromkeys(("workers", "stragglers", "scheme", "copies", "local_steps"))
+        return self.model_copy(update=changes | uncoded)
 
     @property
     def has_layout(self) -> bool:

@@ -120,6 +120,8 @@ class JobState(IntEnum):
 class HeldPartitions:
     node: str
     partitions: tuple[int, ...]
+    layers: str = ""  # this and `replica` are set if the worker is a pipeline
+    replica: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         numbers = ", ".join(map(str, self.partitions))
@@ -147,6 +149,11 @@ class JobStatus:
     results: tuple[FileRef, ...] = ()
     holdings: tuple[HeldPartitions, ...] = ()
     exposure: WorkAtRisk = WorkAtRisk()
+
+    @property
+    def nodes(self) -> list[str]:
+        """The job's nodes: each pipeline's in order."""
+        return self.plan.nodes if self.plan else [each.node for each in self.holdings]
 
 
 @dataclass(frozen=True)
@@ -219,5 +226,7 @@ class ClusterStatus:
             if job.plan:
                 return job.plan.layers_of(node)
             for holding in (each for each in job.holdings if each.node == node):
-                return f"all, with {holding}"
+                others = ", ".join(name for name in holding.replica if name != node)
+                place = f"{holding.layers}, beside {others}" if others else "all"
+                return f"{place}, with {holding if holding.partitions else 'local steps'}"
         return ""

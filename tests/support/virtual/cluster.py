@@ -23,9 +23,11 @@ from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import DEFAULT_GRACE_S, JobState
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import ModelRef, list_model_files
+from hecopipe.training import base_stage
 from hecopipe.training.coding_cost import CodingCost
 from support.traps import locate
 from support.virtual.loop import (
+    OPERATION_S,
     Killed,
     Process,
     VirtualCompute,
@@ -48,6 +50,7 @@ class VirtualCluster:
         asyncio.set_event_loop(self.loop)
         self.processes, self.services, self._settings, self._every = {}, {}, {}, []
         self.memory_bytes = {}  # by node, for those that are short of it
+        self.slowness = {}  # by node, for those whose passes take that many times as long
         self._address = Address("127.0.0.1", 0)
         for owner, name, value in (
             (time, "monotonic", self.loop.time),
@@ -57,8 +60,9 @@ class VirtualCluster:
             (grpc.aio, "server", self.network.server),
             (grpc.aio, "insecure_channel", self.network.channel),
             (host, "ComputeThread", VirtualCompute),
+            (base_stage.BaseStage, "advance", self._timed(base_stage.BaseStage.advance)),
             (service, "ComputeThread", VirtualCompute),
-            (hardware, "measure_costs", lambda *_: _COSTS),
+            (hardware, "measure_costs", self._costs),
             (hardware, "measure_coding", lambda *_: CodingCost(1e-5, 1e-3)),
             (hardware.Hardware, "adopt_codec_thread", lambda _: None),
             (planning, "_UNMEASURED_MBIT", 10_000),  # so that a tiny checkpoint is copied at once
@@ -89,7 +93,7 @@ class VirtualCluster:
         (self.folder / name).mkdir(exist_ok=True)
         settings = self._settings[name] = self._settings.get(name, {}) | settings
         settings |= {"state": self.folder / name}
-        self.processes[name] = Process(name)
+        self.processes[name] = Process(name, self.slowness.get(name, 1))
         self._every.append(self.processes[name])
 
         async def serve():
@@ -231,6 +235,19 @@ class VirtualCluster:
         model = ModelRef("tiny", files=list_model_files(self._model, "tiny"))
         spec = TrainSpec(carrier="grpc", **options)
         return JobRequest(model, FileRef.of(self._data), None, spec)
+
+    def _costs(self, *_):
+        return replace(_COSTS, block_s=_COSTS.block_s * current_process.get().slowness)
+
+    def _timed(self, advance):
+        """Where nodes differ, count the pause after a stage's operation as time of computing."""
+
+        def timed(stage):
+            if (worked := advance(stage)) and self.slowness:
+                stage._busy_s += OPERATION_S * current_process.get().slowness
+            return worked
+
+        return timed
 
     def _free_memory_bytes(self):
         return self.memory_bytes.get(current_process.get().name, 1 << 33)

@@ -19,7 +19,8 @@ class Killed(BaseException):
 class Process:
     """All the callbacks that descend from one service's start. A dead one is paused for ever."""
 
-    def __init__(self, name):
+    def __init__(self, name, slowness=1):
+        self.slowness = slowness  # how many times as long its operations take
         self.name, self.is_paused, self.is_dead, self.parked = name, False, False, []
         self.context = contextvars.copy_context()
         self.context.run(current_process.set, self)
@@ -97,7 +98,7 @@ class VirtualCompute(ComputeThread):
             if self._queue:
                 self._queue.popleft()()
             elif background():
-                await asyncio.sleep(OPERATION_S)
+                await asyncio.sleep(OPERATION_S * current_process.get().slowness)
             else:
                 self._posted.clear()
                 await self._posted.wait()

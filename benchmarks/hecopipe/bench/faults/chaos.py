@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -34,6 +36,9 @@ JOBS = {
     "pipeline, --full, one spare": ("--full", "--stages=3"),
     "pipeline, --full, steps overlapped": ("--full", "--pipeline", "--staleness=1"),
     "gc-cr": ("--workers=4", "--scheme=gc-cr"),
+    "dgd, two stages": ("--workers=2", "--stages=2", "--scheme=dgd"),
+    "local steps": ("--workers=3", "--local-steps=auto"),
+    "local steps, two stages": ("--workers=2", "--stages=2", "--local-steps=auto"),
 }
 _OPTIONS = "--codec=fp32", "--seq-len=16", "--batch-size=12", "--lr=1e-4"
 _CADENCE = "--checkpoint-seconds=1", "--replica-seconds=3"
@@ -42,6 +47,8 @@ _NETWORK = Scenario(Rate.constant(200), delay_ms=3, jitter_ms=1, loss=0.01)
 _GRACE_S = 4
 _HANG_S = 150.0
 _SAME_WITHIN = 1e-5
+# Local steps depend on timing, so only their loss is compared: as a share of what was learned.
+_NEAR_WITHIN = 0.1
 
 # A fault is a generator that does its damage, yields a description, and then ends the fault.
 Fault = Callable[[Rig, random.Random], Iterator[str]]
@@ -154,14 +161,28 @@ def _largest_difference(a: Path, b: Path) -> float:
     return max(float(abs(ours[name] - theirs[name]).max()) for name in ours.keys() | theirs.keys())
 
 
+def _compare_losses(summary: dict[str, Any], calm: dict[str, Any]) -> str:
+    excess = summary["eval_loss"] - calm["eval_loss"]
+    if abs(excess) > _NEAR_WITHIN * (calm["eval_loss_before"] - calm["eval_loss"]):
+        sys.exit(f"local steps ended at {summary['eval_loss']}, not near {calm['eval_loss']}")
+    return f"loss {excess:+.3f}"
+
+
 def main(
-    data: Path, faults: int = 100, seed: int = 0, steps: int = 150, keep: Path | None = None
+    data: Path,
+    faults: int = 100,
+    seed: int = 0,
+    steps: int = 150,
+    keep: Path | None = None,
+    only: str = "",
 ) -> None:
     """Train on the text in DATA under at least --faults random faults, and check the weights.
 
-    --keep names a new folder in which to keep the logs and the runs.
+    --keep names a new folder in which to keep the logs and the runs. --only is a regular expression
+    that chooses among the jobs.
     """
     chance, totals, worst = random.Random(seed), Counter[str](), 0.0
+    kinds = [kind for kind in JOBS if re.search(only, kind)]
     with ExitStack() as stack:
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_mini(folder / "model", width=32)
@@ -186,8 +207,8 @@ def main(
             return run
 
         print_header("Job", "Faults", "Recoveries", "Steps redone", "Largest weight difference")
-        for number, kind in enumerate(cycle(JOBS)):
-            out, reference = folder / f"run-{number}", calm.folder / f"run-{number % len(JOBS)}"
+        for number, kind in enumerate(cycle(kinds)):
+            out, reference = folder / f"run-{number}", calm.folder / f"run-{number % len(kinds)}"
             if not reference.exists() and start(calm, reference, kind).wait():
                 sys.exit(reference.with_suffix(".log").read_text())
             counts = _disturb(rig, run := start(rig, out, kind), chance)
@@ -196,10 +217,13 @@ def main(
             if [line["step"] for line in read_metrics(out)] != list(range(1, steps + 1)):
                 sys.exit(f"{out} does not have each step once")
             summary, difference = read_summary(out), _largest_difference(out, reference)
-            figures = summary["recoveries"], summary["steps_redone"], f"{difference:.1g}"
+            outcome = f"{difference:.1g}"
+            if summary["spec"]["local_steps"]:
+                difference, outcome = 0.0, _compare_losses(summary, read_summary(reference))
+            figures = summary["recoveries"], summary["steps_redone"], outcome
             print_row(kind, counts.total(), *figures)
             totals, worst = totals + counts, max(worst, difference)
-            if totals.total() >= faults and number + 1 >= len(JOBS):
+            if totals.total() >= faults and number + 1 >= len(kinds):
                 break
     print(f"\n{totals.total()} faults: {', '.join(f'{n} {k}' for k, n in totals.most_common())}")
     if worst > _SAME_WITHIN:

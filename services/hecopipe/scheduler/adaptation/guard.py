@@ -58,7 +58,8 @@ class WorkerDamage:
     falling: little while a good model is tuned, and several times as much while a new one learns.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spec: TrainSpec) -> None:
+        self._between_stages = pipeline_damage(spec)
         self._loss: float | None = None
         self._gradient_nats = _EXPECTED_FALL_NATS
 
@@ -69,6 +70,8 @@ class WorkerDamage:
         self._gradient_nats = fall / (1 + math.log(step))  # for each e-fold of the run's length
 
     def __call__(self, coded: CodecStats) -> float:
+        if coded.cut:  # inside a worker that is a pipeline
+            return self._between_stages(coded)
         return (self._gradient_nats if coded.backward else _WORKER_WEIGHT_NATS) * coded.noise
 
 

@@ -56,7 +56,8 @@ async def check_paths(
 
 async def warn_of_paths(job: Job, registry: Registry, endpoint: Endpoint) -> NoReturn:
     """Note each new node's broken paths at once, since a link gives up only after a minute."""
-    known, between_nodes = set[tuple[str, str]](), not job.spec.workers
+    known = set[tuple[str, str]]()
+    between_nodes = not job.spec.workers or job.spec.has_pipelined_workers
     while True:
         members = registry.present()
         if new := [m for m in members if (m.name, m.info.address) not in known]:

@@ -43,6 +43,7 @@ class Member:
     heard_at: float
     joined_at: float = field(default_factory=time.monotonic)
     plan_id: int = 0
+    patience_s: float = 0.0  # its plan's own grace period, which counts if it is the longer
     is_stuck: bool = False
     has_refused: bool = False  # has refused a connection since its last heartbeat
     dialled_at: float = 0.0  # to see whether it does
@@ -107,8 +108,9 @@ class Registry:
             for info in (m.info for m in members if m.info.failure and m.info.epoch == m.plan_id):
                 raise Failure(info.failure, info.failure_is_setback).error(info.name)
             now = {m.name for m in members if m.silent_s > 2 * SILENT_AFTER_S}
+            grace_s = {member.name: self._grace_s(member) for member in members}
             for name in sorted(now - silent):
-                note(f"node {name} is silent; after {self.grace_s:.0f} s it counts as lost")
+                note(f"node {name} is silent; after {grace_s[name]:.0f} s it counts as lost")
             for name in sorted(silent - now):
                 note(f"node {name} is back")
             silent = now
@@ -124,8 +126,11 @@ class Registry:
 
         return list(filter(None, await asyncio.gather(*map(call, members))))
 
+    def _grace_s(self, member: Member) -> float:
+        return max(self.grace_s, member.patience_s if member.plan_id else 0.0)
+
     def _status_of(self, member: Member) -> NodeStatus:
-        if member.has_refused or member.silent_s > self.grace_s:
+        if member.has_refused or member.silent_s > self._grace_s(member):
             return NodeStatus(replace(member.info, links=()), "lost", member.silent_s)
         return NodeStatus(member.info, member.state, member.silent_s)
 
@@ -151,8 +156,8 @@ class Registry:
             cause = "has restarted"
         elif member.has_refused:
             cause = "has stopped"
-        elif member.silent_s > self.grace_s:
-            cause = f"has been silent for {self.grace_s:.0f} s"
+        elif member.silent_s > self._grace_s(member):
+            cause = f"has been silent for {self._grace_s(member):.0f} s"
         elif member.is_stuck:
             stuck_s = max(member.info.busy_s, member.info.chore_s)
             cause = f"has been stuck in one operation for {duration(stuck_s)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from hecopipe.checkpoint.manifest import Manifest
 from hecopipe.rpc.address import Address
@@ -15,6 +16,14 @@ from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import ModelRef
 from hecopipe.v1 import stage_pb2 as pb
 from hecopipe.v1 import stage_pb2_grpc
+
+
+@dataclass(frozen=True)
+class LoadedStage:
+    weight_bytes: int
+    compute: str
+    state_bytes: int
+    checksum: int
 
 
 class StageClient(NodeClient):
@@ -80,10 +89,8 @@ class StageClient(NodeClient):
         )
         await self._call("SendParts", request)
 
-    async def load(self, plan_id: int) -> tuple[int, str, int]:
-        """Load the stage. Return its weights' bytes, its compute dtype and its state's bytes."""
-        response = await self._call("Load", pb.LoadRequest(epoch=plan_id))
-        return response.weight_bytes, response.compute, response.state_bytes
+    async def load(self, plan_id: int) -> LoadedStage:
+        return from_message(LoadedStage, await self._call("Load", pb.LoadRequest(epoch=plan_id)))
 
     async def export(self, plan_id: int) -> FileRef:
         response = await self._call("Export", pb.ExportRequest(epoch=plan_id))

@@ -53,8 +53,9 @@ async def forecast_layouts(
     stages = [member.name for member in members if member.info.role != "worker"]
     is_for_stages = spec.activation_bits or spec.staleness == "1"
     workers = [m.name for m in members if m.info.role != "stage" and not is_for_stages]
-    able = workers if spec.workers else stages if spec.wanted_stages else members
-    if len(able) < (wanted := spec.wanted_stages or spec.workers or 1):
+    are_whole = spec.workers and not spec.has_pipelined_workers
+    able = workers if are_whole else stages if spec.wanted_stages else members
+    if len(able) < (wanted := spec.wanted_nodes or 1):
         raise InputError(f"too few idle nodes: {len(able)} can run this, and {wanted} are needed")
 
     async def measure() -> Forecast:
@@ -67,9 +68,11 @@ async def forecast_layouts(
     async def compare_layouts() -> Forecast:
         problem = await planning.measure()
         chosen = workers[: spec.workers or min(spec.batch_size, rows, MAX_WORKERS)]
-        uplinks = {name: await planning.path(name, None) for name in chosen}
-        own_bytes = machine.free_memory_bytes()
-        found = await asyncio.to_thread(compare, problem, spec, stages, uplinks, own_bytes)
+        has_replicas = spec.has_pipelined_workers or (chosen and not spec.has_layout)
+        asked = dict.fromkeys([*chosen, *(stages[:MAX_WORKERS] if has_replicas else ())])
+        uplinks = {name: await planning.path(name, None) for name in asked}
+        measured = problem, spec, stages, uplinks, machine.free_memory_bytes()
+        found = await asyncio.to_thread(compare, *measured, chosen, planning.steps)
         return replace(found, frozen=planning.spec.frozen)
 
     return await run_guarded(measure(), registry.watch(members, lambda _: None))
@@ -78,7 +81,7 @@ async def forecast_layouts(
 async def choose_layout(
     job: Job, planning: Planning, rows: int, registry: Registry, endpoint: Endpoint
 ) -> None:
-    """Fix the job's layout for good. Workers get `dgd`, which takes a pipeline's exact steps."""
+    """Fix the job's layout for good."""
     while True:
         members = await wait_for_nodes(job, registry.grace_s, registry.idle, 1)
         if time.monotonic() - max(member.joined_at for member in members) > _SETTLED_S:
@@ -96,8 +99,8 @@ async def choose_layout(
         speeds = (f"{each.tokens_per_s:,.0f} on {each}" for each in forecast.ways if each.places)
         job.note(f"expected tokens/s: {', '.join(speeds)}. Taking {way}")
     nodes = [place.node for place in way.places] if way else []
-    if way and way.kind == "workers":
-        job.set_layout({"workers": len(nodes), "scheme": "dgd", "stragglers": 0}, nodes)
+    if way and way.replicas:
+        job.set_layout(way.options | ({} if way.local_steps else {"stragglers": 0}), nodes)
     elif way and (len(nodes) == 1 or len(nodes) < sum(m.info.role != "worker" for m in members)):
         job.set_layout({"stages": len(nodes)}, nodes)
     else:

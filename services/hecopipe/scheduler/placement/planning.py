@@ -51,13 +51,14 @@ class Planning:
         cache_bytes: int = 0,
         steps: int | None = None,
         narrower: Sequence[str] = (),
+        takes_local_steps: bool = False,
     ) -> None:
         """Take a `spec` with its defaults filled in, and the run's length if that is known.
 
         `Problem` explains `fill` and `cache_bytes`. `narrower` are frozen forms to fall back on.
         """
-        self.model, self.spec, self._totals = model, spec, totals
-        self._narrower = narrower
+        self.model, self.spec, self._totals, self.steps = model, spec, totals, steps
+        self._narrower, self._takes_local_steps = narrower, takes_local_steps
         self._may_lag = not cache_bytes and _lagging_pays(spec, steps)
         self._staleness = int(spec.staleness == "1")
         self._seq_len, self._fill, self._cache_bytes = spec.seq_len or 1, fill, cache_bytes
@@ -229,6 +230,7 @@ class Planning:
             cache_bytes=self._cache_bytes,
             coder_bytes=coder_bytes(weights.width) if is_coded else 0,
             staleness=self._staleness,
+            takes_local_steps=self._takes_local_steps,
             may_lag=self._may_lag,
             # The first node holds a tied head's weight anyway.
             may_share_head=is_coded and is_head_frozen and bool(weights.tied) and not self._split,

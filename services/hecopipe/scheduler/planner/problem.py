@@ -16,6 +16,8 @@ _SAME_COMPUTE_WITHIN, _SAME_PATH_WITHIN = 1.4, 2.0
 _TRAINED_BYTES = 16
 # Two more versions of the weight, and a second gradient.
 _STALE_BYTES = 12
+# The averaged weight, the one that a change is counted from, and the change.
+_LOCAL_STEPS_BYTES = 12
 # In fp32: the logits, their softmax, and a gradient.
 _LOGIT_BYTES = 12
 # What a backward pass holds for a moment, as a share of one block's saved activations.
@@ -53,6 +55,7 @@ class Problem:
     coder_bytes: int = 0  # what the codec keeps at each end of a cut
     staleness: int = 0
     shares_head: bool = False
+    takes_local_steps: bool = False
     # What the search may try besides.
     may_lag: bool = False
     may_share_head: bool = False
@@ -121,7 +124,8 @@ class Problem:
         working = tokens * (kept + transient) + _LOGIT_BYTES * logits
         spread = _FRUGAL_SPREAD if plan.frugal else _USUAL_SPREAD
         copies = self.nodes[node].copied_bytes * (min(passes, 1) if plan.recompute else passes)
-        trained = (_TRAINED_BYTES + _STALE_BYTES * plan.staleness) * self.trained_values(segments)
+        extra = _STALE_BYTES * plan.staleness + _LOCAL_STEPS_BYTES * self.takes_local_steps
+        trained = (_TRAINED_BYTES + extra) * self.trained_values(segments)
         cuts = sum((not each.embeds) + (each is not plan.segments[-1]) for each in segments)
         at_cut = self.coder_bytes + 4 * weights.width * tokens * _TENSORS_AT_CUT
         if self.coder_bytes:  # each microbatch's rounding error is kept until its gradient comes

@@ -36,7 +36,7 @@ class ReplicaGroup(Generic[Client]):
         self.failure, self.cleanup = FailureSignal(), ExitStack()
         self.connected: dict[str, Client] = {}
         for member in self.members:
-            member.plan_id = plan_id
+            member.plan_id, member.patience_s = plan_id, 0.0
 
     def connect(
         self,
@@ -45,6 +45,7 @@ class ReplicaGroup(Generic[Client]):
         on_message: Callable[[str, Body], None],
         files: FileStore,
         checkpoints: CheckpointStore | None = None,
+        patience_s: float = 0.0,
     ) -> None:
         """Start exchanging messages and files with these nodes, and release the others."""
 
@@ -59,7 +60,7 @@ class ReplicaGroup(Generic[Client]):
         self.keep_only(self.connected)
         addresses = {name: node.address for name, node in self.connected.items()}
         route = self._endpoint, self.plan_id, addresses, carrier
-        self.exchange = Exchange(*route, files, checkpoints, receive, self.failure.set)
+        self.exchange = Exchange(*route, files, checkpoints, receive, self.failure.set, patience_s)
         self.cleanup.enter_context(closing(self.exchange))
 
     def keep_only(self, names: Container[str]) -> None:

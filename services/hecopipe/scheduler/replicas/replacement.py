@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from hecopipe.core.errors import HecopipeError, InputError, RetryableError, describe
-from hecopipe.scheduler.cluster.registry import Member, NodeLostError, Registry
+from hecopipe.scheduler.cluster.registry import SILENT_AFTER_S, Member, NodeLostError, Registry
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES, failed_too_often
 from hecopipe.scheduler.state.job import Job
+from hecopipe.schema.spec import TrainSpec
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +22,24 @@ _POLL_S = 0.1
 _BACKOFF_S = 120.0  # for a process that has failed, as for lack of memory
 
 
+def role_in_worker(spec: TrainSpec) -> str:
+    return "stage" if spec.has_pipelined_workers else "worker"
+
+
 class ReplacementPolicy:
-    """Assigns nodes to all of a coded job's replicas: the `first` nodes, and then any idle one."""
+    """Assigns nodes to all of a coded job's replicas: the `first` groups, and then idle nodes."""
 
     def __init__(
-        self, job: Job, registry: Registry, first: Sequence[Member], any_loaded: Callable[[], bool]
+        self,
+        job: Job,
+        registry: Registry,
+        first: Sequence[Sequence[Member]],
+        any_loaded: Callable[[], bool],
     ) -> None:
         self._job, self._registry, self._any_loaded = job, registry, any_loaded
         self._first, self._active = list(first), set[str]()
+        self._size, self._role = job.spec.wanted_stages or 1, role_in_worker(job.spec)
+        self._groups, self._group_of = count(), dict[str, int]()  # each node's latest
         self._failed_at: dict[int, float] = {}  # by incarnation
         self._losses: Counter[str] = Counter()
         self._failures: Counter[int] = Counter()  # by step
@@ -34,40 +47,58 @@ class ReplacementPolicy:
 
     async def select(self) -> Sequence[Member]:
         if self._first:
-            member = self._first.pop(0)
+            members = self._first.pop(0)
         else:
-            while not (ready := list(filter(self._is_ready, self._registry.idle("worker")))):
+            while len(ready := self._ready()) < self._size:
                 await asyncio.sleep(_POLL_S)
-            member = min(ready, key=lambda each: self._losses[each.name])
-            self._job.note(f"node {member.name} joins the workers")
-        self._active.add(member.name)
-        return [member]
+            # What is left of a pipeline stays together, since those nodes have their layers.
+            ready.sort(key=lambda m: (self._losses[m.name], self._group_of.get(m.name, math.inf)))
+            members = ready[: self._size]
+            names = " and ".join(member.name for member in members)
+            news = f"node {names} joins the" if self._size == 1 else f"nodes {names} join the"
+            self._job.note(f"{news} workers")
+        self._active.update(member.name for member in members)
+        self._group_of |= dict.fromkeys((member.name for member in members), next(self._groups))
+        return members
 
     async def recover(self, error: Exception, members: Sequence[Member]) -> None:
-        (member,), job = members, self._job
+        job, names = self._job, [member.name for member in members]
         if isinstance(error, RetryableError) and not isinstance(error, NodeLostError):
             # A broken link may be the first sign of a restart.
             error = next(iter(await self._registry.find_lost(members)), error)
         elif not isinstance(error, HecopipeError):
-            log.error("worker %s was lost", member.name, exc_info=error)
-        self._active.remove(member.name)
+            log.error("worker %s was lost", "+".join(names), exc_info=error)
+        named = error.node if isinstance(error, HecopipeError) else ""
+        blamed = [member for member in members if member.name == named] or members
+        self._active.difference_update(names)
         job.totals.recoveries += 1
-        self._losses[member.name] += 1
+        self._losses.update(member.name for member in blamed)
         step, is_cut_off = job.status.step, isinstance(error, RetryableError) and job.has_trained
         if is_cut_off or isinstance(error, NodeLostError):
-            self._deaths[step, member.name] += 1
+            self._deaths.update((step, name) for name in names)
             have_all_died = all(self._deaths[step, name] for name in self._active)
-            if self._deaths[step, member.name] >= MAX_FAILURES and have_all_died:
+            if max(self._deaths[step, name] for name in names) >= MAX_FAILURES and have_all_died:
                 raise failed_too_often(error)
         else:
-            self._failed_at[member.info.incarnation] = time.monotonic()
+            self._failed_at |= {member.info.incarnation: time.monotonic() for member in blamed}
             self._failures[step] += 1
             # A step that fails on one worker after another would be retried for ever.
             is_hopeless = self._failures[step] >= (job.spec.workers or 1) or not self._active
             if is_hopeless or (isinstance(error, InputError) and not self._any_loaded()):
                 raise error
-        sequel = "its partitions go to the others" if self._active else "waiting for a new worker"
+        work = "its rows go" if job.spec.local_steps else "its partitions go"
+        sequel = f"{work} to the others" if self._active else "waiting for a new worker"
         job.note(f"{describe(error)}; {sequel}")
+        await self._wait_for_survivors([member for member in members if member not in blamed])
+
+    async def _wait_for_survivors(self, members: Sequence[Member]) -> None:
+        """Give a pipeline's other nodes time to leave it, so that no spare displaces them."""
+        give_up_at = time.monotonic() + SILENT_AFTER_S
+        while any(member.info.epoch for member in members) and time.monotonic() < give_up_at:
+            await asyncio.sleep(_POLL_S)
+
+    def _ready(self) -> list[Member]:
+        return list(filter(self._is_ready, self._registry.idle(self._role)))
 
     def _is_ready(self, member: Member) -> bool:
         failed_at = self._failed_at.get(member.info.incarnation)

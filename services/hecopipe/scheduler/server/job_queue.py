@@ -80,7 +80,7 @@ class JobQueue:
         job = self.get(job_id)
         request.check_resumes(job.request)
         wants_stages = request.spec.wanted_stages or request.spec.pipeline
-        if wants_stages and job.has_trained and job.spec.workers:
+        if wants_stages and not request.spec.workers and job.has_trained and job.spec.workers:
             raise InputError("cannot resume: the run was on workers. Leave out --stages")
         async with self._changing:
             state = self.get(job_id).status.state

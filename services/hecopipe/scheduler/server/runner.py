@@ -20,10 +20,13 @@ from hecopipe.scheduler.placement.layout_selection import choose_layout
 from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES, Supervisor, failed_too_often
 from hecopipe.scheduler.state.job import Job, check_length
-from hecopipe.scheduler.training.coded.job import CodedJob
+from hecopipe.scheduler.training.coded.server_sync import ServerSync
 from hecopipe.scheduler.training.coded.setup import CodedSetup
+from hecopipe.scheduler.training.coded.sync import GradientCodingSync
+from hecopipe.scheduler.training.local.sync import LocalSetup, LocalStepsSync
 from hecopipe.scheduler.training.pipelined.job import PipelineJob
 from hecopipe.scheduler.training.trainer import Trained
+from hecopipe.scheduler.training.worker_job import WorkerJob
 from hecopipe.scheduler.workloads import model_source
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.status import JobState
@@ -99,8 +102,15 @@ class Runner:
                 return await PipelineJob(job, text, planning, supervisor).run()
             workload.spec = workload.spec.model_copy(update=job.totals.layout)
         job.enter(JobState.PREPARING, "loading the weights and partitioning the data")
-        setup = await self._compute.call(lambda: CodedSetup(job, workload))
-        return await CodedJob(job, setup, supervisor, self._compute).run()
+        compute = self._compute
+        sync: ServerSync
+        if job.spec.local_steps:
+            local = await compute.call(lambda: LocalSetup(workload))
+            sync = LocalStepsSync(job, local, supervisor, compute)
+        else:
+            coded = await compute.call(lambda: CodedSetup(job, workload))
+            sync = GradientCodingSync(job, coded, supervisor, compute)
+        return await WorkerJob(job, sync, supervisor, compute).run()
 
 
 def _read_workload(job: Job, model_folder: Path, store: FileStore, token_cache: Path) -> Workload:

@@ -47,8 +47,7 @@ class PaceWindow:
             self._readings.popleft()
 
     def pace(self, job: JobStatus, spec: TrainSpec, nodes: Sequence[NodeStatus]) -> Pace:
-        names = job.plan.nodes if job.plan else [each.node for each in job.holdings]
-        old, new = self._readings[0], self._readings[-1]
+        names, old, new = job.nodes, self._readings[0], self._readings[-1]
         stages = [node for node in nodes if job.plan and node.info.name in names]
         cause = _explain_stall(job, stages)
         if not (names and (seconds := new.seconds - old.seconds)):
@@ -78,10 +77,16 @@ class PaceWindow:
                 tensors = "gradients" if flow.backward else "activations"
                 yield FlowPace(*job.plan.ends_of(flow), tensors, bits)
             for holding in job.holdings:
-                if flow.backward:
-                    yield FlowPace(holding.node, SCHEDULER, "gradients", bits)
+                if not flow.cut:
+                    before, tensors = SCHEDULER, "weights"
+                elif holding.replica[flow.cut :][:1] == (holding.node,):
+                    before, tensors = holding.replica[flow.cut - 1], "activations"
                 else:
-                    yield FlowPace(SCHEDULER, holding.node, "weights", bits)
+                    continue
+                if flow.backward:
+                    yield FlowPace(holding.node, before, "gradients", bits)
+                else:
+                    yield FlowPace(before, holding.node, tensors, bits)
 
     def _read(self) -> _Reading:
         totals = self._totals

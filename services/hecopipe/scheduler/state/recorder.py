@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -153,7 +153,7 @@ class MetricsRecorder:
             "flows": [
                 {
                     "cut": each.coded.cut,
-                    "tensors": "gradients" if each.coded.backward else self._forward,
+                    "tensors": self._tensors_of(each.coded),
                     "bits": each.coded.bits,
                     "precision_bits": each.coded.precision_bits,
                     "damage": each.damage / totals.steps_run,
@@ -167,8 +167,14 @@ class MetricsRecorder:
         }
 
     def _bits_per_value(self, coded: Sequence[CodecStats]) -> dict[str, float]:
-        forward, backward = (_bits(coded, backward=each) for each in (False, True))
-        return {"activations": 0.0, "gradients": backward, self._forward: forward}
+        kinds = "activations", "gradients", self._forward
+        return {kind: _bits([c for c in coded if self._tensors_of(c) == kind]) for kind in kinds}
+
+    def _tensors_of(self, coded: CodecStats) -> str:
+        """With workers, cut 0 is between them and the scheduler, and their own cuts follow."""
+        if coded.backward:
+            return "gradients"
+        return "activations" if coded.cut else self._forward
 
     def _queued_since(self, links: Links) -> tuple[float, float]:
         """Return the byte-seconds and message-seconds queued since the last call, per link."""
@@ -183,6 +189,5 @@ class MetricsRecorder:
         )
 
 
-def _bits(flows: Iterable[CodecStats], *, backward: bool) -> float:
-    chosen = [each for each in flows if each.backward == backward]
-    return 8 * sum(each.size for each in chosen) / max(1, sum(each.values for each in chosen))
+def _bits(flows: Sequence[CodecStats]) -> float:
+    return 8 * sum(each.size for each in flows) / max(1, sum(each.values for each in flows))

@@ -13,6 +13,7 @@ class Step(NamedTuple):
     number: int  # from 1
     lr: float
     checkpoint: str  # the name to save the weights under after this step, if it is not empty
+    last: int = 0  # the step after which training pauses, for an evaluation or for good
 
 
 class Evaluation(NamedTuple):

@@ -72,6 +72,7 @@ class Trainer:
             "eval_rows": len(workload.held_out),
             "eval_rows_seen": workload.seen_rows,
             "evaluations": totals.evaluations,
+            "replicas": spec.workers or 1,
             "recoveries": totals.recoveries,
             "steps_redone": totals.steps_run - totals.steps,
             "model": self._job.request.model.name,
@@ -85,7 +86,8 @@ class Trainer:
             for number in range(job.status.step + 1, until + 1):
                 lr = learning_rate(number, self._steps, spec.peak_lr, spec.warmup_steps)
                 is_last = number == self._steps
-                yield Step(number, lr, "" if is_last else sync.checkpoints.begin_if_due(number))
+                checkpoint = "" if is_last else sync.checkpoints.begin_if_due(number)
+                yield Step(number, lr, checkpoint, until)
 
         job.enter(JobState.TRAINING, "training")
         previous_at = time.monotonic()

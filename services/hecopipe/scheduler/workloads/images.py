@@ -72,12 +72,12 @@ class ImageWorkload(Workload):
         if spec.recompute or spec.frozen != "auto" or spec.names_columns:
             flags = "--frozen, --recompute and the --*-column flags"
             raise InputError(f"{flags} are for language models")
-        if not spec.workers:
+        if not spec.workers or spec.has_pipelined_workers:
             raise InputError(
                 f"{self._name} is an image classifier, which is not split into stages: "
-                "use --workers N"
+                "use --workers N alone"
             )
-        for name in ("lora_rank", "lora_dropout", "seq_len"):
+        for name in ("lora_rank", "lora_dropout", "seq_len", "local_steps"):
             if getattr(spec, name):
                 flag = name.replace("_", "-")
                 raise InputError(f"--{flag} is for language models: leave it out")

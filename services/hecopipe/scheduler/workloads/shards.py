@@ -19,7 +19,7 @@ class Shards:
     def __init__(self, workload: Workload, scheme: Scheme, folder: Path) -> None:
         """Write the files. A run of less than an epoch gets only the rows that it will use."""
         self.folder, self._scheme = folder, scheme
-        self.evaluation_scheme = EvaluationScheme(scheme.n, scheme.s)
+        self._evaluation_scheme = EvaluationScheme(scheme.n, scheme.s)
         folder.mkdir()
         partitioning = Partitioning.of(len(workload.train), workload.spec)
         self._train = [
@@ -33,7 +33,7 @@ class Shards:
 
     def of(self, rank: int) -> list[Shard]:
         train = (self._train[partition] for partition in self._scheme.holds(rank))
-        return [*train, *(self._held_out[share] for share in self.evaluation_scheme.holds(rank))]
+        return [*train, *(self._held_out[share] for share in self._evaluation_scheme.holds(rank))]
 
     def _write(self, number: int, is_held_out: bool, rows: Examples, used: Iterable[int]) -> Shard:
         path = self.folder / f"{'held-out' if is_held_out else 'train'}-{number}"

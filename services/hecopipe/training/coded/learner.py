@@ -13,6 +13,7 @@ from torch import nn
 from hecopipe.model.compact import stored_bytes
 from hecopipe.model.device import Precision
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.training.coded.flat import accumulate_into, flatten, split
 
 
 class Score(NamedTuple):
@@ -40,13 +41,13 @@ class Learner(ABC):
     def __init__(self, model: Any, spec: TrainSpec, device: torch.device) -> None:
         self.model, self._spec, self._device = model, spec, device
         self.trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.weights = _flatten(self.trainable.values())
+        self.weights = flatten(self.trainable.values())
         self._norms: list[Any] = [
             module
             for module in model.modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
         ]
-        self.statistics = _flatten(b for n in self._norms for b in (n.running_mean, n.running_var))
+        self.statistics = flatten(b for n in self._norms for b in (n.running_mean, n.running_var))
         self.weight_bytes: int = sum(map(stored_bytes, model.parameters()))
         self.precision = Precision.for_training(device, spec)
 
@@ -63,16 +64,14 @@ class Learner(ABC):
 
         values = torch.zeros_like(self.weights)
         statistics = self.weights.new_zeros(len(self.statistics) + 1)
-        for parameter, share in zip(self.trainable.values(), self.split(values), strict=True):
-            parameter.grad = share
+        accumulate_into(values, self.trainable.values())
         scores = []
         try:
             with torch.autograd.graph.saved_tensors_hooks(check, check):
                 for i, each in enumerate(self._passes(rows)):
                     scores.append(self._learn(each, 1 / targets, seed + i, statistics))
         finally:
-            for parameter in self.trainable.values():
-                parameter.grad = None
+            accumulate_into(None, self.trainable.values())
         return Gradient(values, statistics, _total(scores))
 
     @torch.no_grad()
@@ -85,10 +84,7 @@ class Learner(ABC):
         return _total(scores)
 
     def split(self, vector: torch.Tensor) -> list[torch.Tensor]:
-        """Split a flat vector into views shaped like the trainable tensors."""
-        tensors = self.trainable.values()
-        shares = vector.split([each.numel() for each in tensors])
-        return [share.view_as(each) for share, each in zip(shares, tensors, strict=True)]
+        return split(vector, self.trainable.values())
 
     @abstractmethod
     def _rows_per_pass(self) -> int: ...
@@ -107,18 +103,6 @@ class Learner(ABC):
         if self._spec.microbatches and torch.is_grad_enabled():
             count = min(self._spec.microbatches, len(rows))
         return [rows[len(rows) * i // count : len(rows) * (i + 1) // count] for i in range(count)]
-
-
-def _flatten(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Move the tensors into one flat vector, one at a time, and leave each as a view of it."""
-    tensors = list(tensors)
-    if not tensors:
-        return torch.zeros(0)
-    sizes = [each.numel() for each in tensors]
-    vector = torch.empty(sum(sizes), device=tensors[0].device)
-    for each, share in zip(tensors, vector.split(sizes), strict=True):
-        each.data = share.view(each.shape).copy_(each.data)
-    return vector
 
 
 def _total(scores: Iterable[Score]) -> Score:

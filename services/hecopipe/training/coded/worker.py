@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from hecopipe import codec
-from hecopipe.codec import lattice, vectors
+from hecopipe.codec import lattice
 from hecopipe.core.errors import PeerError
 from hecopipe.core.seeds import derive_seed
 from hecopipe.data.batches import Partitioning
@@ -28,7 +26,8 @@ from hecopipe.gradcode.messages import (
     WorkResult,
 )
 from hecopipe.gradcode.work_queue import WorkQueue
-from hecopipe.schema.spec import UNCODED_BITS, TrainSpec
+from hecopipe.schema.spec import TrainSpec
+from hecopipe.training.coded.flat import apply_update, encode_sum, weighted_sum
 from hecopipe.training.coded.learner import Gradient, Learner, PassCancelled, Score
 
 # Messages with their `time.monotonic` arrival times. The event loop's thread appends to it.
@@ -106,9 +105,7 @@ class Worker:
 
     def _apply(self, update: WeightUpdate) -> None:
         weights, statistics = self._learner.weights, self._learner.statistics
-        lattice.apply_move(weights, update.pieces)
-        if lattice.checksum(weights) != update.checksum:
-            raise PeerError("this worker's weights differ from the scheduler's after an update")
+        apply_update(weights, update)
         if len(statistics):
             statistics.copy_(codec.decode(update.statistics, statistics.device, len(statistics)))
 
@@ -149,13 +146,10 @@ class Worker:
         if request.evaluates:
             return result
         gradients = [self._gradients[term.partition] for term in task.terms]
-        pieces, noise = vectors.encode_gradient(
-            _weighted_sum(task, [each.values for each in gradients]),
-            "bf16" if self._spec.adapts and request.bits == UNCODED_BITS else self._spec.codec,
-            request.bits,
-            derive_seed(self._spec.seed, "dither", request.step, task.seat),
-        )
-        statistics = _weighted_sum(task, [each.statistics for each in gradients])
+        total = weighted_sum(task.terms, [each.values for each in gradients])
+        seed = derive_seed(self._spec.seed, "dither", request.step, task.seat)
+        pieces, noise = encode_sum(total, self._spec, request.bits, seed)
+        statistics = weighted_sum(task.terms, [each.statistics for each in gradients])
         return replace(
             result,
             pieces=pieces,
@@ -164,13 +158,3 @@ class Worker:
             noise=noise,
             held_s=time.monotonic() - self._arrived_at[request.round],
         )
-
-
-def _weighted_sum(task: Task, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    first, *others = task.terms
-    if not others and first.coefficient == 1:
-        return tensors[0]
-    total = tensors[0] * first.coefficient
-    for term, tensor in zip(others, tensors[1:], strict=True):
-        total.add_(tensor, alpha=term.coefficient)
-    return total

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, count, pairwise
 
 import torch
 from torch import nn
@@ -13,8 +13,9 @@ from hecopipe import codec
 from hecopipe.codec import lattice, vectors
 from hecopipe.codec.payload import MAX_VALUES
 from hecopipe.core.errors import InputError
-from hecopipe.gradcode.messages import WeightUpdate, WorkResult
+from hecopipe.gradcode.messages import PipelineResult, Spans, StageParts, WeightUpdate, WorkResult
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.training.coded.flat import accumulate_into
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.snapshot import Snapshot
 from hecopipe.training.updates.optimizer import Optimizer
@@ -37,14 +38,27 @@ class WeightVersion:
         self._step, self._number = step, next(self._numbers)
         self._statistics = codec.encode(statistics, "fp32")
         self.checksum = lattice.checksum(self._weights)
-        self._updates: dict[int | None, WeightUpdate] = {}
+        self._updates: dict[tuple[int | None, Spans | None], WeightUpdate] = {}
 
-    def update_from(self, old: WeightVersion | None) -> WeightUpdate:
-        key = old._number if old and self._step else None
+    def update_from(self, old: WeightVersion | None, spans: Spans | None = None) -> WeightUpdate:
+        """Return the update for a worker that has `old`, or for one stage of it."""
+        key = old._number if old and self._step else None, spans
         if key not in self._updates:
-            pieces = lattice.encode_move(old._weights if old else None, self._weights, self._step)
-            self._updates[key] = WeightUpdate(pieces, self.checksum, self._statistics)
+            base = old._select(spans) if old else None
+            pieces = lattice.encode_move(base, self._select(spans), self._step)
+            self._updates[key] = WeightUpdate(pieces, self.checksum_of(spans), self._statistics)
         return self._updates[key]
+
+    def checksum_of(self, spans: Spans | None) -> int:
+        return self.checksum if spans is None else lattice.checksum(self._select(spans))
+
+    def moved_to(self, weights: torch.Tensor) -> torch.Tensor:
+        return weights - self._weights
+
+    def _select(self, spans: Spans | None) -> torch.Tensor:
+        if spans is None:
+            return self._weights
+        return torch.cat([self._weights[start:end] for start, end in spans or [(0, 0)]])
 
 
 class RunningStatistics:
@@ -72,10 +86,9 @@ class ParameterServer:
         if self.values > MAX_VALUES:  # in fp32, all that one message may hold
             raise InputError(
                 f"{self.values:,} trained weights are over the {MAX_VALUES:,} that workers can "
-                "send in each step: use LoRA, or --stages"
+                "send in each step: use LoRA, or --stages without --workers"
             )
         self._gradient = torch.zeros_like(self._weights)
-        self._shares = learner.split(self._gradient)
         self.trained: dict[str, nn.Parameter] = learner.trainable
         self._optimizer = Optimizer(self.trained, spec)
         self._is_lossless = spec.codec == "fp32"
@@ -86,8 +99,17 @@ class ParameterServer:
         self.bits, self.noise = 32.0, 0.0
         self._snapshot: Snapshot | None = None
 
+    def spans_of(self, is_held: Callable[[str], bool]) -> Spans:
+        """Return where the tensors that a stage holds are, in the order of their names."""
+        edges = pairwise(accumulate((each.numel() for each in self.trained.values()), initial=0))
+        spans = dict(zip(self.trained, edges, strict=True))
+        return tuple(spans[name] for name in sorted(spans) if is_held(name))
+
     def snapshot(self, checkpoint: str) -> Snapshot:
-        tensors = self._optimizer.state_of(self.trained)
+        return self._snapshot_with(checkpoint, {})
+
+    def _snapshot_with(self, checkpoint: str, tensors: dict[str, torch.Tensor]) -> Snapshot:
+        tensors = self._optimizer.state_of(self.trained) | tensors
         if len(self.statistics):
             tensors |= {_STATISTICS: self.statistics, _MEASURED: torch.tensor(self._running.steps)}
         self._snapshot = Snapshot(checkpoint, tensors, lambda _: "all")
@@ -106,11 +128,13 @@ class ParameterServer:
         self._gradient.zero_()
         statistics = torch.zeros(len(self.statistics) + 1)
         for weight, result in weighted:
+            if isinstance(result, PipelineResult):
+                add_stages(self._gradient, result.stages, [weight] * len(result.stages))
+                continue
             vectors.add_gradient(self._gradient, result.pieces, weight)
             measured = codec.decode(result.statistics, max_values=len(statistics))
             statistics.add_(measured, alpha=weight)
-        for parameter, share in zip(self.trained.values(), self._shares, strict=True):
-            parameter.grad = share
+        accumulate_into(self._gradient, self.trained.values())
         norm = math.sqrt(self._optimizer.grad_square())
         if self._snapshot:
             self._snapshot.is_free.wait()
@@ -135,3 +159,12 @@ class ParameterServer:
             self._lattice_step = step
         power = float(change.norm()) ** 2 / len(change)
         self.bits, self.noise = bits, self._lattice_step**2 / 12 / power if power else 0.0
+
+
+def add_stages(total: torch.Tensor, stages: StageParts, weights: Sequence[float]) -> None:
+    """Add each stage's vector in its places. Tied weights get one from either end."""
+    for (spans, part), weight in zip(stages, weights, strict=True):
+        if sizes := [end - start for start, end in spans]:
+            vectors.add_gradient(own := torch.zeros(sum(sizes)), part.pieces, weight)
+            for (start, end), share in zip(spans, own.split(sizes), strict=True):
+                total[start:end] += share

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import torch
 
 from hecopipe.core.seeds import derive_seed
+from hecopipe.gradcode.messages import StageResult
 from hecopipe.model.executor import StageExecutor
 from hecopipe.pipeline.messages import (
     GlobalGradNorm,
@@ -27,7 +28,7 @@ from hecopipe.training.updates import tied
 from hecopipe.training.updates.optimizer import Optimizer
 from hecopipe.training.updates.versions import WeightVersions
 
-Send = Callable[[str, StageOutput], None]
+Send = Callable[[str, StageOutput | StageResult], None]
 # Yields True after a piece of work, and False while it waits for a message.
 Work = Generator[bool, None, None]
 
@@ -37,6 +38,7 @@ class UpdateInbox:
     tied: dict[str, TiedGradient] = field(default_factory=dict)
     partial_norm: PartialGradNorm | None = None
     global_norm: GlobalGradNorm | None = None
+    ends_change: bool = False  # for the first node to pass on, with local steps
 
 
 class PipelinedUpdate:
@@ -104,7 +106,7 @@ class PipelinedUpdate:
                 yield False
             square += inbox.partial_norm.grad_square
         if self._previous is None:
-            inbox.global_norm = GlobalGradNorm(request.index, math.sqrt(square))
+            inbox.global_norm = GlobalGradNorm(request.index, math.sqrt(square), inbox.ends_change)
         else:
             self._send(self._previous, PartialGradNorm(request.index, square))
 

@@ -5,29 +5,25 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hecopipe.core.tasks import Notifier, gather_or_cancel, run_guarded
-from hecopipe.core.threads import ComputeThread
-from hecopipe.gradcode.messages import Shard
+from hecopipe.gradcode.messages import Usage
 from hecopipe.gradcode.ranks import next_assignment
-from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.cluster.registry import Member
-from hecopipe.scheduler.cluster.worker_client import Loaded, WorkerClient
+from hecopipe.scheduler.cluster.stage_client import StageClient
+from hecopipe.scheduler.cluster.worker_client import WorkerClient
 from hecopipe.scheduler.replicas.group import ReplicaGroup
 from hecopipe.scheduler.replicas.replacement import ReplacementPolicy
 from hecopipe.scheduler.replicas.supervisor import Supervisor
-from hecopipe.scheduler.state.job import Job
-from hecopipe.scheduler.training.coded.dispatcher import TaskDispatcher
-from hecopipe.scheduler.training.coded.setup import CodedSetup
-from hecopipe.schema.status import HeldPartitions, JobState, size
-from hecopipe.storage.files import FileStore
-
-_Group = ReplicaGroup[WorkerClient]
-_OnMessage = Callable[["Replica", Body], None]
+from hecopipe.scheduler.training.coded.dispatcher import DispatchContext, Dispatcher
+from hecopipe.scheduler.training.coded.node_dispatcher import NodeDispatcher
+from hecopipe.scheduler.training.coded.pipeline_dispatcher import PipelineDispatcher
+from hecopipe.schema.plan import Plan
+from hecopipe.schema.status import HeldPartitions, JobState
 
 _POLL_S = 0.1
 _MIN_GRACE_S = 10.0
@@ -37,34 +33,44 @@ _MIN_GRACE_S = 10.0
 class Replica:
     """One worker. It is kept after a loss, so only its dispatcher may hold links or weights."""
 
-    name: str
-    member: Member
-    dispatcher: TaskDispatcher | None = None  # while it is loaded
-    shards: set[Shard] = field(default_factory=set)
+    members: Sequence[Member]
+    dispatcher: Dispatcher | None = None  # while it is loaded
+    usage: dict[str, Usage] = field(default_factory=dict)  # by node
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.members)
 
     @property
     def is_present(self) -> bool:
-        return self.dispatcher is not None and self.member.state != "silent"
+        return self.dispatcher is not None and all(m.state != "silent" for m in self.members)
+
+    def holdings(self, partitions: tuple[int, ...]) -> list[HeldPartitions]:
+        if not (plan := self.dispatcher and self.dispatcher.plan):
+            return [HeldPartitions(self.name, partitions)]
+        nodes = tuple(plan.nodes)
+        return [HeldPartitions(node, partitions, plan.layers_of(node), nodes) for node in nodes]
 
 
 class WorkerPool:
-    """Runs one supervised replica for each rank. `on_message` gets what a worker sends."""
+    """Runs one supervised replica for each rank."""
 
-    def __init__(
-        self, job: Job, setup: CodedSetup, compute: ComputeThread, on_message: _OnMessage
-    ) -> None:
-        self._job, self._setup, self._compute, self._on_message = job, setup, compute, on_message
+    def __init__(self, context: DispatchContext) -> None:
+        self._context, self._job, self._setup = context, context.job, context.setup
         self.changed = Notifier()  # a result has come, or `ranks` or `error` has changed
         self.replicas: list[Replica] = []
+        self.history: list[Replica] = []  # with those that were lost
+        self._plans: dict[str, Plan] = {}  # each node's latest
         self.ranks: dict[int, Replica] = {}
         self.error: Exception | None = None  # why the job cannot go on
         self._assigned: dict[int, str] = {}  # these enter `ranks` once their shards have arrived
 
-    async def run(self, supervisor: Supervisor, first: Sequence[Member]) -> None:
+    async def run(self, supervisor: Supervisor, first: Sequence[Sequence[Member]]) -> None:
         """Keep one replica running for each rank, as far as there are nodes."""
-        self._assigned = {rank: member.name for rank, member in enumerate(first)}
+        self._assigned = {rank: _name_of(members) for rank, members in enumerate(first)}
         policy = ReplacementPolicy(self._job, supervisor.registry, first, lambda: bool(self.ranks))
-        keep = partial(supervisor.run, policy, WorkerClient, self._run_replica)
+        client: Any = StageClient if self._setup.spec.has_pipelined_workers else WorkerClient
+        keep = partial(supervisor.run, policy, client, self._run_replica)
         try:
             await run_guarded(self._assign_ranks(), *(keep() for _ in range(self._setup.scheme.n)))
         except Exception as error:  # the trainer pauses, so that its weights can still be saved
@@ -86,10 +92,10 @@ class WorkerPool:
             await asyncio.sleep(_POLL_S)
 
     def holdings(self) -> tuple[HeldPartitions, ...]:
-        held: dict[str, set[int]] = {}
+        held: dict[Replica, set[int]] = {}
         for rank, replica in sorted(self.ranks.items()):
-            held.setdefault(replica.name, set()).update(self._setup.scheme.holds(rank))
-        return tuple(HeldPartitions(name, tuple(sorted(each))) for name, each in held.items())
+            held.setdefault(replica, set()).update(self._setup.scheme.holds(rank))
+        return tuple(each for r, own in held.items() for each in r.holdings(tuple(sorted(own))))
 
     async def _assign_ranks(self) -> NoReturn:
         while True:
@@ -103,57 +109,47 @@ class WorkerPool:
             if self.holdings() != self._job.status.holdings:
                 self._job.update(holdings=self.holdings())
 
-    async def _run_replica(self, group: _Group) -> None:
-        (client,), setup, workload = group.nodes.values(), self._setup, self._setup.workload
-        self.replicas.append(replica := Replica(client.name, group.members[0]))
+    async def _run_replica(self, group: ReplicaGroup[Any]) -> None:
+        self.replicas.append(replica := Replica(tuple(group.members)))
+        self.history.append(replica)
         try:
-            files = FileStore(self._job.folder / "received")
-            receive = partial(self._on_message, replica)
-            group.connect(group.nodes, setup.spec.carrier, lambda _, body: receive(body), files)
-            model, dataset = workload.reference, workload.dataset
-            missing = await client.open(group.plan_id, model, setup.spec, dataset)
-            paths = {file: workload.model_folder / file.name for file in missing}
-            await client.send_model(group.exchange, paths, self._job.note)
-            loaded, version = await client.load(group.plan_id), setup.server.version
-            known = version if loaded.checksum == version.checksum else None
-            replica.dispatcher = TaskDispatcher(client.name, group.exchange, self._compute, known)
-            del version, known  # the dispatcher keeps a version for only as long as it needs it
-            taking_ranks = self._take_ranks(replica, group, loaded)
-            await gather_or_cancel([replica.dispatcher.run(), taking_ranks])
+            dispatcher: Dispatcher
+            if self._setup.spec.has_pipelined_workers:
+                dispatcher = PipelineDispatcher(self._context, group, self._plans)
+            else:
+                dispatcher = NodeDispatcher(self._context, group)
+            await dispatcher.load()
+            replica.dispatcher, replica.usage = dispatcher, dispatcher.usage
+            await gather_or_cancel([dispatcher.run(), self._take_ranks(replica, dispatcher)])
         finally:
             replica.dispatcher = None
             self.replicas.remove(replica)
             self.ranks = {rank: each for rank, each in self.ranks.items() if each is not replica}
             self._unassign_pending(replica)
 
-    async def _take_ranks(self, replica: Replica, group: _Group, loaded: Loaded) -> NoReturn:
+    async def _take_ranks(self, replica: Replica, dispatcher: Dispatcher) -> NoReturn:
         while True:
             assigned = [rank for rank, name in self._assigned.items() if name == replica.name]
             rank = next((rank for rank in assigned if self.ranks.get(rank) is not replica), None)
             if rank is None:
                 await asyncio.sleep(_POLL_S)
                 continue
-            await self._send_shards(replica, group, rank)
+            await dispatcher.hold(rank)
             if self._assigned.get(rank) != replica.name:
                 continue
             held = HeldPartitions(replica.name, tuple(self._setup.scheme.holds(rank)))
             if replica in self.ranks.values():
                 self._job.note(f"{replica.name} takes on {held} as well")
             else:
-                how = f"{size(loaded.weight_bytes)}, {loaded.compute} compute"
-                self._job.note(f"{replica.name}: {held} ({how})")
+                self._job.note(f"{replica.name}: {held} ({dispatcher.description})")
             self.ranks[rank] = replica
             self._job.update(holdings=self.holdings())
             self.changed.notify()
 
-    async def _send_shards(self, replica: Replica, group: _Group, rank: int) -> None:
-        shards = self._setup.shards
-        needed = [shard for shard in shards.of(rank) if shard not in replica.shards]
-        for file in (shard.file for shard in needed):
-            await group.exchange.send_file(replica.name, shards.folder / file.name, file)
-        await group.nodes[replica.name].hold(group.plan_id, needed)
-        replica.shards.update(needed)
-
     def _unassign_pending(self, replica: Replica) -> None:
         kept = {rank: name for rank, name in self._assigned.items() if name != replica.name}
         self._assigned = {rank: each.name for rank, each in self.ranks.items()} | kept
+
+
+def _name_of(members: Sequence[Member]) -> str:
+    return "+".join(member.name for member in members)

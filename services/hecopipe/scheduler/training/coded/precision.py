@@ -20,6 +20,7 @@ _SPARED_SHARE = 0.1
 
 class WorkerPrecision:
     def __init__(self, spec: TrainSpec, values: int, damage: Damage) -> None:
+        spec = spec.model_copy(update={"activation_bits": None})  # which would fix the weights'
         self._adapts = spec.adapts
         self._guard = QualityGuard(spec, (WEIGHTS, GRADIENTS), damage)
         self._policy = PrecisionPolicy(values, self._guard.fixed)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # A wait is reported once it is this long, and this many times as long as the usual request.
 _NOTABLE_S, _NOTABLE_TIMES = 5.0, 3.0
 _FIRST_NOTABLE_S = 30.0
+_STANDBY_TIMES = 1.5
 
 
 class RequestRunner:
@@ -49,13 +50,16 @@ class RequestRunner:
                 ordered = tuple(rotated(own, request.step))
                 replica.dispatcher.assign(replace(request, duties=ordered), version)
 
-        dispatch(tasks)
+        standby = self._standby(decoder, request)
+        dispatch([task for task in tasks if task not in standby])
         while (decoded := decoder.decode()) is None:
             if self._job.should_stop.is_set() or self._pool.error:
                 return None
             tasks += decoder.extra_tasks()
             awaited = decoder.awaited()
-            dispatch([task for task in tasks if task.seat in awaited])
+            if time.monotonic() > started + _STANDBY_TIMES * usual_s:
+                standby = []
+            dispatch([task for task in tasks if task.seat in awaited and task not in standby])
             if time.monotonic() > notable_at:
                 self._report_wait(request, awaited)
             # Not wait_for, which before Python 3.12 can swallow a cancellation.
@@ -68,6 +72,21 @@ class RequestRunner:
         for dispatcher in filter(None, {replica.dispatcher for replica, _ in given}):
             dispatcher.end_request(end)
         return decoded
+
+    def _standby(self, decoder: Decoder, request: WorkRequest) -> list[Task]:
+        """Return the further tasks of pipelines with several ranks, if the first ones may do.
+
+        Unlike a single node, a pipeline takes a while to give a gradient up.
+        """
+        own: dict[Replica, list[Task]] = defaultdict(list)
+        for task in request.duties:
+            if (replica := self._pool.ranks.get(task.seat)) and replica.is_present:
+                own[replica] += [task] if len(replica.members) > 1 else []
+        firsts = [rotated(each, request.step)[0] for each in own.values() if each]
+        if len(firsts) == sum(map(len, own.values())):
+            return []
+        is_enough = decoder.scheme.weigh([task.seat for task in firsts])
+        return [t for each in own.values() for t in each if t not in firsts] if is_enough else []
 
     def _report_wait(self, request: WorkRequest, awaited: list[int]) -> None:
         ranks = self._pool.ranks

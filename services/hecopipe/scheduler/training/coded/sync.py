@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from hecopipe.core.tasks import FailureSignal
 from hecopipe.core.threads import ComputeThread
 from hecopipe.gradcode.decoder import make_decoder
-from hecopipe.gradcode.messages import GRADIENTS, WorkAck, WorkResult
-from hecopipe.link.endpoint import Endpoint
-from hecopipe.rpc.envelope import Body
+from hecopipe.gradcode.messages import GRADIENTS, Usage, WorkResult
+from hecopipe.pipeline.messages import CodecStats
 from hecopipe.scheduler.adaptation.guard import WorkerDamage
-from hecopipe.scheduler.checkpointing.manager import CheckpointManager
+from hecopipe.scheduler.cluster.registry import Member
+from hecopipe.scheduler.replicas.supervisor import Supervisor
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.state.recorder import StepResult
-from hecopipe.scheduler.training.coded.pool import Replica, WorkerPool
+from hecopipe.scheduler.training.coded.dispatcher import DispatchContext, RoundTrip
+from hecopipe.scheduler.training.coded.pool import WorkerPool
 from hecopipe.scheduler.training.coded.precision import WorkerPrecision
 from hecopipe.scheduler.training.coded.requests import RequestRunner
+from hecopipe.scheduler.training.coded.server_sync import ServerSync
 from hecopipe.scheduler.training.coded.setup import CodedSetup
 from hecopipe.scheduler.training.coded.usage import WorkerUsage
 from hecopipe.scheduler.training.strategy import Evaluation, Step
-from hecopipe.schema.status import SCHEDULER
+from hecopipe.schema.status import HeldPartitions
 
 
-class GradientCodingSync:
+class GradientCodingSync(ServerSync):
     """Runs each step as a request to the workers, and applies it on the parameter server."""
 
     def __init__(
-        self, job: Job, setup: CodedSetup, endpoint: Endpoint, compute: ComputeThread
+        self, job: Job, setup: CodedSetup, supervisor: Supervisor, compute: ComputeThread
     ) -> None:
-        self._job, self._setup, self._endpoint, self._compute = job, setup, endpoint, compute
-        self._server, self._request_ids = setup.server, count(1)
-        self.pool = WorkerPool(job, setup, compute, self._receive)
+        super().__init__(job, setup, supervisor, compute)
+        self._setup, self._server, self._request_ids = setup, setup.server, count(1)
+        self.pool = WorkerPool(DispatchContext(job, setup, compute, self._on_result))
         self._requests = RequestRunner(job, self.pool)
         self._decoder = make_decoder(setup.scheme)
-        self._evaluator = make_decoder(setup.shards.evaluation_scheme)
-        self.damage, self.usage, self.failure = WorkerDamage(), WorkerUsage(), FailureSignal()
-        self._precision = WorkerPrecision(setup.spec, self._server.values, self.damage)
-        self.checkpoints = CheckpointManager(job, [SCHEDULER], self.failure)
-        self._writes: set[asyncio.Task[None]] = set()
+        self._evaluator = make_decoder(setup.evaluation_scheme)
+        self._damage, self.usage = WorkerDamage(setup.spec), WorkerUsage(self.pool)
+        self._precision = WorkerPrecision(setup.tolerance_share, self._server.values, self._damage)
         self._loss = 0.0
-        self.wire_bytes = 0  # `sent_bytes` at the last step, or at the start of training
 
     @property
-    def sent_bytes(self) -> int:
-        return self._endpoint.wire_bytes + sum(u.wire_bytes for u in self.usage.latest.values())
+    def error(self) -> Exception | None:
+        return self.pool.error
+
+    async def run_workers(self, first: Sequence[Sequence[Member]]) -> None:
+        await self.pool.run(self._supervisor, first)
+
+    async def wait_until_loaded(self) -> None:
+        await self.pool.wait_until_loaded()
+
+    def damage(self, coded: CodecStats) -> float:
+        return self._damage(coded)
+
+    def holdings(self) -> tuple[HeldPartitions, ...]:
+        return self.pool.holdings()
+
+    def usage_by_node(self) -> Iterator[tuple[str, Usage]]:
+        return (each for replica in self.pool.history for each in replica.usage.items())
 
     async def train(self, steps: Iterable[Step]) -> AsyncIterator[StepResult]:
         for step in steps:
@@ -56,7 +68,7 @@ class GradientCodingSync:
                 return
             self.wire_bytes = self.sent_bytes
             yield result
-            self.damage.on_step(step.number, result.loss, self._job.totals.evaluations[0]["loss"])
+            self._damage.on_step(step.number, result.loss, self._job.totals.evaluations[0]["loss"])
             if step.checkpoint:
                 await self.snapshot(step.checkpoint)
 
@@ -76,20 +88,6 @@ class GradientCodingSync:
         loss_sum, targets = sum(p.loss_sum for p in parts), sum(p.targets for p in parts)
         return Evaluation(loss_sum, targets, self.usage.links(), correct)
 
-    async def snapshot(self, checkpoint: str) -> None:
-        snapshot = await self._compute.call(partial(self._server.snapshot, checkpoint))
-
-        async def write() -> None:
-            parts = await asyncio.to_thread(snapshot.write, self._job.catalog.checkpoint_store)
-            self.checkpoints.on_saved(SCHEDULER, checkpoint, parts)
-
-        self._writes = {each for each in self._writes if not each.done()}
-        self._writes.add(self.failure.start(write()))
-
-    async def close(self) -> None:
-        self.checkpoints.close()
-        await asyncio.gather(*self._writes, return_exceptions=True)
-
     async def _run_step(self, step: Step) -> StepResult | None:
         server, precision = self._server, self._precision
         request = replace(
@@ -101,9 +99,10 @@ class GradientCodingSync:
         if not (decoded := await self._requests.run(self._decoder, request, server.version)):
             return None
         ranks, reason = self.pool.ranks, precision.decision.reason
-        stragglers = tuple(dict.fromkeys(ranks[r].name for r in decoded.stragglers if r in ranks))
+        late = (m.name for r in decoded.stragglers if r in ranks for m in ranks[r].members)
+        stragglers = tuple(dict.fromkeys(late))
         weights = server.values, server.bits, server.noise
-        precision.on_step(coded := self.usage.take_codec_stats(self.pool.replicas, *weights))
+        precision.on_step(coded := self.usage.take_codec_stats(*weights))
         update = partial(server.step, decoded.weighted, step.lr, precision.weight_bits)
         grad_norm = await self._compute.call(update)
         # The end of an epoch may leave no targets to the workers that answered.
@@ -117,21 +116,16 @@ class GradientCodingSync:
             grad_norm=grad_norm,
             compute_s=self.usage.take_compute_s(),
             links=self.usage.links(),
-            coded=coded,
+            coded=coded + self.usage.take_stage_stats(),
             reason=reason,
             staleness=decoded.staleness,
             stragglers=stragglers,
         )
 
-    def _receive(self, replica: Replica, message: Body) -> None:
-        if isinstance(message, WorkAck | WorkResult):
-            self.usage.on_usage(replica, message.usage)
-        if replica.dispatcher and isinstance(message, WorkAck):
-            replica.dispatcher.on_ack()
-        elif replica.dispatcher and isinstance(message, WorkResult):
-            (self._evaluator if message.evaluates else self._decoder).accept(message)
-            if not message.evaluates:
-                self.usage.results.append(message)
-                if trip := replica.dispatcher.trip_of(message):
-                    self._precision.trips.append(trip)
-            self.pool.changed.notify()
+    def _on_result(self, result: WorkResult, trip: RoundTrip | None) -> None:
+        (self._evaluator if result.evaluates else self._decoder).accept(result)
+        if not result.evaluates:
+            self.usage.results.append(result)
+        if trip:
+            self._precision.trips.append(trip)
+        self.pool.changed.notify()

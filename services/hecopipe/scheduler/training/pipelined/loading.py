@@ -87,7 +87,9 @@ class StageLoader:
 
     async def _load(self, name: str) -> dict[str, Any]:
         plan, group, started = self.plan, self._group, time.monotonic()
-        weight_bytes, compute, self.state_bytes[name] = await group.nodes[name].load(group.plan_id)
+        loaded = await group.nodes[name].load(group.plan_id)
+        weight_bytes, compute = loaded.weight_bytes, loaded.compute
+        self.state_bytes[name] = loaded.state_bytes
         self.load_s = max(self.load_s, time.monotonic() - started)
         how = f"{compute} compute{', recomputing' * plan.recompute}"
         self._job.note(f"{name}: {plan.layers_of(name)} ({size(weight_bytes)}, {how})")

@@ -13,8 +13,8 @@ from hecopipe.pipeline.messages import QUEUE_REPORT_S, FlowQueue, FlowRate, Queu
 from hecopipe.scheduler.adaptation.effort import CodingEffort
 from hecopipe.scheduler.adaptation.guard import QualityGuard, pipeline_damage
 from hecopipe.scheduler.adaptation.policy import PrecisionPolicy, is_spare
-from hecopipe.scheduler.state.recorder import StepResult
 from hecopipe.scheduler.state.totals import Totals
+from hecopipe.scheduler.training.pipelined.step_feeder import Outcome
 from hecopipe.schema.plan import Flow, Plan
 from hecopipe.schema.spec import MAX_BITS, TrainSpec
 
@@ -43,12 +43,14 @@ class RateController:
     def on_queue_report(self, report: QueueReport) -> None:
         self._queues.update((queue.flow, queue) for queue in report.queues)
 
-    def on_step(self, result: StepResult, microbatches: int) -> None:
-        self._guard.observe_step(result.coded)
-        compute_s = max(result.compute_s.values()) / microbatches
+    def on_step(self, outcome: Outcome) -> None:
+        reports = outcome.reports.values()
+        self._guard.observe_step([each for report in reports for each in report.coded])
+        busy_s = [report.compute_s for report in reports]
+        compute_s = max(busy_s) / len(outcome.request.microbatches) / self._plan.slices
         weight = _COMPUTE_EMA_WEIGHT if self._compute_s else 1
         self._compute_s += weight * (compute_s - self._compute_s)
-        self._effort.on_step(sum(result.coding_s.values()), sum(result.compute_s.values()))
+        self._effort.on_step(sum(report.coding_s for report in reports), sum(busy_s))
 
     def expect(self, link_s: float, compute_s: float) -> None:
         """Start near-lossless if the planner's seconds for a microbatch at MAX_BITS allow that."""

@@ -28,6 +28,10 @@ class Outcome(NamedTuple):
         return sum(report.loss_sum for report in self.reports.values())
 
     @property
+    def is_cancelled(self) -> bool:
+        return any(report.is_cancelled for report in self.reports.values())
+
+    @property
     def links(self) -> Links:
         return {(node, k.peer): k for node, report in self.reports.items() for k in report.links}
 
@@ -53,13 +57,13 @@ class StepFeeder:
     ) -> AsyncIterator[Outcome]:
         running: deque[StepRequest] = deque()
         for batch in batches:
-            running.append(self._start(*batch))
+            running.append(self.start(*batch))
             while len(running) >= ahead():
-                yield await self._finish(running.popleft())
+                yield await self.finish(running.popleft())
         while running:
-            yield await self._finish(running.popleft())
+            yield await self.finish(running.popleft())
 
-    def _start(self, step: Step, rows: Sequence[TokenSequence]) -> StepRequest:
+    def start(self, step: Step, rows: Sequence[TokenSequence]) -> StepRequest:
         index, self._next_index = self._next_index, self._next_index + 1
         microbatches = split_batch(rows, self._plan.microbatches, self._plan.slices) if rows else ()
         targets = count_targets(rows)
@@ -68,7 +72,7 @@ class StepFeeder:
             self._send(node, request.for_node(self._plan, node, self._spec))
         return request
 
-    async def _finish(self, request: StepRequest) -> Outcome:
+    async def finish(self, request: StepRequest) -> Outcome:
         reports = self._reports[request.index]
         await self._reported.wait_for(lambda: len(reports) >= len(self._plan.nodes))
         return Outcome(request, self._reports.pop(request.index))

@@ -75,7 +75,7 @@ class PipelineSync:
                 link_wait_s={node: report.link_wait_s for node, report in outcome.reports.items()},
             )
             yield result
-            self.rates.on_step(result, len(request.microbatches) * self._plan.slices)
+            self.rates.on_step(outcome)
             self.drift.add(result.tokens, now - previous_at, result.compute_s)
             previous_at = now
 

@@ -1,4 +1,4 @@
-"""Running a job of several replicas, each whole on one worker."""
+"""Running a job of several replicas, each of them one node or a pipeline."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ from typing import Any
 from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.scheduler.checkpointing.restore import find_restore_point
+from hecopipe.scheduler.cluster.registry import Member
 from hecopipe.scheduler.cluster.waiting import wait_for_nodes
+from hecopipe.scheduler.replicas.replacement import role_in_worker
 from hecopipe.scheduler.replicas.supervisor import Supervisor
 from hecopipe.scheduler.state.job import Job, StopRequested
 from hecopipe.scheduler.state.recorder import MetricsRecorder
-from hecopipe.scheduler.training.coded.setup import CodedSetup, remarks
-from hecopipe.scheduler.training.coded.sync import GradientCodingSync
+from hecopipe.scheduler.training.coded.server_sync import ServerSync
 from hecopipe.scheduler.training.trainer import Trained, Trainer
-from hecopipe.schema.status import JobState
+from hecopipe.schema.status import HeldPartitions, JobState
 
 
-class CodedJob:
+class WorkerJob:
     def __init__(
-        self, job: Job, setup: CodedSetup, supervisor: Supervisor, compute: ComputeThread
+        self, job: Job, sync: ServerSync, supervisor: Supervisor, compute: ComputeThread
     ) -> None:
-        self._job, self._setup, self._supervisor, self._compute = job, setup, supervisor, compute
-        self._sync = GradientCodingSync(job, setup, supervisor.endpoint, compute)
+        self._job, self._supervisor, self._compute = job, supervisor, compute
+        self._sync, self._setup = sync, sync.setup
 
     async def run(self) -> Trained:
         from hecopipe.training.snapshot import read_parts
@@ -32,31 +33,39 @@ class CodedJob:
         if manifest := (await find_restore_point(job, setup.workload, [])).manifest:
             tensors = read_parts(job.catalog.checkpoint_store, manifest.files)
             await self._compute.call(lambda: setup.server.restore(tensors))
-        n = setup.scheme.n
-        idle = await wait_for_nodes(job, registry.grace_s, lambda: registry.idle("worker"), n)
+        size, role = setup.spec.wanted_stages or 1, role_in_worker(setup.spec)
+        wanted = (setup.spec.workers or 1) * size
+        order = {name: place for place, name in enumerate(job.totals.favourites)}
+
+        def idle() -> list[Member]:
+            return sorted(registry.idle(role), key=lambda each: order.get(each.name, len(order)))
+
+        nodes = (await wait_for_nodes(job, registry.grace_s, idle, wanted, at_least=size))[:wanted]
+        groups = [nodes[start : start + size] for start in range(0, len(nodes) - size + 1, size)]
         job.enter(JobState.LOADING, "loading the workers")
         try:
-            workers = sync.pool.run(self._supervisor, idle[:n])
+            workers = sync.run_workers(groups)
             return await run_guarded(self._train(), workers, sync.failure.wait())
         finally:
             await sync.close()
 
     async def _train(self) -> Trained:
         job, setup, sync, workload = self._job, self._setup, self._sync, self._setup.workload
-        for remark in remarks(setup):
+        for remark in setup.remarks():
             job.note(remark)
-        await sync.pool.wait_until_loaded()
+        await sync.wait_until_loaded()
         sync.wire_bytes = sync.sent_bytes
         trainer = Trainer(job, workload, MetricsRecorder(job.totals, "weights", sync.damage), sync)
         if not await trainer.run():
             await trainer.save()
-            raise sync.pool.error or StopRequested
+            raise sync.error or StopRequested
         export = partial(workload.export_parameter_server, setup.server)
         return Trained(self._summary(trainer), export)
 
     def _summary(self, trainer: Trainer) -> dict[str, Any]:
-        sync, totals, usage = self._sync, self._job.totals, self._sync.usage.latest
-        held = {each.node: each.partitions for each in sync.pool.holdings()}
+        sync, totals, usage = self._sync, self._job.totals, list(self._sync.usage_by_node())
+        held = {each.node: each for each in sync.holdings()}
+        held |= {name: HeldPartitions(name, ()) for name, _ in usage if name not in held}
         return trainer.summary(self._setup.spec) | {
             "wire_bytes": totals.wire_bytes + sync.sent_bytes - sync.wire_bytes,
             "staleness_max": totals.staleness_max,
@@ -65,11 +74,13 @@ class CodedJob:
             "workers": [
                 {
                     "node": name,
-                    "partitions": held.get(name, ()),
-                    "gradients": sum(u.gradients for each, u in usage.items() if each.name == name),
+                    "partitions": each.partitions,
+                    "layers": each.layers,
+                    "replica": each.replica,
+                    "gradients": sum(u.gradients for node, u in usage if node == name),
                     "straggled_steps": totals.straggled_steps.get(name, 0),
                     "busy_share": trainer.recorder.busy_share(name),
                 }
-                for name in dict.fromkeys((*held, *(replica.name for replica in usage)))
+                for name, each in held.items()
             ],
         }

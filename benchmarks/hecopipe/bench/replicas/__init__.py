@@ -1,0 +1,1 @@
+"""Benchmarks of workers that are pipelines, and of local steps."""

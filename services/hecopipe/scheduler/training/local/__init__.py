@@ -1,0 +1,1 @@
+"""Workers that take local steps, whose changes the scheduler averages."""
