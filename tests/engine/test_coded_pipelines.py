@@ -2,6 +2,7 @@
 
 import pytest
 
+from hecopipe.schema.status import ClusterStatus
 from hecopipe.training.base_stage import BaseStage
 from support.virtual.jobs import LOSSLESS, OFTEN
 
@@ -53,6 +54,12 @@ def test_replicas_are_cut_to_suit_their_nodes(virtual, finish_exactly):
     layers = {each.node: each.layers for each in virtual.job.status.holdings}
     assert all("blocks" in layers[fast] for fast in "bc")
     assert not any("blocks" in layers[slow] for slow in "ad")
+    virtual.next_steps(2)
+    job = virtual.job
+    assert ", beside b, with partition 0" in ClusterStatus((), (job.status,)).layers_of("a")
+    flows = job.recent.pace(job.status, job.spec, []).flows
+    between = {frozenset((f.sender, f.peer)) for f in flows if f.tensors == "activations"}
+    assert between == {frozenset("ab"), frozenset("cd")}
     finish_exactly()
 
 

@@ -10,7 +10,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from hecopipe.bench.coding.tasks import digits
 from hecopipe.bench.runs import read_metrics, read_summary
-from hecopipe.data.batches import training_batch
+from hecopipe.data.batches import count_targets, training_batch
 from hecopipe.schema.spec import TrainSpec
 from support.cluster import assert_refused, hecopipe
 from support.images import write_cifar, write_folder, write_resnet
@@ -29,6 +29,7 @@ def train_images(cluster, model, data, out, *options):
         ("--scheme=dgd --workers=4 --full --codec=fp32", 1),
         ("--scheme=dgd --workers=3 --microbatches=2 --codec=fp32", 1),
         ("--scheme=gc-fr --workers=4 --stragglers=1", 2),
+        ("--scheme=dgd --workers=2 --stages=2 --codec=fp32", 1),
         ("--scheme=gc-cr --workers=4 --stragglers=2 --full", 3),
     ],
 )
@@ -53,6 +54,21 @@ def test_exact_schemes_are_single_process_training(
     counts = [worker["gradients"] for worker in summary["workers"]]
     # A worker that is not waited for gives its gradient up, but each step has them all once.
     assert max(counts) <= 8 * gradients and sum(counts) >= 8 * len(counts)
+
+
+def test_pipelines_that_take_local_steps_end_near_one_process(cluster, tiny_gpt2, text_file, tmp_path):
+    options = "--workers=2", "--stages=2", "--local-steps=auto", "--steps=40", "--lr=2e-3", "--full"
+    result = cluster.train(tiny_gpt2, text_file, tmp_path, *options)
+    assert result.returncode == 0, result.stderr
+    rows, held_out = rows_of(tiny_gpt2, text_file).hold_out("")
+    batches = [training_batch(rows, 8, 0, step) for step in range(1, 41)]
+    expected = train_reference(tiny_gpt2, TrainSpec(full=True, lr=2e-3), batches)[1]
+    summary, got = read_summary(tmp_path), batch_loss(load(tmp_path / "model"), list(held_out))
+    assert summary["eval_loss"] == pytest.approx(got.item(), abs=0.01)
+    gain = summary["eval_loss_before"] - batch_loss(expected, list(held_out)).item()
+    assert summary["eval_loss_before"] - summary["eval_loss"] > 0.8 * gain > 0
+    assert summary["tokens"] == sum(map(count_targets, batches))
+    assert "in node-" in (tmp_path / "report.html").read_text()
 
 
 def test_what_a_default_run_leaves(cluster, tiny_gpt2, text_file, tmp_path):

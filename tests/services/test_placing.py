@@ -32,6 +32,7 @@ def test_plan_compares_the_ways_and_a_job_takes_the_best(cluster, tiny_gpt2, tex
         ("one device", 1),
         ("pipeline", 4),
         ("workers", 4),
+        ("replicas", 4),
     ]
     verdict = plan(cluster, tiny_gpt2, "--seq-len=16").stdout.splitlines()[-1]
     assert "One device would be" in verdict

@@ -198,3 +198,10 @@ def test_plan_sorts_its_flags(cluster):
 def test_local_flags_do_not_go_with_a_scheduler(cluster):
     with pytest.raises(InputError, match="--device is for a local run"):
         invoke("generate --model m --prompt hi --device cpu --scheduler 127.0.0.1:1")
+
+
+def test_a_flag_changes_only_its_own_side_of_a_layout_that_has_both():
+    both = {"workers": 2, "stages": 2, "local_steps": "auto"}
+    assert overlay(both, {"stages": 3}) == both | {"stages": 3}
+    assert overlay(both, {"workers": 3}) == both | {"workers": 3}
+    assert overlay({"workers": 2, "local_steps": "auto"}, {"stages": 3}) == {"stages": 3}

@@ -81,6 +81,36 @@ def test_on_a_crowded_channel_the_faster_half_of_many_nodes_is_chosen(path, opti
     assert "".join(sorted(place.node for place in way.places)) == expected
 
 
+def chosen_layout(*capacities, path, steps=1000, uplink=None, spec=None, **changes):
+    posed = problem(*capacities, path=path, weights=replace(GPT2, adapter=12_288), rank=8, **changes)
+    uplinks = dict.fromkeys(posed.nodes, uplink or path)
+    forecast = compare(posed, spec or TrainSpec(), list(posed.nodes), uplinks, 2**40, steps=steps)
+    return forecast.way(forecast.best)
+
+
+def test_a_slow_link_gets_local_steps_only_in_a_run_like_those_measured():
+    def options(**changes):
+        changes = {"path": PathSpeed(2, 0.02), "may_take_local_steps": True} | changes
+        return chosen_layout(*[node(10)] * 4, **changes).options
+
+    assert options() == {"workers": 4, "local_steps": "auto"}
+    assert options(path=WIRE) in ({"stages": 4}, {"workers": 4, "scheme": "dgd"})
+    for changes in ({"may_take_local_steps": False}, {"steps": 8}, {"spec": TrainSpec(lr=2e-3)}):
+        assert "local_steps" not in options(**changes)
+
+
+def test_a_model_that_needs_two_devices_gets_replicas_of_two_stages():
+    nodes = [node(10, budget_bytes=560_000_000)] * 8
+    way = chosen_layout(*nodes, path=PathSpeed(20, 0.02), rows=8, may_take_local_steps=True)
+    assert way.options == {"workers": 4, "stages": 2, "local_steps": "auto"}
+    assert all(place.need_bytes <= place.room_bytes for place in way.places)
+
+
+def test_a_weak_device_is_left_out():
+    way = chosen_layout(node(), node(), node(40), node(), path=WIRE, rows=12)
+    assert sorted(place.node for place in way.places) == ["a", "b", "d"]
+
+
 def test_the_cuts_leave_room_for_the_microbatches_that_were_asked_for():
     kept = {"kept_bytes": 50_000}
     posed = problem(node(budget_bytes=570_000_000, **kept), node(**kept))

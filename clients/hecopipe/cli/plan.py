@@ -26,6 +26,7 @@ def plan(
     model: Annotated[str, option("Plan for this Hugging Face model or model folder.", "NAME|DIR")],
     batch_size: Annotated[int | None, option("Assume N sequences per step.", "N", "8")] = None,
     seq_len: Annotated[int | None, option("Assume N tokens per sequence.", "N", "128")] = None,
+    steps: Annotated[int | None, option("Assume a run of N steps.", "N", "1000")] = None,
     microbatches: shared.Microbatches = None,
     lora_rank: shared.LoraRank = None,
     full: shared.Full = None,

@@ -212,7 +212,7 @@ class Planning:
         spec, size = self.spec, _ADAPTED_SIZE if self.spec.codec == "adaptive" else 1
         weights, trains = self.model.weights, not self._cache_bytes
         is_head_frozen = not (spec.full or spec.trained_tokens)
-        is_coded = trains and spec.codec == "adaptive"
+        is_coded, recipe = trains and spec.codec == "adaptive", self._totals.recipe
         return Problem(
             weights=weights,
             rows=spec.batch_size,
@@ -232,6 +232,8 @@ class Planning:
             staleness=self._staleness,
             takes_local_steps=self._takes_local_steps,
             may_lag=self._may_lag,
+            # They have not been measured at teaching a small file by heart.
+            may_take_local_steps=self._may_lag and not (recipe and recipe.epochs > 1),
             # The first node holds a tied head's weight anyway.
             may_share_head=is_coded and is_head_frozen and bool(weights.tied) and not self._split,
             slice_counts=(self._totals.slices,) if self._microbatches else self._possible_slices(),

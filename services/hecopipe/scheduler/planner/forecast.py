@@ -20,8 +20,8 @@ _GAIN = 1.15
 _SHORT_PIPELINE = 4
 _WEAK_TIMES = 1.5  # the median node's time for a block
 _MAX_STAGE_COUNTS = 2  # for replicas: longer pipelines than the first few that fit only lose
-# A run with fewer rounds of averaging is not given local steps unasked.
-_MIN_ROUNDS = 10
+_ASSUMED_STEPS = 1000
+_MIN_LOCAL_RUN_S, _MIN_ROUNDS, _MAX_LOCAL_LR = 120.0, 10, 2e-3
 
 
 def compare(
@@ -38,6 +38,7 @@ def compare(
     `stages` and `workers` are the nodes that can be those; by default all `uplinks` are workers.
     """
     workers = list(uplinks if workers is None else workers)
+    steps = steps or spec.steps or _ASSUMED_STEPS
     forecaster = ReplicaForecaster(problem, spec, uplinks, scheduler_bytes)
     if spec.local_steps or spec.has_pipelined_workers:
         size, names = spec.wanted_stages or 1, stages if spec.has_pipelined_workers else workers
@@ -55,14 +56,23 @@ def compare(
         linked = [name for name in stages if name in uplinks]
         pipelines = _pipelines(problem, linked, len(workers), forecaster.coded)
         ways += [_best(pipelines.values())] if pipelines else []
-        if problem.may_lag:
+        # Local steps are not exact, so are only worth it where the exact ways take a while.
+        best_speed = max(way.tokens_per_s for way in ways)
+        is_long = steps * problem.step_tokens > _MIN_LOCAL_RUN_S * best_speed
+        if problem.may_take_local_steps and is_long:
             local = map(forecaster.local, [*singles, *pipelines])
-            long_enough = [w for w in local if not steps or steps >= _MIN_ROUNDS * w.local_steps]
-            ways += [_best(long_enough)] if any(way.places for way in long_enough) else []
+            proven = [way for way in local if way.places and _is_like_measured(way, spec, steps)]
+            ways += [_best(proven)] if proven else []
     if not ways:
         return Forecast((), "")
     best = _best(ways)
     return Forecast(tuple(ways), best.kind if best.tokens_per_s else "")
+
+
+def _is_like_measured(way: LayoutForecast, spec: TrainSpec, steps: int) -> bool:
+    """Return whether a run is like those in docs/benchmarks/replicas.md, where local steps paid."""
+    has_rounds = steps >= _MIN_ROUNDS * way.local_steps
+    return has_rounds and spec.peak_lr * math.sqrt(way.replicas) <= _MAX_LOCAL_LR
 
 
 def _best(ways: Iterable[LayoutForecast]) -> LayoutForecast:

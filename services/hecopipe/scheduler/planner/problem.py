@@ -58,6 +58,7 @@ class Problem:
     takes_local_steps: bool = False
     # What the search may try besides.
     may_lag: bool = False
+    may_take_local_steps: bool = False
     may_share_head: bool = False
     slice_counts: tuple[int, ...] = (1,)
 

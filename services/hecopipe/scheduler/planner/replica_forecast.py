@@ -22,9 +22,9 @@ _WORKER_BITS, _WORKER_VALUE_S = 5.0, 4e-8
 _REQUEST_S = 0.02
 # The weight, its gradient, two moments, and the versions that workers have.
 _SCHEDULER_VALUE_BYTES = 32
-# Local steps took this many times fewer tokens than exact ones to reach a loss, at worst.
-# docs/benchmarks/replicas.md has the evidence.
-_LOCAL_TOKEN_WORTH = 0.8
+# Local steps have learned about as much from a token as exact ones: docs/benchmarks/replicas.md.
+# The rest is for the last round of averaging, during which nobody trains.
+_LOCAL_TOKEN_WORTH = 0.95
 
 
 @dataclass(frozen=True)
