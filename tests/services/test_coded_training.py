@@ -56,7 +56,9 @@ def test_exact_schemes_are_single_process_training(
     assert max(counts) <= 8 * gradients and sum(counts) >= 8 * len(counts)
 
 
-def test_pipelines_that_take_local_steps_end_near_one_process(cluster, tiny_gpt2, text_file, tmp_path):
+def test_pipelines_that_take_local_steps_end_near_one_process(
+    cluster, tiny_gpt2, text_file, tmp_path
+):
     options = "--workers=2", "--stages=2", "--local-steps=auto", "--steps=40", "--lr=2e-3", "--full"
     result = cluster.train(tiny_gpt2, text_file, tmp_path, *options)
     assert result.returncode == 0, result.stderr

@@ -11,7 +11,7 @@ from hecopipe.cli.main import app
 from hecopipe.cli.options import merge_config
 from hecopipe.cli.terminal import printable
 from hecopipe.cli.train import train
-from hecopipe.client.options import RunOptions, parse_options
+from hecopipe.client.options import RunOptions, overlay, parse_options
 from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.convert import from_message, to_fields

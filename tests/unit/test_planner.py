@@ -82,7 +82,9 @@ def test_on_a_crowded_channel_the_faster_half_of_many_nodes_is_chosen(path, opti
 
 
 def chosen_layout(*capacities, path, steps=1000, uplink=None, spec=None, **changes):
-    posed = problem(*capacities, path=path, weights=replace(GPT2, adapter=12_288), rank=8, **changes)
+    posed = problem(
+        *capacities, path=path, weights=replace(GPT2, adapter=12_288), rank=8, **changes
+    )
     uplinks = dict.fromkeys(posed.nodes, uplink or path)
     forecast = compare(posed, spec or TrainSpec(), list(posed.nodes), uplinks, 2**40, steps=steps)
     return forecast.way(forecast.best)
@@ -100,7 +102,7 @@ def test_a_slow_link_gets_local_steps_only_in_a_run_like_those_measured():
 
 
 def test_a_model_that_needs_two_devices_gets_replicas_of_two_stages():
-    nodes = [node(10, budget_bytes=560_000_000)] * 8
+    nodes = [node(10, budget_bytes=480_000_000)] * 8
     way = chosen_layout(*nodes, path=PathSpeed(20, 0.02), rows=8, may_take_local_steps=True)
     assert way.options == {"workers": 4, "stages": 2, "local_steps": "auto"}
     assert all(place.need_bytes <= place.room_bytes for place in way.places)

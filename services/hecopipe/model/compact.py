@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from hecopipe.model.quantization import Quantized, row_blocks
+from hecopipe.model.quantization import Quantized
 
 aten: Any = torch.ops.aten
 
@@ -83,10 +83,13 @@ def stored_bytes(weight: torch.Tensor) -> int:
 def _matmul(inputs: torch.Tensor, weight: Compact) -> torch.Tensor:
     if weight.dtype == weight.stored.codes.dtype:
         return inputs @ weight.widened()
-    blocks = row_blocks(weight.stored.shape, weight.device)
+    blocks = weight.stored.blocks(weight.dtype)
     if weight.is_transposed:
-        return torch.cat([inputs @ weight.rows(rows).t() for rows in blocks], 1)
+        return torch.cat([inputs @ block.t() for _, block in blocks], 1)
     total = inputs.new_zeros((len(inputs), weight.shape[1]), dtype=torch.float32)
-    for rows in blocks:
-        total += inputs[:, rows] @ weight.rows(rows)
+    for rows, block in blocks:
+        if block.dtype == total.dtype:
+            total.addmm_(inputs[:, rows], block)
+        else:
+            total += inputs[:, rows] @ block
     return total.to(inputs.dtype)

@@ -60,6 +60,31 @@ class Quantized:
         values = self._pairs.index_select(0, codes.flatten().int()).view(torch.float32)
         return values.view(*scales.shape, -1).mul_(scales.unsqueeze(-1)).flatten(-2).to(dtype)
 
+    def blocks(self, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Yield a matrix's blocks of rows, widened, each in the memory of the one before.
+
+        Under a memory budget, fresh memory for each would spend half the time in page faults.
+        """
+        wide = indices = None
+        for which in row_blocks(self.shape, self.codes.device):
+            codes = self.codes[which]
+            if wide is None or indices is None:
+                exact = dtype if self.scales is None else torch.float32
+                wide = codes.new_empty((len(codes), self.shape[1]), dtype=exact)
+                indices = codes.new_empty(
+                    0 if self.levels is None else codes.shape, dtype=torch.int
+                )
+            block = wide[: len(codes)]
+            if self.levels is None:
+                block.copy_(codes)
+            else:
+                places = indices[: len(codes)].copy_(codes).flatten()
+                torch.index_select(self._pairs, 0, places, out=block.view(torch.int64).view(-1))
+            if self.scales is not None:
+                scales = self.scales[which].float()
+                block.view(*scales.shape, -1).mul_(scales.unsqueeze(-1))
+            yield which, block.to(dtype)
+
     @cached_property
     def _pairs(self) -> torch.Tensor:
         """Each byte's two levels as one 64-bit word, so that one lookup widens both."""

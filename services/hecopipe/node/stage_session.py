@@ -107,7 +107,7 @@ class StageSession(Session["BaseStage"]):
         return stage
 
     def _worker_stage(self, executor: StageExecutor) -> BaseStage:
-        from hecopipe.training.coded.stage import CodedStage
+        from hecopipe.training.coded_stage import CodedStage
         from hecopipe.training.local_stage import LocalStage
 
         kind = LocalStage if self._spec.local_steps else CodedStage
