@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hecopipe.scheduler.placement import planning
+from hecopipe.schema.plan import PathSpeed
 from hecopipe.scheduler.training.local.ledger import ShareLedger
 from hecopipe.schema.status import JobState
 from hecopipe.training.updates import averaging
@@ -23,6 +25,10 @@ def merged(monkeypatch):
         ShareLedger, "on_merged", lambda self, each: (counts.update(each), on_merged(self, each))
     )
     return counts
+
+
+async def slow_path(*_):
+    return PathSpeed(rate_mbit=0.01, rtt_s=4.0)
 
 
 def steps_of(summary):
@@ -91,6 +97,19 @@ def test_a_worker_that_stays_cut_off_stops_at_the_bound_and_its_rows_go_to_other
     assert "its rows go to the others" in virtual.notes
     assert merged == Counter(range(160))
     assert steps_of(summary)["a"] > 140
+
+
+@pytest.mark.slow
+def test_a_job_that_chose_local_steps_puts_a_newcomer_to_work(virtual, merged, monkeypatch):
+    monkeypatch.setattr(planning.Planning, "path", slow_path)
+    virtual.slowness = dict.fromkeys("abc", 60)
+    virtual.start_all("ab").submit(lr=1e-3, batch_size=4, seq_len=16, steps=60)
+    virtual.next_steps(3)
+    virtual.start("c")
+    summary = virtual.finish()
+    assert "Taking 2 workers with local steps" in virtual.notes
+    assert min(steps_of(summary).values()) > 20 and len(steps_of(summary)) == 3
+    assert merged == Counter(range(120))
 
 
 @pytest.mark.slow

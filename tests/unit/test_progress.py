@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from hecopipe.cli import progress
-from hecopipe.schema.status import JobState, JobStatus, JobUpdate
+from hecopipe.schema.status import LOCAL_STEPS_REASON, JobState, JobStatus, JobUpdate, StepMetrics
 
 
 def test_a_log_gets_each_phase_and_a_transfer_only_now_and_then(capsys, monkeypatch):
@@ -18,3 +18,14 @@ def test_a_log_gets_each_phase_and_a_transfer_only_now_and_then(capsys, monkeypa
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda now=now: now))
         display.on_update(JobUpdate(JobStatus("id", "model", JobState.TRAINING, detail), (), ()))
     assert capsys.readouterr().err.splitlines() == [details[now] for now in (0, 1, 7, 8)]
+
+
+def test_a_burst_of_local_steps_after_an_outage_is_not_shown_as_speed(capsys):
+    ends_s = [5, 10, *[70] * 12]
+    steps = tuple(
+        StepMetrics(step, 1.0, 500, end_s, *[0] * 8, reason=LOCAL_STEPS_REASON)
+        for step, end_s in enumerate(ends_s, 1)
+    )
+    job = JobStatus("id", "model", JobState.TRAINING, "training", step=14, steps=26)
+    progress.ProgressDisplay("tokens").on_update(JobUpdate(job, steps, ()))
+    assert "100 tokens/s  0:01:00 left" in capsys.readouterr().err

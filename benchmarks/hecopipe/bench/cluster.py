@@ -88,8 +88,8 @@ class Cluster:
         air.network = Network(scenario, seed)
         command = [
             *air.launcher(self._scheduler_host), sys.executable, "-m", "hecopipe.cli", "train",
-            f"--scheduler={self._scheduler}", "--insecure", f"--model={self._model}", f"--out={out}",
-            f"--seed={seed}", *options,
+            f"--scheduler={self._scheduler}", "--insecure", f"--model={self._model}",
+            f"--out={out}", f"--seed={seed}", *options,
         ]  # fmt: skip
         with log.open("w") as file:
             client = subprocess.Popen(command, stdout=file, stderr=file)

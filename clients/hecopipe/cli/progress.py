@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from hecopipe.cli.terminal import printable
 from hecopipe.client.following import Observer
-from hecopipe.schema.status import JobUpdate, StepMetrics, size
+from hecopipe.schema.status import LOCAL_STEPS_REASON, JobUpdate, StepMetrics, size
 
 _LINE_EVERY_S = 5.0
 _RECENT_STEPS = 20
@@ -76,6 +76,8 @@ class ProgressDisplay(Observer):
         # Clip outliers, since one recovery says nothing about the steps to come.
         limit_s = _MAX_TIMES_MEDIAN * median_low(took_s)
         step_s = max(1e-6, fmean(min(each, limit_s) for each in took_s))
+        if last.reason == LOCAL_STEPS_REASON:
+            step_s = max(1e-6, last.seconds / last.step)
         left = timedelta(seconds=round(max(0, steps - last.step) * step_s))
         speed = fmean(step.tokens for step in recent) / step_s
         return (

@@ -11,6 +11,8 @@ from hecopipe.schema.plan import Plan
 from hecopipe.storage.files import FileRef
 
 DEFAULT_GRACE_S = 45.0
+# Every step's `reason` under local steps, whose reports may come in bursts.
+LOCAL_STEPS_REASON = "local steps send their changes at a fixed precision"
 # Not a valid node name, so it can stand beside them.
 SCHEDULER = "(scheduler)"
 

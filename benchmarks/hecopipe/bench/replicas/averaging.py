@@ -37,17 +37,20 @@ _WORKERS, _TRAIN_CHARACTERS, _HELD_OUT_CHARACTERS = 4, 200_000, 8_000
 @dataclass(frozen=True)
 class Way:
     workers: int = _WORKERS
+    shares: int = _WORKERS  # of each batch
     rate_factor: float = math.sqrt(_WORKERS)
     averages_product: bool = False
     mixes_subjects: bool = True
 
 
 _WAYS = {
-    "One device": Way(1, 1),
+    "One device": Way(1, 1, 1),
+    "One device, at twice the rate": Way(1, 1, 2),
     "Factors, at the same rate": Way(rate_factor=1),
     "Factors, at √n times the rate": Way(),
     "Products, at √n times the rate": Way(averages_product=True),
     "Factors, at √n times the rate, with one subject for each worker": Way(mixes_subjects=False),
+    "Factors, at √n times the rate, with two more workers": Way(workers=6),
 }
 
 
@@ -88,23 +91,26 @@ def _batch(subjects: Sequence[Sequence[bytes]], step: int) -> list[bytes]:
 def _train(
     learner: TextLearner, spec: TrainSpec, way: Way, batches: Sequence[list[bytes]], every: int
 ) -> None:
-    averaged, count = learner.weights.clone(), way.workers
+    averaged, count, size = learner.weights.clone(), way.workers, len(batches[0]) // way.shares
     optimizers = [Optimizer(learner.trainable, spec) for _ in range(count)]
     starts = [averaged.clone() for _ in range(count)]
-    for first in range(0, len(batches), every):
+    shares = [
+        (step, batch[k :: way.shares] if way.mixes_subjects else batch[k * size :][:size])
+        for step, batch in enumerate(batches, 1)
+        for k in range(way.shares)
+    ]
+    for first in range(0, len(shares), every * count):
         changes = []
         for rank, optimizer in enumerate(optimizers):
             learner.weights.copy_(starts[rank])
-            for step, batch in enumerate(batches[first : first + every], first + 1):
-                size = len(batch) // count
-                rows = batch[rank::count] if way.mixes_subjects else batch[rank * size :][:size]
+            for step, rows in shares[first + rank : first + every * count : count]:
                 gradient = learner.gradient(rows, size * (spec.seq_len or 1), 0, lambda: True)
                 accumulate_into(gradient.values, learner.trainable.values())
                 lr = learning_rate(step, len(batches), spec.peak_lr * way.rate_factor, None)
                 optimizer.step(lr, float(gradient.values.norm()))
             changes.append(learner.weights - starts[rank])
         starts = [averaged + change for change in changes]
-        averaged = torch.stack(starts).mean(dim=0)
+        averaged = averaged + torch.stack(changes).sum(dim=0) / way.shares
         if way.averages_product:
             _fit_products(learner, averaged, starts)
     learner.weights.copy_(averaged)

@@ -13,10 +13,10 @@ from hecopipe.core.threads import ComputeThread
 from hecopipe.data.batches import Partitioning
 from hecopipe.gradcode.messages import Usage
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.scheduler.cluster.registry import Member
+from hecopipe.scheduler.cluster.registry import Member, Registry
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.replicas.group import ReplicaGroup
-from hecopipe.scheduler.replicas.replacement import ReplacementPolicy
+from hecopipe.scheduler.replicas.replacement import ReplacementPolicy, role_in_worker
 from hecopipe.scheduler.replicas.supervisor import Supervisor
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.training.coded.setup import WorkerSetup
@@ -31,6 +31,8 @@ from hecopipe.schema.status import HeldPartitions
 # A worker is sent this much work ahead. A longer outage stops it, as does the bound on its drift.
 _AHEAD_S = 150.0
 _MIN_AHEAD_STEPS = 3
+# A new worker takes a while to load, and the others have been sent their next shares already.
+_MIN_JOIN_S, _JOIN_POLL_S = 2 * _AHEAD_S, 1.0
 _MIN_GRACE_S, _POLL_S = 10.0, 0.1
 
 
@@ -57,7 +59,17 @@ class LocalPool:
         is_any_loaded = partial(bool, self.replicas)
         policy = ReplacementPolicy(self._job, supervisor.registry, first, is_any_loaded)
         keep = partial(supervisor.run, policy, StageClient, self._run_replica)
-        await gather_or_cancel(keep() for _ in range(self._count))
+        # Each change still counts 1/n, so many more than n workers would overshoot together.
+        extra = 0 if self._job.request.spec.has_layout else self._count // 2
+        since = time.monotonic()
+
+        async def keep_extra(number: int) -> None:
+            while not self._newcomers_pay(supervisor.registry, since, number):
+                await asyncio.sleep(_JOIN_POLL_S)
+            await keep()
+
+        usual = (keep() for _ in range(self._count))
+        await gather_or_cancel([*usual, *map(keep_extra, range(extra))])
 
     async def wait_until_loaded(self) -> None:
         """Wait for one worker, and a while longer for the rest: a late one needs all weights."""
@@ -100,6 +112,13 @@ class LocalPool:
 
     def usage_by_node(self) -> Iterator[tuple[str, Usage]]:
         return (each for usage in self._usage for each in usage.items())
+
+    def _newcomers_pay(self, registry: Registry, since: float, extra: int) -> bool:
+        """Return whether nodes that have joined `since` then should make one more worker."""
+        idle = registry.idle(role_in_worker(self._spec))
+        are_enough = sum(each.joined_at > since for each in idle) >= (self._spec.wanted_stages or 1)
+        is_next = len(self.replicas) == self._count + extra
+        return are_enough and is_next and self._left_s(self._setup.workload.steps) > _MIN_JOIN_S
 
     def _left_s(self, last_step: int) -> float:
         """Return when the shares would all be done, if workers that are cut off come back."""

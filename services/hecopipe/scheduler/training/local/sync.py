@@ -29,7 +29,7 @@ from hecopipe.scheduler.training.local.rounds import AveragingRounds
 from hecopipe.scheduler.training.pipelined.step_feeder import Outcome
 from hecopipe.scheduler.training.strategy import Evaluation, Step
 from hecopipe.scheduler.workloads.workload import Workload
-from hecopipe.schema.status import HeldPartitions
+from hecopipe.schema.status import LOCAL_STEPS_REASON, HeldPartitions
 
 if TYPE_CHECKING:
     from hecopipe.scheduler.workloads.text import TextWorkload
@@ -189,7 +189,7 @@ class LocalStepsSync(ServerSync):
             compute_s=new_s,
             links=self._links(),
             coded=rounds.take_codec_stats() + between_stages(between),
-            reason="",
+            reason=LOCAL_STEPS_REASON,
             staleness=staleness,
             stragglers=tuple(member.name for replica in away for member in replica.members),
         )
