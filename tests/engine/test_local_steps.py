@@ -68,7 +68,23 @@ def test_a_faster_worker_does_more_and_a_given_count_is_kept(virtual, merged):
     summary = virtual.finish()
     assert steps_of(summary)["a"] > 2 * steps_of(summary)["b"]
     assert merged == Counter(range(60))
-    assert summary["staleness_max"] >= 5
+    assert min(each.staleness for each in virtual.metrics()[:15] if each.staleness) >= 5
+
+
+def test_a_share_with_no_rows_does_no_harm(virtual, merged):
+    """An epoch of the 78 rows ends with a batch of one."""
+    options = {"batch_size": 77, "split": (3, 0), "full": True, "steps": 3}
+    virtual.start_all("abcd").submit(**LOCAL | options)
+    assert (virtual.finish()["recoveries"], merged) == (0, Counter(range(6)))
+
+
+def test_a_worker_whose_stages_cannot_reach_each_other_is_not_waited_for(virtual, merged):
+    virtual.start_all("abcd").submit(**LOCAL, stages=2, steps=12)
+    virtual.next_steps(2)
+    with virtual.cut("cd"):
+        summary = virtual.finish()
+    assert "a link between c and d has no answer" in virtual.notes
+    assert summary["seconds"] < 200 and merged == Counter(range(24))
 
 
 @pytest.mark.slow

@@ -204,4 +204,5 @@ def test_a_flag_changes_only_its_own_side_of_a_layout_that_has_both():
     both = {"workers": 2, "stages": 2, "local_steps": "auto"}
     assert overlay(both, {"stages": 3}) == both | {"stages": 3}
     assert overlay(both, {"workers": 3}) == both | {"workers": 3}
+    assert overlay({"workers": 2, "local_steps": "auto"}, {"workers": 2, "stages": 2}) == both
     assert overlay({"workers": 2, "local_steps": "auto"}, {"stages": 3}) == {"stages": 3}

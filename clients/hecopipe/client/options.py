@@ -38,8 +38,8 @@ _DISPLACES = {
     "scheme": ("copies",),
     "codec": ("activation_bits", "gradient_bits", "tolerance"),
 }
-# Where workers are pipelines already, a flag changes only its own side of the layout.
-_DISPLACES_IN_REPLICAS = {"stages": ("split",), "split": ("stages",), "workers": ()}
+# Where workers are pipelines, a flag changes only its own side of the layout.
+_DISPLACES_IN_REPLICAS = {"stages": ("split",), "split": ("stages",), "workers": ("pipeline", "staleness")}
 _DISPLACE_NOTHING = "adaptive", "is-gc"  # the codec and the scheme that those settings are for
 
 
@@ -89,7 +89,7 @@ class RunOptions(LocalOptions):
 
 def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     options, rules = dict(earlier), _DISPLACES
-    if "workers" in earlier and {"stages", "split"} & earlier.keys():
+    if any("workers" in each and {"stages", "split"} & each.keys() for each in (earlier, given)):
         rules = _DISPLACES | _DISPLACES_IN_REPLICAS
     for name, value in given.items():
         if options.get(name) != value and value not in _DISPLACE_NOTHING:

@@ -81,6 +81,9 @@ class WorkQueue:
         else:
             self._computed_at[partition] = self.request.step
 
+    def forget(self, partition: int) -> None:
+        self._computed_at.pop(partition, None)
+
     def finished_task(self) -> Task | None:
         """Remove the first task if it is complete, and return it if its result is awaited."""
         if not self._tasks or self._next_for(self._tasks[0]) is not None:

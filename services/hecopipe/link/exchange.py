@@ -55,10 +55,9 @@ class Exchange:
         self.parts = FileInbox(checkpoint_store or store, self._on_part_error)
         endpoint.router.recipients[plan_id] = self
 
-    @property
-    def is_full(self) -> bool:
-        """Whether any link has so much queued that the sender should pause. It is thread-safe."""
-        return any(link.is_full for link in tuple(self._links.values()))
+    def is_full(self, leave_out: str = "") -> bool:
+        """Return whether a link has so much queued that the sender should pause. Thread-safe."""
+        return any(link.is_full for peer, link in tuple(self._links.items()) if peer != leave_out)
 
     @property
     def wire_bytes(self) -> int:

@@ -63,7 +63,7 @@ class StageSession(Session["BaseStage"]):
         return await self._once("export", self._export)
 
     def advance(self) -> bool:
-        if (stage := self._runner) is None or self.exchange.is_full:
+        if (stage := self._runner) is None or self._is_link_full():
             return False
         worked = self._guarded(stage.advance)
         self._node.watchdog.has_trained |= stage.has_trained
@@ -87,6 +87,10 @@ class StageSession(Session["BaseStage"]):
             self._tasks["reports"] = asyncio.create_task(self._reporter.run())
         log.info("holding %s of %s", self._plan.layers_of(self._name), self._model.name)
         return precision
+
+    def _is_link_full(self) -> bool:
+        """Local steps go on while their one change is on its way, however large it is."""
+        return self.exchange.is_full(leave_out=SCHEDULER if self._spec.local_steps else "")
 
     def _own_stage(self, executor: StageExecutor) -> BaseStage:
         from hecopipe.training.snapshot import read_parts
@@ -191,6 +195,6 @@ class StageSession(Session["BaseStage"]):
             self._result = body.round, delivered
         if isinstance(body, TensorMessage) and self._spec.adapts:
             self._reporter.on_sent(body, delivered)
-        if self.exchange.is_full:
+        if self._is_link_full():
             # The compute thread pauses while a link is full.
             delivered.add_done_callback(lambda _: self._wake_compute())

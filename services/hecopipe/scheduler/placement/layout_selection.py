@@ -68,7 +68,8 @@ async def forecast_layouts(
     async def compare_layouts() -> Forecast:
         problem = await planning.measure()
         chosen = workers[: spec.workers or min(spec.batch_size, rows, MAX_WORKERS)]
-        has_replicas = spec.has_pipelined_workers or (chosen and not spec.has_layout)
+        is_free = not (spec.has_layout or is_for_stages) and 2 * rows >= len(stages) >= 4
+        has_replicas = spec.has_pipelined_workers or is_free
         asked = dict.fromkeys([*chosen, *(stages[:MAX_WORKERS] if has_replicas else ())])
         uplinks = {name: await planning.path(name, None) for name in asked}
         measured = problem, spec, stages, uplinks, machine.free_memory_bytes()

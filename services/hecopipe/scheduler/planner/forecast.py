@@ -52,15 +52,15 @@ def compare(
     singles = [[[name] for name in names] for names in _without_weak(problem, spec, workers)]
     if len(workers) > bool(stages):
         ways.append(_best(map(forecaster.coded, singles)))
-    if len(workers) > 1 and not spec.has_layout:
+    if len(uplinks) > 1 and not spec.has_layout:
         linked = [name for name in stages if name in uplinks]
-        pipelines = _pipelines(problem, linked, len(workers), forecaster.coded)
+        pipelines = _pipelines(problem, linked, forecaster.coded)
         ways += [_best(pipelines.values())] if pipelines else []
         # Local steps are not exact, so are only worth it where the exact ways take a while.
-        best_speed = max(way.tokens_per_s for way in ways)
+        best_speed = max((way.tokens_per_s for way in ways), default=0.0)
         is_long = steps * problem.step_tokens > _MIN_LOCAL_RUN_S * best_speed
         if problem.may_take_local_steps and is_long:
-            local = map(forecaster.local, [*singles, *pipelines])
+            local = map(forecaster.local, [*singles * (len(workers) > 1), *pipelines])
             proven = [way for way in local if way.places and _is_like_measured(way, spec, steps)]
             ways += [_best(proven)] if proven else []
     if not ways:
@@ -97,13 +97,12 @@ def _without_weak(problem: Problem, spec: TrainSpec, names: Sequence[str]) -> It
 def _pipelines(
     problem: Problem,
     names: Sequence[str],
-    max_count: int,
     forecast: Callable[[Groups], LayoutForecast],
 ) -> dict[tuple[tuple[str, ...], ...], LayoutForecast]:
     """Forecast the shortest pipelines that fit, dealing the nodes out so that all are as fast."""
     by_speed, found = sorted(names, key=lambda name: problem.nodes[name].block_s), {}
     for size in range(2, min(len(names) // 2, problem.weights.blocks) + 1):
-        count = min(len(names) // size, max_count)
+        count = min(len(names) // size, problem.rows)
         hands = (by_speed[i * count : (i + 1) * count][:: (-1) ** i] for i in range(size))
         if count > 1 and (way := forecast(groups := tuple(zip(*hands, strict=True)))).places:
             found[groups] = way

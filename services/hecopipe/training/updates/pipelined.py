@@ -95,7 +95,9 @@ class PipelinedUpdate:
     def _add_norm(self, request: StepRequest, inbox: UpdateInbox) -> Work:
         for name in self._tied:
             seed = derive_seed(self._spec.seed, "tied", request.step, self._previous is None)
-            encoded = tied.share_gradient(self.optimizer.parameters[name], self._spec, seed)
+            if (parameter := self.optimizer.parameters[name]).grad is None:
+                parameter.grad = torch.zeros_like(parameter)  # a worker's share may have no rows
+            encoded = tied.share_gradient(parameter, self._spec, seed)
             self._send(self._other_end, TiedGradient(request.index, name, *encoded))
         if self._previous is None:
             yield from self._add_tied_gradients(inbox)

@@ -113,7 +113,9 @@ class PipelineDispatcher(Dispatcher):
         scale = (targets := count_targets(rows)) / request.targets
         task = StageTask(0, partition=partition, scale=scale)
         outcome = await self._run(request.step, rows, task, self._queue.task_finished_by(partition))
-        if outcome is None:
+        if outcome is None:  # some stages may have replaced their old gradient, and others not
+            self._queue.forget(partition)
+            self._kept.discard(partition)
             return None
         self._kept.add(partition)
         return PartitionResult(partition, request.step, outcome.loss_sum, targets)

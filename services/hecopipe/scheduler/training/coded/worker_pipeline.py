@@ -146,6 +146,9 @@ class WorkerPipeline:
         for node in self.plan.nodes:
             self._group.exchange.send(node, Cancellation(self._task_index))
 
+    def fail(self, error: Exception) -> None:
+        self._group.failure.set(error)
+
     def links(self) -> Links:
         down = {(SCHEDULER, each.peer): each for each in self._group.exchange.stats()}
         return down | dict(self._links) if self._links else {}

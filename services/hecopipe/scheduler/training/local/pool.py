@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from hecopipe.core.errors import RetryableError
+from hecopipe.link.link import GIVE_UP_S
 from hecopipe.core.tasks import Notifier, gather_or_cancel
 from hecopipe.core.threads import ComputeThread
 from hecopipe.data.batches import Partitioning
@@ -85,22 +87,34 @@ class LocalPool:
         """Give each free share to the worker that would finish it first, so all end together."""
         timed_s = [replica.step_s for replica in self.present if replica.step_s]
         ahead_s = min(_AHEAD_S, min(timed_s, default=0) * self._spec.max_drift_steps / 2)
-        ahead_s = min(ahead_s, self._left_s(last_step))
+        left_s = self._left_s(last_step)
 
         def done_in_s(replica: LocalReplica) -> float:
             return (replica.queued + 1) * (replica.step_s or min(timed_s, default=1))
 
         def has_room(replica: LocalReplica) -> bool:
-            is_short = bool(replica.step_s) and done_in_s(replica) <= ahead_s
+            # A change ends with the steps that were queued when it was asked for, at the latest.
+            is_short = replica.queued < self._spec.min_local_steps
+            if replica.step_s:
+                is_short |= done_in_s(replica) <= ahead_s
+                is_short &= done_in_s(replica) <= left_s
             may_drift = len(replica.unmerged) < self._spec.max_drift_steps
             return may_drift and (is_short or replica.queued < _MIN_AHEAD_STEPS)
 
         while self.ledger.count_free(last_step) and (able := list(filter(has_room, self.present))):
             self._give_share(min(able, key=done_in_s))
-        # A worker that is cut off is waited for only while the others have something else to do.
-        is_needed = any(not each.unmerged for each in self.present)
-        for member in (member for replica in self.replicas for member in replica.members):
-            member.patience_s = self._patience_s(member, is_needed=is_needed)
+        self.set_patience(is_needed=any(not each.unmerged for each in self.present))
+
+    def set_patience(self, *, is_needed: bool) -> None:
+        """Wait for a worker that is cut off only while the others have something else to do."""
+        for replica in self.replicas:
+            for member in replica.members:
+                # A moment more, since after an outage not all nodes are back at once.
+                soon_s = min(member.patience_s, member.silent_s + _MIN_GRACE_S)
+                member.patience_s = soon_s if is_needed else self._spec.patience_s
+            if is_needed and replica.unmerged and replica.broken_s > GIVE_UP_S:
+                names = " and ".join(member.name for member in replica.members)
+                replica.pipeline.fail(RetryableError(f"a link between {names} has no answer"))
 
     def holdings(self) -> tuple[HeldPartitions, ...]:
         plans = (replica.pipeline.plan for replica in self.replicas)
@@ -130,12 +144,6 @@ class LocalPool:
             away_s = 0 if replica.is_present else max(each.silent_s for each in replica.members)
             steps += max(0.0, replica.queued - away_s / replica.step_s)
         return steps / sum(1 / replica.step_s for replica in timed) if timed else 0.0
-
-    def _patience_s(self, member: Member, *, is_needed: bool) -> float:
-        """Leave a needed node a moment more, since after an outage not all are back at once."""
-        if not is_needed:
-            return self._spec.patience_s
-        return min(member.patience_s, member.silent_s + _MIN_GRACE_S)
 
     def _give_share(self, replica: LocalReplica) -> None:
         spec, workload, share = self._spec, replica.pipeline.workload, self.ledger.take()

@@ -17,12 +17,14 @@ from hecopipe.scheduler.training.coded.worker_pipeline import WorkerPipeline
 from hecopipe.scheduler.training.pipelined.step_feeder import Outcome
 from hecopipe.scheduler.training.strategy import Step
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import SCHEDULER
 
 if TYPE_CHECKING:
     from hecopipe.training.updates.parameter_server import WeightVersion
 
 _NO_STEP = Step(0, 0.0, "")
 _EMA_WEIGHT = 0.3
+_BROKEN_AFTER_S = 10.0
 # Under `auto`, a worker spends at most this share of its time on coding weights and changes.
 _MAX_CODING_SHARE = 0.05
 # A worker that joins later has no Adam moments, so its first steps would be too long.
@@ -66,7 +68,14 @@ class LocalReplica:
 
     @property
     def is_present(self) -> bool:
-        return all(member.state != "silent" for member in self.members)
+        is_heard = all(member.state != "silent" for member in self.members)
+        return is_heard and self.broken_s < _BROKEN_AFTER_S
+
+    @property
+    def broken_s(self) -> float:
+        """For how long a link between its stages has had no answer, by their recent heartbeats."""
+        links = (k for each in self.members if each.state != "silent" for k in each.info.links)
+        return max((link.silent_s for link in links if link.peer != SCHEDULER), default=0.0)
 
     @property
     def queued(self) -> int:
@@ -118,7 +127,8 @@ class LocalReplica:
     async def ask(self, base: Base, bits: float) -> None:
         """Send the newest weights, and ask for the worker's change."""
         asked_from = self._base
-        if self.queued > 1:  # or it would have no step to take on them
+        # Weights are of no use to a worker with no step to take, unless it has fallen behind.
+        if self.queued > 1 or (asked_from and base.merges - asked_from.merges > 1):
             await self._prepare(base)
         steps = self._spec.min_local_steps
         if self._spec.local_steps == "auto" and self.step_s:

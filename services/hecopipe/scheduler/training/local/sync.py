@@ -105,6 +105,7 @@ class LocalStepsSync(ServerSync):
     async def evaluate(self) -> Evaluation | None:
         """Evaluate the averaged weights. A batch whose worker goes silent is given to another."""
         pool, workload = self._pool, cast("TextWorkload", self.setup.workload)
+        pool.set_patience(is_needed=False)
         await self._compute.call(self._server.refine_for_evaluation)
         rows = self._spec.of_one_replica().batch_size
         batches = dict(enumerate(evaluation_batches(workload.held_out_rows, rows)))
