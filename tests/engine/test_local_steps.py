@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from hecopipe.scheduler.placement import planning
-from hecopipe.schema.plan import PathSpeed
 from hecopipe.scheduler.training.local.ledger import ShareLedger
+from hecopipe.schema.plan import PathSpeed
 from hecopipe.schema.status import JobState
 from hecopipe.training.updates import averaging
 from hecopipe.training.updates.optimizer import Optimizer

@@ -39,7 +39,11 @@ _DISPLACES = {
     "codec": ("activation_bits", "gradient_bits", "tolerance"),
 }
 # Where workers are pipelines, a flag changes only its own side of the layout.
-_DISPLACES_IN_REPLICAS = {"stages": ("split",), "split": ("stages",), "workers": ("pipeline", "staleness")}
+_DISPLACES_IN_REPLICAS = {
+    "stages": ("split",),
+    "split": ("stages",),
+    "workers": ("pipeline", "staleness"),
+}
 _DISPLACE_NOTHING = "adaptive", "is-gc"  # the codec and the scheme that those settings are for
 
 

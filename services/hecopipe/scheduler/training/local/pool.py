@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from hecopipe.core.errors import RetryableError
-from hecopipe.link.link import GIVE_UP_S
 from hecopipe.core.tasks import Notifier, gather_or_cancel
 from hecopipe.core.threads import ComputeThread
 from hecopipe.data.batches import Partitioning
 from hecopipe.gradcode.messages import Usage
+from hecopipe.link.link import GIVE_UP_S
 from hecopipe.pipeline.learning_rate import learning_rate
 from hecopipe.scheduler.cluster.registry import Member, Registry
 from hecopipe.scheduler.cluster.stage_client import StageClient
