@@ -66,31 +66,44 @@ class Quantized:
         Under a memory budget, fresh memory for each would spend half the time in page faults.
         """
         wide = indices = None
+        packed, table, exact = self._lookup(dtype)
         for which in row_blocks(self.shape, self.codes.device):
-            codes = self.codes[which]
+            codes = packed[which]
             if wide is None or indices is None:
-                exact = dtype if self.scales is None else torch.float32
                 wide = codes.new_empty((len(codes), self.shape[1]), dtype=exact)
-                indices = codes.new_empty(
-                    0 if self.levels is None else codes.shape, dtype=torch.int
-                )
+                indices = codes.new_empty(0 if table is None else codes.shape, dtype=torch.int)
             block = wide[: len(codes)]
-            if self.levels is None:
+            if table is None:
                 block.copy_(codes)
             else:
                 places = indices[: len(codes)].copy_(codes).flatten()
-                torch.index_select(self._pairs, 0, places, out=block.view(torch.int64).view(-1))
+                torch.index_select(table, 0, places, out=block.view(torch.int64).view(-1))
             if self.scales is not None:
-                scales = self.scales[which].float()
+                scales = self.scales[which].to(exact)
                 block.view(*scales.shape, -1).mul_(scales.unsqueeze(-1))
             yield which, block.to(dtype)
+
+    def _lookup(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None, torch.dtype]:
+        """Return the codes, any table that widens each to 64 bits, and the type of the result."""
+        if self.levels is None:
+            return self.codes, None, dtype if self.scales is None else torch.float32
+        # A processor pays for each lookup, and in bf16 one can widen four codes.
+        if dtype == torch.bfloat16 and self.codes.is_cpu and not self.shape[-1] % 4:
+            return self.codes.view(torch.uint16), _quads(tuple(self.levels.tolist())), dtype
+        return self.codes, self._pairs, torch.float32
 
     @cached_property
     def _pairs(self) -> torch.Tensor:
         """Each byte's two levels as one 64-bit word, so that one lookup widens both."""
         assert self.levels is not None
-        pairs = self.levels.repeat_interleave(16), self.levels.repeat(16)
-        return torch.stack(pairs, dim=1).view(torch.int64).flatten()
+        return torch.cartesian_prod(self.levels, self.levels).view(torch.int64).flatten()
+
+
+@cache
+def _quads(levels: tuple[float, ...]) -> torch.Tensor:
+    """Return the four levels of each two bytes, in bf16. The first byte is the low one."""
+    values = torch.cartesian_prod(*[torch.tensor(levels, dtype=torch.bfloat16)] * 4)
+    return values.roll(2, dims=1).view(torch.int64).flatten()
 
 
 def quantize(weight: torch.Tensor, form: str, device: torch.device) -> Quantized:
