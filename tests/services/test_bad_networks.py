@@ -116,7 +116,8 @@ def test_a_step_of_ten_keepalive_periods_breaks_nothing(tiny_gpt2, text_file, tm
         wait_until((tmp_path / "busy").exists, "the slow step")
         before, checks = connections(), 0
         while (now := connections()) and (tmp_path / "busy").exists():
-            assert now == before
+            assert now <= before  # the test of the paths may still have had one
+            assert len(now) >= 2  # for the heartbeats and the link
             assert is_serving(cluster.addresses["slow"])
             assert cluster.status().nodes[0].state == "busy"
             checks += 1

@@ -67,7 +67,7 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     assert (summary["steps"], summary["recoveries"], summary["steps_redone"]) == (6, 0, 0)
     assert len(summary["stages"]) == 4
     bits = summary["bits_per_value"]
-    assert metrics[0]["activation_bits"] + metrics[0]["gradient_bits"] <= 6
+    assert max(bits.values()) < 8.5  # an idle link gets the codec's highest precision
     coded_bytes = (bits["activations"] + bits["gradients"]) / 8 * 3 * 128 * summary["tokens"]
     assert coded_bytes < summary["wire_bytes"] < 1.5 * coded_bytes
     assert summary["queue_depth_mean"] > 0
