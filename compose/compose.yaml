@@ -101,6 +101,28 @@ services:
     restart: "no"
     healthcheck: {disable: true}
 
+  # `MODEL=runs/faq API_KEY=... docker compose up serve`, with a run below the folder that you are in.
+  serve:
+    <<: *service
+    profiles: [serve]
+    command: [serve, "--scheduler=scheduler:7470", "--listen=0.0.0.0:7490"]
+    depends_on:
+      scheduler: {condition: service_healthy}
+    environment:
+      HECOPIPE_MODEL: ${MODEL:-}
+      HECOPIPE_API_KEY: ${API_KEY:-}
+    user: ${HOST_USER:-1000:1000}
+    group_add: ["10001"]
+    working_dir: /work
+    ports: ["127.0.0.1:7490:7490"]
+    volumes: ["${PWD:-.}:/work:ro", "certs:/certs:ro"]
+    healthcheck:
+      test:
+        - CMD
+        - python3
+        - -c
+        - import urllib.request as r; r.build_opener(r.ProxyHandler({})).open("http://127.0.0.1:7490/health")
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [prometheus]

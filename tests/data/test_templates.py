@@ -5,6 +5,7 @@ The templates are those that the trl package collects from published models.
 
 import json
 import re
+from contextlib import nullcontext, suppress
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from hecopipe.data.escaping import encode_escaped
 from hecopipe.data.marking import mark_chat
 from hecopipe.data.pretemplated import ChatParser
 from hecopipe.data.samples import Dialogue, Place, ToolCall, Turn
+from hecopipe.inference.tool_calls import CallFormat
 from hecopipe.model.tokenizer import Tokenizer
 from support.chat import write_tokenizer
 
@@ -141,19 +143,39 @@ def test_a_users_spelling_of_a_marker_is_never_the_marker(model):
     assert markers(spelled) == markers("")
 
 
-def test_a_tool_call_is_taught_or_refused_and_its_result_is_never_taught(model):
-    try:
-        (asked, call), (told, answer) = (
-            map(model.theirs.decode, each) for each in model.replies(CALLING, TOOLS)[0]
-        )
-    except TemplateError:
+def test_a_tool_call_is_taught_and_its_result_is_never_taught(model):
+    replies, notes = model.replies(CALLING, TOOLS)
+    (asked, call), (told, answer) = (map(model.theirs.decode, each) for each in replies)
+    if any("as text" in note for note in notes):
         assert not re.search(r"""message(\.|\[['"])tool_calls""", model.theirs.chat_template)
-        return
     assert "forecast" in call and "Oslo" in call and "wet" not in call + answer
     assert "wet" in told and "Take a coat." in answer
     assert "Look it up." in asked or "list of tools" in json.dumps(
         [*model.replies(CALLING, TOOLS)[1]]
     )
+
+
+def test_the_calls_that_a_model_is_taught_are_read_back_from_its_reply(model):
+    arguments = {"city": "Oslo, (N) {a:1}", "days": 3, "parts": ["a", "b"], "is_wet": True}
+    form = CallFormat(model.chat)
+
+    def read(reply):
+        ((_, tokens),), _ = model.replies((ASKED, reply), TOOLS)
+        text, reader = (
+            model.tokenizer.decode(tokens[:-1]),
+            form.reader(TOOLS, model.tokenizer.special, None),
+        )
+        shown = "".join(reader.feed(each, is_last=False) for each in text)
+        return shown + reader.feed("", is_last=True), reader.calls
+
+    for calls in ([arguments], [{}], [{"city": "Oslo"}, {"city": "12"}]):
+        made = [ToolCall("forecast", each) for each in calls]
+        with suppress(TemplateError) if len(made) > 1 else nullcontext():  # some allow only one
+            shown, found = read(Turn("assistant", "", True, calls=tuple(made)))
+            assert found == made
+            assert "Oslo" not in shown
+    shown, found = read(Turn("assistant", "No forecast <today>.", True))
+    assert ("No forecast <today>." in shown, found) == (True, [])
 
 
 def test_a_chat_that_was_put_through_the_template_is_read_back(model):

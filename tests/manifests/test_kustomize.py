@@ -57,6 +57,13 @@ def test_the_example_job_is_accepted(api):
     output("sh", "-n", input=pod["spec"]["containers"][0]["command"][-1])
 
 
+def test_the_api_is_accepted_and_has_a_key(api):
+    (container,) = accepted(api, "k8s/serve")["Deployment", "serve"]["template"]["spec"][
+        "containers"
+    ]
+    assert {"HECOPIPE_API_KEY", "HECOPIPE_CERTS"} <= {each["name"] for each in container["env"]}
+
+
 def test_the_server_does_refuse_a_mistake(api):
     rendered = output("kubectl", "kustomize", ROOT / "k8s/overlays/cpu")
     wrong = rendered.replace("containerPort: 7471", "containerPort: 74710")

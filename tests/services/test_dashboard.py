@@ -7,13 +7,18 @@ import urllib.request
 from contextlib import contextmanager
 
 import pytest
+from transformers import AutoTokenizer
 
+from hecopipe import client
+from hecopipe.bench.runs import read_summary
 from support.browser import open_page
-from support.cluster import assert_refused, free_port, hecopipe, start_hecopipe
+from support.cluster import Cluster, assert_refused, free_port, hecopipe, start_hecopipe
 from support.daemons import needs
-from support.models import write_model
+from support.models import LIVELY, greedy, write_model
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
+LEFT_EDGES = """() => [...document.querySelector("#links tr").querySelectorAll("bdi")]
+    .map((name) => name.getBoundingClientRect().left)"""
 
 
 @contextmanager
@@ -57,7 +62,9 @@ def test_a_live_run_on_a_fading_link(text_file, tmp_path):
             shows(page, "#cause", r"^(Compute|The links).*computed \d+% of the time")
             shows(page, "#links tr", r"Mbit/s.*kB\d+\.\d-bit activations(?!0\.0%).* msudp")
             shows(page, "#links tr", r"\d-bit gradients")
-            shows(page, "#events li", "held-out loss before training")
+            shows(page, "#events li", r"^\d\d:\d\d:\d\dheld-out loss before training")
+            shows(page, "#figures div", r"^Time left[\d.,]+ (s|min|h)$")
+            shows(page, "#figures div", r"^Held-out loss\d\.\d{3}$")
             first, last = page.locator(".node .layers").all_inner_texts()
             assert first.startswith("embedding")
             assert last.endswith("head")
@@ -84,12 +91,12 @@ def test_a_live_run_on_a_fading_link(text_file, tmp_path):
 def test_stragglers_a_silent_stage_and_the_end_of_a_job(trapped, tiny_gpt2, text_file, tmp_path):
     job = tiny_gpt2, text_file
     with dashboard(trapped.scheduler) as url, open_page(url) as page:
-        shows(page, "#cause-title", "No job yet")
+        shows(page, "#adding", "To add a node")
         with trapped.running(*job, tmp_path / "coded", "--workers=4", "--steps=100000"):
             shows(page, "#links tr", r"\(scheduler\) → c.*-bit weights")
             with trapped.frozen("c"):
                 shows(page, ".node", r"^csilent.*partition.*not waited for in")
-        shows(page, "#cause-title", "has ended")
+        shows(page, "#cause-title", "was stopped")
         assert page.locator("#loss polyline").count() == 1
 
         with trapped.running(*job, tmp_path / "pipeline", "--steps=100000"):
@@ -101,9 +108,82 @@ def test_stragglers_a_silent_stage_and_the_end_of_a_job(trapped, tiny_gpt2, text
 
 
 @needs("chromium")
+def test_how_jobs_went_and_what_a_run_answers(trapped, text_file, tmp_path):
+    base, out = write_model(tmp_path / "base", "llama", **LIVELY), tmp_path / "tuned"
+    with client.connect(trapped.scheduler) as api:
+        list(api.submit(base, text_file, steps=1, stages=1).watch())
+        assert trapped.train(base, text_file, tmp_path / "refused", "--stages=9").returncode == 2
+    options = "--steps=4", "--eval-every=2", "--lr=0.03", "--stages=2", "--codec=fp32"
+    assert trapped.train(base, text_file, out, *options).returncode == 0
+    summary, tokenizer = read_summary(out), AutoTokenizer.from_pretrained(base)
+    with dashboard(trapped.scheduler, f"--model={out}") as url, open_page(url) as page:
+        page.locator("#jobs tr").first.get_by_role("link").click()
+        shows(page, "#cause-title", "is done")
+        shows(page, "#adding code", f"^hecopipe node --scheduler {trapped.scheduler}$")
+        assert "`" not in page.inner_text("body")
+        shows(page, "#jobs tr", r"^basesums\.txtfailed")
+        page.locator("#jobs tr", has_text="failed").first.get_by_role("link").click()
+        shows(page, "#cause", "9 stages")
+        page.locator("#jobs tr", has_text="4 / 4").first.get_by_role("link").click()
+        shows(page, "#state.good", "^done$")
+        shows(page, "#figures div", f"oss.* → {summary['eval_loss']:.3f}")
+        shows(page, "#figures div", f"Exportedstep {summary['best_step']}")
+        assert page.locator("#loss circle").count() == 3
+        assert page.locator("#events li").count() == page.locator("#events time").count() > 3
+
+        page.fill("#prompt", MARKUP)
+        page.click("#ask")
+        page.locator("#ask:enabled").wait_for()
+        answers = [page.text_content(f"#{side}").removesuffix(" …") for side in ("base", "tuned")]
+        for shown, folder in zip(answers, (base, out / "model"), strict=True):
+            tokens = greedy(folder, tokenizer.encode(MARKUP), 64 - len(MARKUP))
+            assert shown == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert answers[0] != answers[1]
+        assert not page.problems
+
+        own = {"X-Hecopipe-Chat": "1", "Origin": url[:-1]}
+        assert answer(url + "chat", "POST", **own | {"Origin": "http://example.org"}) == 403
+        assert answer(url + "chat", "POST", Origin=url[:-1]) == 403
+        assert answer(url + "chat", "POST", **own | {"Content-Length": "99999"}) == 413
+
+
+@needs("chromium")
+def test_a_queue_a_node_that_leaves_and_a_scheduler_that_is_down(tiny_gpt2, text_file, tmp_path):
+    names, later = ("אלף", "בית", "גימל"), tmp_path / "later.txt"
+    later.write_text(text_file.read_text())
+    with Cluster(tmp_path) as cluster:
+        cluster.start_scheduler()
+        for name in names:
+            cluster.start_node(name)
+        with (
+            client.connect(cluster.scheduler) as api,
+            dashboard(cluster.scheduler) as url,
+            open_page(url) as page,
+        ):
+            api.submit(tiny_gpt2, text_file, steps=100_000, seq_len=16, stages=2, keep_last=True)
+            api.submit(tiny_gpt2, later)
+            shows(page, "#jobs tr", r"later\.txtqueued")
+            shows(page, "#links tr", "-bit activations")
+            sender, peer = page.evaluate(LEFT_EDGES)
+            assert sender < peer
+
+            cluster.services[cluster.status().jobs[0].nodes[1]].process.terminate()
+            shows(page, ".node", "stopped")
+            shows(page, "#events li", "going on from the checkpoint")
+            shows(page, "#cause", r"^Compute")
+            shows(page, "#state.good", "training")
+
+            cluster.services["scheduler"].kill()
+            shows(page, "#trouble code", "^hecopipe scheduler$")
+            shows(page, "#state.quiet", "^unknown$")
+            assert page.locator(".badge.good").count() == 0
+
+
+@needs("chromium")
 def test_it_says_when_no_scheduler_answers():
     with dashboard(f"127.0.0.1:{free_port()}") as url, open_page(url) as page:
         shows(page, "#trouble", "no scheduler answers")
+        shows(page, "#cause-title", "No job yet")
         assert answer(url + "health") == 200
 
 
@@ -114,7 +194,7 @@ def test_it_only_reads_and_only_under_its_own_names():
         assert answer(url + "state.json", Host="other.example.org") == 403
         assert answer(url, Host="[") == 400
         assert answer(url + "../server.py") == 404
-        assert answer(url, "POST") == 501
+        assert answer(url + "chat", "POST") == 404
         assert_refused(hecopipe("dashboard", f"--listen={url[7:-1]}"), "another --listen")
 
 

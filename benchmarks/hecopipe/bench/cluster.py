@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -37,28 +37,33 @@ def steps_lasting(metrics: list[dict[str, Any]], seconds: float) -> list[dict[st
 
 class Cluster:
     def __init__(
-        self, stack: ExitStack, folder: Path, model: Path, pace_ms: float = 0.0, nodes: int = STAGES
+        self,
+        stack: ExitStack,
+        folder: Path,
+        model: Path,
+        pace_ms: float | Sequence[float] = 0.0,
+        nodes: int = STAGES,
     ) -> None:
-        """The nodes are hosts 0 to `nodes` - 1, and the scheduler is the next."""
+        """The nodes are hosts 0 to `nodes` - 1, each at its pace. The scheduler is the next."""
+        paces_ms = [*(pace_ms if isinstance(pace_ms, Sequence) else [pace_ms] * nodes), 0.0]
         self._folder, self._model, self.services = folder, model, list[Service]()
-        self._scheduler_host, self._scheduler = nodes, f"{host_address(nodes)}:7470"
+        self._scheduler_host, self.scheduler = nodes, f"{host_address(nodes)}:7470"
         self._air = stack.enter_context(closing(Airlink(UNCONSTRAINED, nodes + 1)))
         for host in range(nodes + 1):
             name = f"host-{host}"
-            node = ["node", f"--scheduler={self._scheduler}", f"--name={name}", "--threads=1"]
+            node = ["node", f"--scheduler={self.scheduler}", f"--name={name}", "--threads=1"]
             arguments = [
                 *(["scheduler"] if host == nodes else node),
                 f"--listen={host_address(host)}:7470", f"--state={folder / name}",
                 f"--model-dir={model}", "--insecure",
             ]  # fmt: skip
-            is_paced = pace_ms and host != nodes
             service = Service(
                 name,
                 arguments,
                 folder / f"{name}.log",
                 launcher=self._air.launcher(host),
-                module="hecopipe.bench.paced" if is_paced else "hecopipe.cli",
-                environment={"PACE_MS": str(pace_ms)} if is_paced else None,
+                module="hecopipe.bench.paced" if paces_ms[host] else "hecopipe.cli",
+                environment={"PACE_MS": str(paces_ms[host])} if paces_ms[host] else None,
             )
             stack.callback(service.stop)
             service.read_address()
@@ -67,6 +72,27 @@ class Cluster:
     def cut(self, directions: Iterable[tuple[int, int]]) -> None:
         """Pass nothing from the first host of each pair to the second, and all else again."""
         self._air.network.cuts = set(directions)
+
+    @property
+    def said(self) -> str:
+        """Return what the last command printed."""
+        return (self._folder / "client.log").read_text()
+
+    def run(self, scenario: Scenario, *command: str) -> str:
+        """Run a command on the scheduler's host under `scenario`, and return what it printed."""
+        self._air.network = Network(scenario, 0)
+        self._air.network.begin(time.monotonic())
+        with (self._folder / "client.log").open("w") as file:
+            client = subprocess.Popen(
+                [*self._air.launcher(self._scheduler_host), *command], stdout=file
+            )
+        try:
+            forward([self._air], lambda: client.poll() is not None)
+        finally:
+            client.kill()
+        if client.wait():
+            raise HecopipeError("a benchmark's command failed")
+        return self.said
 
     def train(
         self,
@@ -88,7 +114,7 @@ class Cluster:
         air.network = Network(scenario, seed)
         command = [
             *air.launcher(self._scheduler_host), sys.executable, "-m", "hecopipe.cli", "train",
-            f"--scheduler={self._scheduler}", "--insecure", f"--model={self._model}",
+            f"--scheduler={self.scheduler}", "--insecure", f"--model={self._model}",
             f"--out={out}", f"--seed={seed}", *options,
         ]  # fmt: skip
         with log.open("w") as file:

@@ -30,7 +30,7 @@ def main(
                 _, *pairs = csv.reader(file)
             out = (keep or Path(scratch)) / f"run-{data.stem}"
             summary = run_training(f"--model={model}", f"--data={data}", out=out)
-            right = _count_right(out / "model", pairs)
+            right = count_right(out / "model", pairs)
             print_row(faq, len(pairs), summary["steps"], right)
             if (out / "model/preprocessor_config.json").exists():
                 print(f"\nShown a red disc, it says: {_describe_disc(out / 'model')}")
@@ -53,7 +53,7 @@ def _describe_disc(folder: Path) -> str:
     return str(processor.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
 
 
-def _count_right(folder: Path, pairs: list[list[str]]) -> int:
+def count_right(folder: Path, pairs: list[list[str]]) -> int:
     import transformers
     from transformers import AutoConfig, AutoTokenizer
 

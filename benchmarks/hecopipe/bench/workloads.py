@@ -11,6 +11,7 @@ from hecopipe.bench.runs import IN_FP32
 from hecopipe.bench.text import pack_text, read_text
 from hecopipe.core.errors import InputError
 from hecopipe.data.rows import PackedRows
+from hecopipe.emulator.scenario import SCENARIOS, Scenario
 from hecopipe.schema.spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Workload:
         spec = self.spec
         common = f"--batch-size={spec.batch_size}", f"--seq-len={spec.seq_len}", f"--lr={spec.lr}"
         return [*common, IN_FP32, f"--stages={STAGES}", *(["--full"] if spec.full else [])]
+
+    def scenario(self, name: str) -> Scenario:
+        return replace(SCENARIOS[name], rate=SCENARIOS[name].rate.scaled(self.rate_scale))
 
     def bits_per_token(self, activation_bits: float, gradient_bits: float) -> float:
         return (STAGES - 1) * self.width * (activation_bits + gradient_bits)

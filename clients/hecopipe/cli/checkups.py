@@ -112,6 +112,9 @@ def _cluster(cluster: client.Cluster, address: str) -> Iterator[Finding]:
 def _node(node: NodeStatus, expected: Mapping[str, str]) -> Iterator[Finding]:
     info = node.info
     name = f"node {info.name}"
+    if node.state == "stopped":
+        yield Finding("warning", f"{name} was stopped {duration(node.silent_s)} ago")
+        return
     if node.state in ("silent", "lost"):
         yield Finding("problem", f"{name} has been silent for {duration(node.silent_s)}: is it on?")
         return

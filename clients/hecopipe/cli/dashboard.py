@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import secrets
 import signal
 from contextlib import closing, suppress
 from typing import Annotated
 
 from hecopipe.cli import options as shared
-from hecopipe.cli.options import env_option
+from hecopipe.cli.options import env_option, option
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
 
 
@@ -20,15 +21,24 @@ def dashboard(
         list[str] | None,
         env_option("allow-host", "Also answer to this public DNS name. Repeatable.", "NAME"),
     ] = None,
+    model: Annotated[
+        str | None, option("Add a chat box that asks this finished run and its base.", "RUN")
+    ] = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
-    """Serve a live, read-only page about a cluster. For a local run, use `train --dashboard`."""
+    """Serve a live page about a cluster. For a local run, use `train --dashboard`."""
+    from hecopipe.client.cluster import Cluster
+    from hecopipe.dashboard.chat import Comparison
     from hecopipe.dashboard.server import Dashboard
 
     trust = Trust.of(certs, insecure=insecure)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    page = Dashboard(trust.parse(scheduler), trust.parse(listen), allow_host or ())
+    there, here = trust.parse(scheduler), trust.parse(listen)
+    chat = Comparison(model, Cluster(there)) if model else None
+    # A tuned model repeats its data, so not everyone on the network may ask it.
+    secret = secrets.token_urlsafe(12) if chat and not here.is_loopback else ""
+    page = Dashboard(there, here, allow_host or (), secret, chat)
     with suppress(KeyboardInterrupt), closing(page):
         print(f"listening on {page.url}", flush=True)
         while True:

@@ -37,7 +37,8 @@ def data(
     as_json: shared.Json = False,
 ) -> None:
     """Show how the data would be read, and which tokens would be trained on."""
-    from hecopipe.client.inputs import find_data, model_folder
+    from hecopipe.client.inputs import find_data
+    from hecopipe.client.model_names import model_folder
     from hecopipe.model.library import configure_libraries
     from hecopipe.schema.spec import DataSpec, parse_spec
 

@@ -33,16 +33,10 @@ def generate(
     seed: Annotated[int | None, option("Seed the sampling with N.", "N", "random")] = None,
     stop: Annotated[list[str] | None, option("Stop before this text. Repeatable.", "TEXT")] = None,
     stages: shared.Stages = None,
-    codec: Annotated[
-        str, option("Send tensors in this codec; only fp32 is exact.", "fp32|bf16|int8|adaptive")
-    ] = "fp32",
-    frozen: Annotated[
-        str, option("Keep the weights in this format.", "auto|fp32|bf16|fp16|int8|int4")
-    ] = "auto",
+    codec: shared.ServingCodec = "fp32",
+    frozen: shared.ServingFrozen = "auto",
     carrier: shared.Carrier = None,
-    cache_tokens: Annotated[
-        int | None, option("Size the KV cache for N tokens, over all requests.", "N", "4,096")
-    ] = None,
+    cache_tokens: shared.CacheTokens = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,

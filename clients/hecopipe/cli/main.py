@@ -16,10 +16,12 @@ from hecopipe.cli import (
     dashboard,
     data,
     doctor,
+    export,
     generate,
     health,
     jobs,
     plan,
+    serve,
     services,
     status,
     train,
@@ -38,6 +40,8 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(generate.generate)
+app.command()(serve.serve)
+app.command()(export.export)
 app.command()(data.data)
 app.command()(plan.plan)
 app.command()(doctor.doctor)

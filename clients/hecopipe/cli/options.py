@@ -134,6 +134,17 @@ Carrier = Annotated[
     str | None, option("Send tensors over this transport.", "auto|grpc|udp", "auto")
 ]
 
+# How to load a model for generating.
+ServingCodec = Annotated[
+    str, option("Send tensors in this codec; only fp32 is exact.", "fp32|bf16|int8|adaptive")
+]
+ServingFrozen = Annotated[
+    str, option("Keep the weights in this format.", "auto|fp32|bf16|fp16|int8|int4")
+]
+CacheTokens = Annotated[
+    int | None, option("Size the KV cache for N tokens, over all requests.", "N", "4,096")
+]
+
 
 def select(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Return the flags among `names` that were given."""

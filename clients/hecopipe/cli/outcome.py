@@ -49,8 +49,12 @@ def print_summary(summary: dict[str, Any], out: Path) -> None:
 
     bits, unit = summary["bits_per_value"], unit_of(summary)
     first, last = summary["evaluations"][0], summary["evaluations"][-1]
-    print(f"{loss_name_of(summary):<14}  {first['loss']:.4f} -> {last['loss']:.4f}")
-    if "accuracy" in last:
+    print(f"{loss_name_of(summary):<14}  {first['loss']:.4f} -> {summary['eval_loss']:.4f}")
+    if (best := summary.get("best_step", summary["steps"])) < summary["steps"]:
+        print(
+            f"exported        step {best:,}, since by the last that loss rose to {last['loss']:.4f}"
+        )
+    if "accuracy" in first and "accuracy" in last:
         print(f"accuracy        {first['accuracy']:.1%} -> {last['accuracy']:.1%}")
     print(
         f"trained         {summary['steps']:,} steps, {summary['tokens']:,} {unit}, "

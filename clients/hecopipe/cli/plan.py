@@ -75,7 +75,7 @@ def plan(
 
 
 def _print_fits(model: str, spec: TrainSpec, budget_bytes: int, *, as_json: bool) -> None:
-    from hecopipe.client.inputs import model_folder
+    from hecopipe.client.model_names import model_folder
     from hecopipe.model.library import configure_libraries
     from hecopipe.storage.model_files import read_config
 

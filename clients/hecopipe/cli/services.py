@@ -66,7 +66,7 @@ def scheduler(
     exit_with_parent: ExitWithParent = False,
 ) -> None:
     """Run the scheduler, which plans and drives jobs. A cluster has exactly one."""
-    from hecopipe.cli.serve import serve
+    from hecopipe.cli.service_process import serve
     from hecopipe.scheduler.server.service import Scheduler, SchedulerSettings
 
     trust = Trust.of(certs, insecure=insecure)
@@ -134,7 +134,7 @@ def node(
     exit_with_parent: ExitWithParent = False,
 ) -> None:
     """Run a node, which is a pipeline stage or a worker as each job needs. Start one per device."""
-    from hecopipe.cli.serve import serve
+    from hecopipe.cli.service_process import serve
     from hecopipe.node.host import NodeSettings
     from hecopipe.node.node import Node
 

@@ -65,7 +65,8 @@ def _as_json(cluster: ClusterStatus) -> dict[str, Any]:
         }
         for node in cluster.nodes
     ]
-    return {**to_fields(cluster), "nodes": nodes, "jobs": list(map(job_as_json, cluster.jobs))}
+    jobs = {name: [*map(job_as_json, getattr(cluster, name))] for name in ("jobs", "deleted_jobs")}
+    return {**to_fields(cluster), "nodes": nodes, **jobs}
 
 
 def _as_tables(cluster: ClusterStatus) -> str:

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def train(
     context: typer.Context,
     model: Annotated[
-        str | None, option("Fine-tune this Hugging Face model or model folder.", "NAME|DIR")
+        str | None,
+        option("Fine-tune this Hugging Face model or folder, or go on from this run.", "NAME|DIR"),
     ] = None,
     data: Annotated[
         Path | None,
@@ -36,7 +37,12 @@ def train(
         option("Measure the held-out loss on this data.", "PATH", "a share of a large --data"),
     ] = None,
     eval_every: Annotated[
-        int | None, option("Measure the held-out loss every N steps.", "N", "only before and after")
+        int | None,
+        option("Measure the held-out loss every N steps.", "N", "up to ten times if rows repeat"),
+    ] = None,
+    keep_last: Annotated[
+        bool | None,
+        flag("keep-last", "Export the last weights, even if the held-out loss was lower before."),
     ] = None,
     steps: Annotated[int | None, option("Train for N optimizer steps.", "N")] = None,
     epochs: Annotated[
@@ -164,7 +170,7 @@ def train(
     ] = None,
     overwrite: Annotated[bool | None, flag("overwrite", "Replace the run in --out.")] = None,
     resume: Annotated[
-        bool | None, flag("resume", "Continue the run in --out, with its saved options.")
+        bool | None, flag("resume", "Continue the run in --out. More --steps lengthen it.")
     ] = None,
     detach: Annotated[
         bool | None, flag("detach", "Print the job's id and exit; `hecopipe attach` follows it.")

@@ -14,7 +14,7 @@ from hecopipe.client.job import Job
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
 from hecopipe.schema.forecast import Forecast, PathCheck
-from hecopipe.schema.request import JobRequest, new_job_id
+from hecopipe.schema.request import new_job_id
 from hecopipe.schema.serve_spec import ServeSpec, parse
 from hecopipe.schema.spec import parse_spec
 from hecopipe.schema.status import ClusterStatus
@@ -43,8 +43,8 @@ def local(
 ) -> Cluster:
     """Start a scheduler and `nodes` nodes as child processes. Closing the cluster ends them and
     their jobs. If `model` is a folder, they read it in place instead of copying it."""
-    from hecopipe.client.inputs import model_folder
     from hecopipe.client.local_cluster import LocalCluster
+    from hecopipe.client.model_names import model_folder
     from hecopipe.client.options import LocalOptions, as_options, validate
     from hecopipe.client.run_folder import RunFolder
 
@@ -95,20 +95,21 @@ class Cluster(AbstractContextManager["Cluster"]):
         """Upload the inputs and queue a job. `options` are the training options of `train`."""
         from hecopipe.client.inputs import Inputs
         from hecopipe.client.options import as_spec
+        from hecopipe.client.origin import Origin
 
         spec, job_id = as_spec({"carrier": self._carrier} | options), new_job_id()
         self.status()
         with tempfile.TemporaryDirectory() as scratch:
             held_out = Path(eval_data) if eval_data else None
-            inputs = Inputs.find(os.fspath(model), Path(data), held_out, spec, Path(scratch))
+            origin = Origin.of_new_run(os.fspath(model), spec)
+            inputs = Inputs.find(origin, Path(data), held_out, spec, Path(scratch))
             self._client.upload(inputs.paths, lambda *_: None)
-        request = JobRequest(inputs.model, inputs.data, inputs.eval_data, spec, defers_merge=True)
-        self._client.submit(job_id, request)
+        self._client.submit(job_id, inputs.request(spec))
         return Job(job_id, self._client, self._address)
 
     def plan(self, model: AnyPath, **options: Any) -> Forecast:
         """Estimate each layout's memory and speed for a job, with the fields of PlanJobResponse."""
-        from hecopipe.client.inputs import model_folder
+        from hecopipe.client.model_names import model_folder
         from hecopipe.client.options import as_spec
         from hecopipe.storage.model_files import read_config
 
@@ -140,3 +141,14 @@ class Cluster(AbstractContextManager["Cluster"]):
         spec = parse(ServeSpec, options | {"carrier": carrier or self._carrier})
         self.status()
         return Model(os.fspath(model), spec, self._client, on_progress)
+
+    def load_shared(
+        self, model: str, spec: ServeSpec, say: Callable[[str], None], *, stays: bool
+    ) -> Model:
+        """Load a model for a server: a LoRA run as an adapter on its base, wherever possible."""
+        from hecopipe.client.model import Model
+
+        if spec.carrier == "auto":
+            spec = spec.model_copy(update={"carrier": self._carrier})
+        self.status()
+        return Model(model, spec, self._client, say, brings_base=True, stays=stays)

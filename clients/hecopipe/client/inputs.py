@@ -1,4 +1,4 @@
-"""Finding a job's model and data files, and checking them without loading the model."""
+"""Finding a job's files, and checking its data without loading the model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hecopipe.client import hub_data
+from hecopipe.client.origin import Origin
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.data.folders import kinds_in, pack_folder
 from hecopipe.data.image_files import is_packed_images
@@ -14,13 +15,12 @@ from hecopipe.data.reading import Reading
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.spec import DataSpec, TrainSpec
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.model_files import ModelRef, list_model_files, read_config
+from hecopipe.storage.model_files import read_config
 
 
 @dataclass(frozen=True)
 class Inputs:
-    model: ModelRef
-    model_dir: Path | None
+    origin: Origin
     data: FileRef
     eval_data: FileRef | None
     paths: dict[FileRef, Path]
@@ -29,10 +29,14 @@ class Inputs:
     def unit(self) -> str:
         return "images" if is_packed_images(self.data.name) else "tokens"
 
+    def request(self, spec: TrainSpec) -> JobRequest:
+        model, start = self.origin.model, self.origin.start
+        return JobRequest(model, self.data, self.eval_data, spec, defers_merge=True, start=start)
+
     @classmethod
     def find(
         cls,
-        model: str,
+        origin: Origin,
         data: Path,
         eval_data: Path | None,
         spec: TrainSpec,
@@ -40,8 +44,9 @@ class Inputs:
         earlier: JobRequest | None = None,
     ) -> Inputs:
         """Locate, pack and hash the inputs. `earlier` is the request of a run being resumed."""
-        reference, folder = find_model(model)
-        paths = {file: folder / file.name for file in reference.files if folder}
+        model, folder = origin.model.name, origin.folder
+        paths = {file: folder / file.name for file in origin.model.files if folder}
+        paths |= origin.paths
 
         def find(path: Path, name: str, old: FileRef | None) -> FileRef:
             if old:
@@ -54,7 +59,7 @@ class Inputs:
         data_file = find(data, "data", earlier.data if earlier else None)
         old_eval = earlier.eval_data if earlier else None
         eval_file = find(eval_data, "eval-data", old_eval) if eval_data else None
-        return cls(reference, folder, data_file, eval_file, paths)
+        return cls(origin, data_file, eval_file, paths)
 
 
 def _wants_images(model: str, folder: Path | None, data: Path, spec: TrainSpec) -> bool:
@@ -73,12 +78,6 @@ def _wants_images(model: str, folder: Path | None, data: Path, spec: TrainSpec) 
         except HecopipeError:  # only the scheduler may reach the hub; a classifier needs workers
             return bool(spec.workers) and not spec.seq_len and not spec.lora_rank
     return '"vocab_size"' not in (config := read_config(folder, model)) or "ForImageCl" in config
-
-
-def find_model(model: str) -> tuple[ModelRef, Path | None]:
-    if folder := model_folder(model):
-        return ModelRef(str(folder), files=list_model_files(folder, model)), folder
-    return ModelRef(model), None
 
 
 def find_data(
@@ -115,21 +114,3 @@ def find_data(
                 f"no room in {archive.parent} to pack {path}: set TMPDIR to a larger disk"
             ) from None
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
-
-
-def model_folder(model: str) -> Path | None:
-    if not model.strip():
-        raise InputError("--model is empty: give a folder, or a name on huggingface.co")
-    path = Path(model).expanduser()
-    if path.is_dir():
-        is_a_run = (path / "run.json").exists() and not (path / "config.json").exists()
-        if is_a_run and not (path / "model").is_dir():
-            raise InputError(
-                f"the run in {model} has no model yet: finish it with `train --resume`"
-            )
-        return (path / "model" if is_a_run else path).resolve()
-    if path.exists():
-        raise InputError(f"{model} is a file: give the folder that holds the model")
-    if model.startswith(("/", ".", "~")):
-        raise InputError(f"there is no model folder {model}")
-    return None

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import grpc
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hecopipe.client.inputs import find_model
+from hecopipe.client.calls import ModelCall, rpc_errors
+from hecopipe.client.model_names import find_model
 from hecopipe.client.scheduler import SchedulerClient
 from hecopipe.client.tuned import Tuned
-from hecopipe.core.errors import HecopipeError, InputError
+from hecopipe.core.errors import InputError
 from hecopipe.pipeline.decoding import Array
-from hecopipe.rpc import retry
 from hecopipe.rpc.arrays import ArrayParts, array_parts
 from hecopipe.rpc.convert import from_message, to_fields
-from hecopipe.rpc.errors import NotFoundError, error_from_status
+from hecopipe.rpc.errors import NotFoundError
 from hecopipe.schema.plan import Plan
-from hecopipe.schema.serve_spec import GenerateSpec, ServeSpec, parse
+from hecopipe.schema.serve_spec import CallSpec, GenerateSpec, ServeSpec, parse
 from hecopipe.schema.status import size
 from hecopipe.storage.files import FileRef
 from hecopipe.storage.model_files import AdapterRef, ModelRef
@@ -35,28 +35,53 @@ class Token:
     id: int
     text: str  # the text that it adds; empty while a character is incomplete
     finish: str  # "end", "stop" or "length" on the last token, and empty before
+    calls: tuple[CallSpec, ...] = ()  # to tools, on the last token
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, which an earlier request had left on the stages
 
 
 class Model:
     """Generate with a model from `Cluster.load`. If it was unloaded, the next call reloads it."""
 
     def __init__(
-        self, name: str, spec: ServeSpec, client: SchedulerClient, say: Callable[[str], None]
+        self,
+        name: str,
+        spec: ServeSpec,
+        client: SchedulerClient,
+        say: Callable[[str], None],
+        *,
+        brings_base: bool = False,
+        stays: bool = False,
     ) -> None:
-        self._spec, self._say = spec, say
+        """With `brings_base`, a cluster that lacks a run's base gets that, and not the merge."""
+        self._spec, self._client, self._say, self._stays = spec, client, say, stays
         self._stub = serving_pb2_grpc.ServingStub(client.channel)
-
-        def load(model: ModelRef, tuning: AdapterRef | None, paths: Mapping[FileRef, Path]) -> None:
-            self._reference, self._tuning = model, tuning
-            client.upload(paths, lambda sent, total: say(f"uploading {size(total)}"))
-            self._load()
-
-        if tuned := Tuned.find(Path(name).expanduser()):
+        if tuned := Tuned.for_serving(name):
             with suppress(NotFoundError):  # the cluster lacks its base
-                load(tuned.base, tuned.tuning, tuned.paths)
+                self._become(tuned.base, tuned.tuning, tuned.paths)
                 return
+            if brings_base and (paths := tuned.base_paths()) is not None:
+                with suppress(InputError):  # the hub is out of reach
+                    self._become(tuned.base, None, paths)
+                    self._become(tuned.base, tuned.tuning, tuned.paths | paths)
+                    return
         reference, folder = find_model(name)
-        load(reference, None, {file: folder / file.name for file in reference.files if folder})
+        self._become(reference, None, {f: folder / f.name for f in reference.files if folder})
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether this is a LoRA run that is loaded beside its base."""
+        return self._tuning is not None
+
+    def base(self) -> Model:
+        """Return the model without its adapter. The two share the loaded weights."""
+        base = copy.copy(self)
+        base._become(
+            self._reference,
+            None,
+            {f: p for f, p in self._paths.items() if f in self._reference.files},
+        )
+        return base
 
     @property
     def stages(self) -> list[Stage]:
@@ -95,50 +120,50 @@ class Model:
             "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty, "seed": seed,
             "stop": [stop] if isinstance(stop, str) else stop,
         }  # fmt: skip
-        spec = to_fields(parse(GenerateSpec, options))
-        answers = self._call_reloading(
-            lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=spec))
+        return self.request(parse(GenerateSpec, options))
+
+    def request(self, spec: GenerateSpec) -> ModelCall[Token]:
+        """Yield the tokens for a whole GenerateSpec. Closing the iterator ends the request."""
+        fields = to_fields(spec)
+        return ModelCall(
+            lambda: self._stub.Generate(pb.GenerateRequest(model_id=self._id, spec=fields)),
+            self._load,
+            self._token,
         )
-        return (self._token(each) for each in answers)  # closing it ends the request
 
     def unload(self) -> None:
-        """Free the nodes. A job, another model or ten idle minutes also unload the model."""
-        with _rpc_errors():
+        """Free the nodes. A job, another base or ten idle minutes also unload the model."""
+        with rpc_errors():
             self._stub.UnloadModel(pb.UnloadModelRequest(model_id=self._id))
 
     def _token(self, response: pb.GenerateResponse) -> Token:
         for note in response.notes:
             self._say(note)
-        return Token(response.token, response.text, response.finish)
+        calls = tuple(from_message(CallSpec, each) for each in response.calls)
+        counts = response.prompt_tokens, response.cached_tokens
+        return Token(response.token, response.text, response.finish, calls, *counts)
+
+    def _become(
+        self, model: ModelRef, tuning: AdapterRef | None, paths: Mapping[FileRef, Path]
+    ) -> None:
+        self._reference, self._tuning, self._paths = model, tuning, paths
+        self._load()
 
     def _load(self) -> Plan:
+        """Upload what the scheduler lacks, which it may have cleared since, and load the model."""
+        self._client.upload(self._paths, lambda _, total: self._say(f"uploading {size(total)}"))
         request = pb.LoadModelRequest(
             model=to_fields(self._reference),
             tuning=to_fields(self._tuning),
             spec=to_fields(self._spec),
+            stays=self._stays,
         )
-        with _rpc_errors():
+        with rpc_errors():
             for response in self._stub.LoadModel(request):
                 if response.progress:
                     self._say(response.progress)
         self._id: str = response.model_id
         return from_message(Plan, response.plan)
-
-    def _call_reloading(self, call: Callable[[], Any]) -> Iterator[Any]:
-        for may_load in (True, False):
-            stream, has_begun = call(), False
-            try:
-                with _rpc_errors():
-                    for response in stream:
-                        has_begun = True
-                        yield response
-                return
-            except NotFoundError:
-                if has_begun or not may_load:
-                    raise
-                self._load()
-            finally:
-                stream.cancel()
 
 
 class Stage:
@@ -171,7 +196,9 @@ class Stage:
                 yield from (pb.CallStageRequest(gradient=part) for part in array_parts(upstream))
 
         parts = ArrayParts()
-        for response in model._call_reloading(lambda: model._stub.CallStage(requests())):
+        for response in ModelCall(
+            lambda: model._stub.CallStage(requests()), model._load, lambda r: r
+        ):
             parts.add(response.result)
         result = parts.joined()
         assert result is not None
@@ -183,13 +210,3 @@ def _as_array(values: ArrayLike) -> Array:
         return Array.of(np.asarray(values))
     except (ValueError, TypeError) as error:
         raise InputError(f"a stage takes an array of numbers: {error}") from None
-
-
-@contextmanager
-def _rpc_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        if retry.is_broken(error):
-            raise HecopipeError("lost the scheduler: try again once it is back") from None
-        raise error_from_status(error) from None

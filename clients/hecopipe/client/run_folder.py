@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hecopipe.core.errors import InputError
-from hecopipe.schema.request import SAMPLES_FILE, JobRequest
+from hecopipe.schema.request import ROWS_FILE, SAMPLES_FILE, JobRequest
 from hecopipe.schema.status import StepMetrics, loss_name
 from hecopipe.storage.files import sync_folder
 from hecopipe.storage.stored import read_versioned, write_versioned
@@ -21,7 +21,7 @@ from hecopipe.storage.stored import read_versioned, write_versioned
 FORMAT_VERSION = 1
 _RECORD = "run.json"
 # They are published in this order, so a summary implies that the model is complete.
-_RESULTS = ("report.html", SAMPLES_FILE, "adapter", "model", "summary.json")
+_RESULTS = ("report.html", SAMPLES_FILE, ROWS_FILE, "adapter", "model", "summary.json")
 
 
 def unit_of(summary: Mapping[str, Any]) -> str:

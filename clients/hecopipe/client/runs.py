@@ -13,6 +13,7 @@ from hecopipe.client import training
 from hecopipe.client.following import Observer
 from hecopipe.client.inputs import Inputs
 from hecopipe.client.options import as_options, options_to_save, parse_options, with_saved_options
+from hecopipe.client.origin import Origin
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.core.errors import InputError
 
@@ -40,8 +41,14 @@ def run(
     where = given.where()
     record = RunRecord.read(given.out) if given.resume else None
     earlier = record.request if record else None
+    saved = options_to_save(options)
+    if record:
+        is_same = saved["model"] == record.options.get("model")
+        origin = Origin.of_resumed_run(given.out, record, given.model, spec, is_same_model=is_same)
+    else:
+        origin = Origin.of_new_run(given.model, spec)
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = Inputs.find(given.model, given.data, given.eval_data, spec, Path(scratch), earlier)
-        job = training.Run(given, options_to_save(options), inputs, spec, where, dashboard)
+        inputs = Inputs.find(origin, given.data, given.eval_data, spec, Path(scratch), earlier)
+        job = training.Run(given, saved, inputs, spec, where, dashboard)
         with observe(inputs.unit) as observer:
             return (training.detach if given.detach else training.train)(job, observer)

@@ -133,9 +133,9 @@ class SchedulerClient:
             yield from_message(JobUpdate, response)
 
     def poll(self, job_id: str, known_steps: int, known_notes: int) -> JobUpdate:
-        """Return the first update that `watch` would yield, without waiting or retrying."""
+        """Return the next update with its history, without waiting. The job may be deleted."""
         request = pb.WatchJobRequest(
-            job_id=job_id, known_steps=known_steps, known_notes=known_notes
+            job_id=job_id, known_steps=known_steps, known_notes=known_notes, with_history=True
         )
         stream = self._stub.WatchJob(request, timeout=_ANSWER_TIMEOUT_S)
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,10 @@ def train(run: Run, observer: Observer) -> dict[str, Any]:
     """Run a job to its end, and return its summary. Ctrl-C saves a checkpoint first."""
     with RunFolder(run.options.out) as folder:
         request = _request(run)
-        if run.options.resume and folder.record and folder.is_complete:
+        if _has_nothing_to_do(run, folder):
+            assert folder.record is not None
             if earlier := folder.record.request:
                 request.check_resumes(earlier)
-                request.check_asks_no_more(earlier)
             observer.say("this run is complete already")
         else:
             with _submitted(run, folder, observer) as job:
@@ -60,7 +60,7 @@ def train(run: Run, observer: Observer) -> dict[str, Any]:
 def detach(run: Run, observer: Observer) -> str:
     """Submit a job, and return its id once its input is checked or it is queued behind another."""
     with RunFolder(run.options.out) as folder:
-        if run.options.resume and folder.is_complete:
+        if _has_nothing_to_do(run, folder):
             raise InputError(f"the run in {folder.path} is complete: there is nothing to resume")
         with _submitted(run, folder, observer) as submission:
             return submission.run_until_checked()
@@ -95,19 +95,24 @@ def attach(
         return _report(folder, None, observer)
 
 
+def _has_nothing_to_do(run: Run, folder: RunFolder) -> bool:
+    return run.options.resume and folder.is_complete and not run.inputs.origin.lengthens
+
+
 @contextmanager
 def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Submission]:
-    request, resumes = _request(run), run.options.resume
+    request, resumes, origin = _request(run), run.options.resume, run.inputs.origin
     if not (resumes or run.options.overwrite):
         folder.refuse_earlier_run()
-    if resumes and folder.record and folder.record.request:  # before anything is uploaded
-        request.check_resumes(folder.record.request)
+    if resumes and folder.record and (earlier := folder.record.request):  # before any upload
+        same = replace(earlier, model=request.model, start=request.start)
+        request.check_resumes(same if origin.lengthens else earlier)
+    if origin.remark:
+        observer.say(origin.remark)
     with ExitStack() as stack:
         cluster = None
         if isinstance(run.where, Local):
-            cluster = LocalCluster(
-                run.where, request.spec, folder, run.inputs.model_dir, observer.say
-            )
+            cluster = LocalCluster(run.where, request.spec, folder, origin.folder, observer.say)
             stack.callback(cluster.close)
             client = SchedulerClient(address := cluster.start_scheduler(), cluster.check)
             cluster.on_exit = client.close  # which ends the wait for the job
@@ -116,7 +121,7 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
         stack.callback(client.close)
         if run.dashboard and run.options.dashboard:
             stack.enter_context(run.dashboard(observer, address))
-        submission = Submission(client, folder, observer, resumes=resumes)
+        submission = Submission(client, folder, observer, resumes=resumes and not origin.lengthens)
         if cluster:
             submission.on_status = cluster.follow
         try:
@@ -136,13 +141,13 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
 
 
 def _request(run: Run) -> JobRequest:
-    spec, inputs = run.spec, run.inputs
+    spec = run.spec
     if isinstance(run.where, Local):
         if spec.workers is None:
             spec = spec.model_copy(update={"stages": spec.wanted_stages or LOCAL_STAGES})
         if spec.carrier == "auto":
             spec = spec.model_copy(update={"carrier": run.where.carrier})
-    return JobRequest(inputs.model, inputs.data, inputs.eval_data, spec, defers_merge=True)
+    return run.inputs.request(spec)
 
 
 def _report(folder: RunFolder, rate: Rate | None, observer: Observer) -> dict[str, Any]:

@@ -17,6 +17,8 @@ class Tuned:
     base: ModelRef
     tuning: AdapterRef
     paths: dict[FileRef, Path]  # of the tuning's files
+    rank: int
+    trained_tokens: tuple[int, ...]  # whose rows of the head were trained beside the adapter
 
     @classmethod
     def find(cls, run: Path) -> Tuned | None:
@@ -27,14 +29,25 @@ class Tuned:
             if not (record and record.is_complete):
                 return None
             config = json.loads((run / "adapter/adapter_config.json").read_bytes())
-            if config.get("trainable_token_indices"):  # stages merge only the blocks' adapters
-                return None
+            tokens = next(iter((config.get("trainable_token_indices") or {}).values()), ())
             files = record.request.model.files if record.request else ()
             base = ModelRef(config["base_model_name_or_path"], config["revision"] or "", files)
             settings = {FileRef.of(p): p for p in matching_files(run / "model", SETTINGS_PATTERNS)}
-            adapter = FileRef.of(weights)
-        except (InputError, OSError, ValueError, KeyError, TypeError):
+            adapter, rank = FileRef.of(weights), int(config["r"])
+        except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         if not (settings and (base.files or base.revision)):
             return None
-        return cls(base, AdapterRef(adapter, tuple(settings)), settings | {adapter: weights})
+        tuning = AdapterRef(adapter, tuple(settings))
+        return cls(base, tuning, settings | {adapter: weights}, rank, tuple(tokens))
+
+    @classmethod
+    def for_serving(cls, name: str) -> Tuned | None:
+        """Return the run's parts if stages can apply them. They adapt only their blocks."""
+        tuned = cls.find(Path(name).expanduser())
+        return tuned if tuned and not tuned.trained_tokens else None
+
+    def base_paths(self) -> dict[FileRef, Path] | None:
+        """Return the files of a base that is a folder, or None if it is gone or has changed."""
+        paths = {file: Path(self.base.name, file.name) for file in self.base.files}
+        return paths if all(file.matches(path) for file, path in paths.items()) else None

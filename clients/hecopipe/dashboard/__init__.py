@@ -1,1 +1,1 @@
-"""A live, read-only web page about a cluster."""
+"""A live web page about a cluster."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from array import array
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from hecopipe.core.errors import HecopipeError
 from hecopipe.rpc.errors import NotFoundError
 from hecopipe.schema.status import (
     ClusterStatus,
-    JobState,
+    History,
     JobStatus,
     JobUpdate,
     LinkStats,
@@ -20,24 +22,26 @@ from hecopipe.schema.status import (
 )
 
 _LINK_SAMPLES, _QUEUE_SAMPLES, _MAX_EVENTS = 90, 10, 200
+_MAX_ENDED_JOBS = 20
 
 
 @dataclass
 class JobHistory:
     status: JobStatus
-    losses: list[float] = field(default_factory=list)  # from step 1
+    steps: array[int] = field(default_factory=lambda: array("I"))  # which may have gaps
+    losses: array[float] = field(default_factory=lambda: array("d"))
     last_step: StepMetrics | None = None
-    # Each with its time of arrival, or None if it happened before the dashboard started.
-    events: deque[tuple[float | None, str]] = field(
-        default_factory=lambda: deque(maxlen=_MAX_EVENTS)
-    )
+    totals: History = field(default_factory=History)
+    events: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=_MAX_EVENTS))
     known_notes: int = 0
+    is_whole: bool = False  # the job had ended when it was last read
 
-    def add(self, update: JobUpdate, now: float | None) -> None:
-        self.status = update.job
-        self.losses += (step.loss for step in update.steps)
+    def add(self, update: JobUpdate) -> None:
+        self.status, self.totals = update.job, update.history or History()
+        self.steps.extend(step.step for step in update.steps)
+        self.losses.extend(step.loss for step in update.steps)
         self.last_step = update.steps[-1] if update.steps else self.last_step
-        self.events += ((now, note) for note in update.notes)
+        self.events += zip(self.totals.note_times, update.notes, strict=False)
         self.known_notes += len(update.notes)
 
 
@@ -59,43 +63,49 @@ class LinkHistory:
 
 
 class ClusterFollower:
-    """Track a cluster and its running or last job, whose history outlasts the job's deletion."""
+    """Track a cluster and its newest jobs, deleted ones included."""
 
     def __init__(self, client: SchedulerClient) -> None:
         self._client = client
         self.cluster = ClusterStatus((), ())
-        self.job: JobHistory | None = None
+        self.jobs: dict[str, JobHistory] = {}  # oldest first
         self.links: dict[tuple[str, str], LinkHistory] = {}
         self.trouble = ""
+        self.lock = threading.Lock()  # held while what is above changes
 
     def refresh(self) -> None:
         try:
-            self.cluster = self._client.status()
-            with suppress(NotFoundError):  # deleted between the two calls
-                self._follow_job()
+            cluster = self._client.status()
+            waiting = [job for job in cluster.jobs if not job.state.is_final]
+            ended = [job for job in (*cluster.deleted_jobs, *cluster.jobs) if job.state.is_final]
+            jobs = {job.id: self._read(job) for job in (*ended[-_MAX_ENDED_JOBS:], *waiting)}
         except HecopipeError as error:
             self.trouble = str(error)
             return
-        self.trouble, now = "", {(sender, link.peer): link for sender, link in self.cluster.links}
-        self.links = {
-            ends: self.links.get(ends, LinkHistory()).add(link) for ends, link in now.items()
-        }
+        now = {(sender, link.peer): link for sender, link in cluster.links}
+        with self.lock:
+            self.trouble, self.cluster, self.jobs = "", cluster, jobs
+            self.links = {
+                ends: self.links.get(ends, LinkHistory()).add(link) for ends, link in now.items()
+            }
 
-    def _follow_job(self) -> None:
-        jobs, shown = self.cluster.jobs, self.job
-        running = [job for job in jobs if not job.state.is_final]
+    def _read(self, status: JobStatus) -> JobHistory:
+        job = self.jobs.get(status.id)
         # A resumed job numbers its steps and notes anew, so a history that has ended is replaced.
-        is_live = shown is not None and not shown.status.state.is_final
-        if shown and is_live and (not running or running[0].id == shown.status.id):
-            self._catch_up(shown, time.time())
-        elif running or (jobs and shown is None):
-            status = running[0] if running else jobs[-1]
-            self.job = JobHistory(status)
-            self._catch_up(self.job, None if status.state > JobState.LOADING else time.time())
-
-    def _catch_up(self, job: JobHistory, now: float | None) -> None:
-        while True:
-            update = self._client.poll(job.status.id, len(job.losses), job.known_notes)
-            job.add(update, now)
-            if not update.steps or len(job.losses) >= update.job.step:
-                return
+        if job is None or (
+            job.is_whole and (status.state, status.step) != (job.status.state, job.status.step)
+        ):
+            job = JobHistory(status)
+        with suppress(NotFoundError):  # forgotten between the two calls
+            while not job.is_whole:
+                update = self._client.poll(
+                    status.id, job.steps[-1] if job.steps else 0, job.known_notes
+                )
+                with self.lock:
+                    job.add(update)
+                job.is_whole = update.job.state.is_final and not (update.steps or update.notes)
+                if not update.job.state.is_final and (
+                    not update.steps or job.steps[-1] >= update.job.step
+                ):
+                    break
+        return job

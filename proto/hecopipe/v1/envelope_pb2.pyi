@@ -58,6 +58,7 @@ class Envelope(google.protobuf.message.Message):
     STAGE_RESULT_FIELD_NUMBER: builtins.int
     CANCELLATION_FIELD_NUMBER: builtins.int
     SYNC_TASK_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The plan's ID, not a pass over the data. The receiver drops messages of plans it is not in."""
     @property
@@ -112,6 +113,10 @@ class Envelope(google.protobuf.message.Message):
     def cancellation(self) -> hecopipe.v1.coded_pb2.Cancellation: ...
     @property
     def sync_task(self) -> hecopipe.v1.coded_pb2.SyncTask: ...
+    @property
+    def adapter(self) -> global___Adapter:
+        """For inference."""
+
     def __init__(
         self,
         *,
@@ -139,10 +144,11 @@ class Envelope(google.protobuf.message.Message):
         stage_result: hecopipe.v1.coded_pb2.StageResult | None = ...,
         cancellation: hecopipe.v1.coded_pb2.Cancellation | None = ...,
         sync_task: hecopipe.v1.coded_pb2.SyncTask | None = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved", "decode", "call", "answer", "forget", "stage_task", "stage_result", "cancellation", "sync_task"] | None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "advice", b"advice", "answer", b"answer", "body", b"body", "call", b"call", "cancellation", b"cancellation", "commit", b"commit", "decode", b"decode", "epoch", b"epoch", "failure", b"failure", "file_piece", b"file_piece", "forget", b"forget", "notice", b"notice", "order", b"order", "pulse", b"pulse", "reply", b"reply", "report", b"report", "round", b"round", "saved", b"saved", "stage_result", b"stage_result", "stage_task", b"stage_task", "sync_task", b"sync_task", "taken", b"taken", "tally", b"tally", "tensor", b"tensor", "tied_gradient", b"tied_gradient"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["round", "tensor", "tied_gradient", "tally", "commit", "report", "failure", "file_piece", "pulse", "advice", "order", "notice", "taken", "reply", "saved", "decode", "call", "answer", "forget", "stage_task", "stage_result", "cancellation", "sync_task", "adapter"] | None: ...
 
 global___Envelope = Envelope
 
@@ -603,9 +609,7 @@ global___FilePiece = FilePiece
 
 @typing.final
 class Decode(google.protobuf.message.Message):
-    """Goes from the scheduler through every stage, and the last sends an Answer back. A sequence has
-    one under way at a time.
-    """
+    """Goes from the scheduler through every stage, and the last sends an Answer back."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -615,13 +619,28 @@ class Decode(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     IS_CACHED_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    FOLLOWS_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    MAX_BATCH_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     position: builtins.int
-    """How many tokens came before these. With 0 a stage starts a new KV cache."""
+    """How many tokens came before these. A stage drops any later ones that it has cached."""
     is_cached: builtins.bool
     """Whether to use a KV cache. If not, each Decode has all the tokens; stages keep nothing."""
     payload: builtins.bytes
     """The tokens' hidden states, from the stage before."""
+    index: builtins.int
+    """How many Decodes of the sequence came before. With 0 a stage starts a new KV cache."""
+    follows: builtins.bool
+    """The one before is still under way, so a stage that has not run it yet is to wait for it."""
+    draft: builtins.int
+    """How many of the last `tokens` are guesses, which the last stage checks."""
+    adapter: builtins.int
+    """As in Adapter; 0 for the base model."""
+    max_batch: builtins.int
+    """How many sequences may share this one's pass. With 0 its cache can be neither batched nor cut."""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -637,11 +656,43 @@ class Decode(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         is_cached: builtins.bool = ...,
         payload: builtins.bytes = ...,
+        index: builtins.int = ...,
+        follows: builtins.bool = ...,
+        draft: builtins.int = ...,
+        adapter: builtins.int = ...,
+        max_batch: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_cached", b"is_cached", "payload", b"payload", "position", b"position", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "draft", b"draft", "follows", b"follows", "index", b"index", "is_cached", b"is_cached", "max_batch", b"max_batch", "payload", b"payload", "position", b"position", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
 
 global___Decode = Decode
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    """To every stage, which answers once it has loaded the file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    number: builtins.int
+    @property
+    def file(self) -> hecopipe.v1.common_pb2.FileRef:
+        """LoRA weights for the stage's blocks, as in PEFT's file. It is sent as FilePieces."""
+
+    def __init__(
+        self,
+        *,
+        sequence: builtins.int = ...,
+        number: builtins.int = ...,
+        file: hecopipe.v1.common_pb2.FileRef | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "number", b"number", "sequence", b"sequence"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -654,11 +705,18 @@ class Sampling(google.protobuf.message.Message):
     TOP_P_FIELD_NUMBER: builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     top_k: builtins.int
     top_p: builtins.float
     repetition_penalty: builtins.float
     seed: builtins.int
+    presence_penalty: builtins.float
+    frequency_penalty: builtins.float
+    prompt_tokens: builtins.int
+    """Those two count only the tokens after the prompt."""
     def __init__(
         self,
         *,
@@ -667,8 +725,11 @@ class Sampling(google.protobuf.message.Message):
         top_p: builtins.float = ...,
         repetition_penalty: builtins.float = ...,
         seed: builtins.int = ...,
+        presence_penalty: builtins.float = ...,
+        frequency_penalty: builtins.float = ...,
+        prompt_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frequency_penalty", b"frequency_penalty", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
 
 global___Sampling = Sampling
 
@@ -706,7 +767,9 @@ class Call(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     GRADIENT_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     sequence: builtins.int
+    adapter: builtins.int
     @property
     def inputs(self) -> global___Array: ...
     @property
@@ -717,9 +780,10 @@ class Call(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         inputs: global___Array | None = ...,
         gradient: global___Array | None = ...,
+        adapter: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["gradient", b"gradient", "inputs", b"inputs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gradient", b"gradient", "inputs", b"inputs", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "gradient", b"gradient", "inputs", b"inputs", "sequence", b"sequence"]) -> None: ...
 
 global___Call = Call
 
@@ -735,6 +799,8 @@ class Answer(google.protobuf.message.Message):
     HAS_EXPIRED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     IS_BAD_INPUT_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    ACCEPTED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     token: builtins.int
     """`token` answers a Decode, and `result` a Call."""
@@ -742,6 +808,10 @@ class Answer(google.protobuf.message.Message):
     """A stage no longer has the sequence's KV cache."""
     error: builtins.str
     is_bad_input: builtins.bool
+    index: builtins.int
+    """The Decode's."""
+    accepted: builtins.int
+    """How many tokens of its draft were right. `token` follows those."""
     @property
     def result(self) -> global___Array: ...
     def __init__(
@@ -753,9 +823,11 @@ class Answer(google.protobuf.message.Message):
         has_expired: builtins.bool = ...,
         error: builtins.str = ...,
         is_bad_input: builtins.bool = ...,
+        index: builtins.int = ...,
+        accepted: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "has_expired", b"has_expired", "is_bad_input", b"is_bad_input", "result", b"result", "sequence", b"sequence", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "error", b"error", "has_expired", b"has_expired", "index", b"index", "is_bad_input", b"is_bad_input", "result", b"result", "sequence", b"sequence", "token", b"token"]) -> None: ...
 
 global___Answer = Answer
 

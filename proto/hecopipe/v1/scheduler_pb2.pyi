@@ -161,6 +161,7 @@ class SubmitJobRequest(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
     DEFERS_MERGE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     """8 random lower-case hex digits, which make the call safe to repeat. Default: a new one."""
     defers_merge: builtins.bool
@@ -182,6 +183,10 @@ class SubmitJobRequest(google.protobuf.message.Message):
 
     @property
     def spec(self) -> hecopipe.v1.common_pb2.TrainSpec: ...
+    @property
+    def start(self) -> global___Start:
+        """Default: the model as it is."""
+
     def __init__(
         self,
         *,
@@ -191,11 +196,108 @@ class SubmitJobRequest(google.protobuf.message.Message):
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
         job_id: builtins.str = ...,
         defers_merge: builtins.bool = ...,
+        start: global___Start | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec", "start", b"start"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
+
+@typing.final
+class Start(google.protobuf.message.Message):
+    """A result that a job goes on from, with a new optimizer. Upload its files first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    TRAINED_TOKENS_FIELD_NUMBER: builtins.int
+    TAUGHT_ROWS_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """The adapter's rank, and the tokens whose rows of the head it holds, in that order."""
+    @property
+    def adapter(self) -> hecopipe.v1.common_pb2.FileRef:
+        """A LoRA run's adapter/adapter_model.safetensors, whose base is the job's model."""
+
+    @property
+    def trained_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def taught_rows(self) -> hecopipe.v1.common_pb2.FileRef:
+        """The run's rows.digests. Rows that are not among them are taught more often."""
+
+    @property
+    def earlier(self) -> global___EarlierPart:
+        """Set if the job lengthens that run, and so begins after its steps."""
+
+    def __init__(
+        self,
+        *,
+        adapter: hecopipe.v1.common_pb2.FileRef | None = ...,
+        rank: builtins.int = ...,
+        trained_tokens: collections.abc.Iterable[builtins.int] | None = ...,
+        taught_rows: hecopipe.v1.common_pb2.FileRef | None = ...,
+        earlier: global___EarlierPart | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "earlier", b"earlier", "taught_rows", b"taught_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "earlier", b"earlier", "rank", b"rank", "taught_rows", b"taught_rows", "trained_tokens", b"trained_tokens"]) -> None: ...
+
+global___Start = Start
+
+@typing.final
+class EarlierPart(google.protobuf.message.Message):
+    """From the summary of a run that is being lengthened."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    LR_FIELD_NUMBER: builtins.int
+    HOLDS_OUT_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The step whose weights it exported, and how many it took."""
+    steps: builtins.int
+    lr: builtins.float
+    """Its peak learning rate, and whether it held rows out."""
+    holds_out: builtins.bool
+    @property
+    def evaluations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluated]:
+        """Up to `step`."""
+
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        steps: builtins.int = ...,
+        lr: builtins.float = ...,
+        holds_out: builtins.bool = ...,
+        evaluations: collections.abc.Iterable[global___Evaluated] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evaluations", b"evaluations", "holds_out", b"holds_out", "lr", b"lr", "step", b"step", "steps", b"steps"]) -> None: ...
+
+global___EarlierPart = EarlierPart
+
+@typing.final
+class Evaluated(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    seconds: builtins.float
+    loss: builtins.float
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        seconds: builtins.float = ...,
+        loss: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loss", b"loss", "seconds", b"seconds", "step", b"step"]) -> None: ...
+
+global___Evaluated = Evaluated
 
 @typing.final
 class SubmitJobResponse(google.protobuf.message.Message):
@@ -227,6 +329,7 @@ class Job(google.protobuf.message.Message):
     RESULTS_FIELD_NUMBER: builtins.int
     HOLDINGS_FIELD_NUMBER: builtins.int
     EXPOSURE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
     id: builtins.str
     model: builtins.str
     state: global___JobState.ValueType
@@ -237,6 +340,8 @@ class Job(google.protobuf.message.Message):
     step: builtins.int
     """Steps done, which go back after a failure, and steps in all (0 until known)."""
     steps: builtins.int
+    data: builtins.str
+    """The name of its data's file."""
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
         """Unset until the job has been planned."""
@@ -265,9 +370,10 @@ class Job(google.protobuf.message.Message):
         results: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
         holdings: collections.abc.Iterable[global___Holding] | None = ...,
         exposure: global___Exposure | None = ...,
+        data: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exposure", b"exposure", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "detail", b"detail", "exposure", b"exposure", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "data", b"data", "detail", b"detail", "exposure", b"exposure", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps"]) -> None: ...
 
 global___Job = Job
 
@@ -412,18 +518,22 @@ class WatchJobRequest(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     KNOWN_STEPS_FIELD_NUMBER: builtins.int
     KNOWN_NOTES_FIELD_NUMBER: builtins.int
+    WITH_HISTORY_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     known_steps: builtins.int
     """How many steps and notes the client has already, from an earlier call."""
     known_notes: builtins.int
+    with_history: builtins.bool
+    """Add `history` to the responses, and answer for the `deleted_jobs` of GetStatus too."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
         known_steps: builtins.int = ...,
         known_notes: builtins.int = ...,
+        with_history: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "known_notes", b"known_notes", "known_steps", b"known_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "known_notes", b"known_notes", "known_steps", b"known_steps", "with_history", b"with_history"]) -> None: ...
 
 global___WatchJobRequest = WatchJobRequest
 
@@ -434,6 +544,7 @@ class WatchJobResponse(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
     @property
     def job(self) -> global___Job: ...
     @property
@@ -444,17 +555,60 @@ class WatchJobResponse(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Things a person would want to know, such as the held-out loss or a link's trouble."""
 
+    @property
+    def history(self) -> global___History: ...
     def __init__(
         self,
         *,
         job: global___Job | None = ...,
         steps: collections.abc.Iterable[global___StepMetrics] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        history: global___History | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "notes", b"notes", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["history", b"history", "job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["history", b"history", "job", b"job", "notes", b"notes", "steps", b"steps"]) -> None: ...
 
 global___WatchJobResponse = WatchJobResponse
+
+@typing.final
+class History(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NOTE_TIMES_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
+    LOSS_NAME_FIELD_NUMBER: builtins.int
+    EXPORTED_STEP_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    TOKENS_PER_S_FIELD_NUMBER: builtins.int
+    COUNTS_IMAGES_FIELD_NUMBER: builtins.int
+    loss_name: builtins.str
+    """What those measure, such as "held-out loss"."""
+    exported_step: builtins.int
+    """For a job that is done: the step whose weights it exported."""
+    seconds: builtins.float
+    """Over all of its training so far."""
+    tokens_per_s: builtins.float
+    counts_images: builtins.bool
+    @property
+    def note_times(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """When each of the response's notes was made, in seconds since 1970; 0 if that is not known."""
+
+    @property
+    def evaluations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluated]: ...
+    def __init__(
+        self,
+        *,
+        note_times: collections.abc.Iterable[builtins.float] | None = ...,
+        evaluations: collections.abc.Iterable[global___Evaluated] | None = ...,
+        loss_name: builtins.str = ...,
+        exported_step: builtins.int = ...,
+        seconds: builtins.float = ...,
+        tokens_per_s: builtins.float = ...,
+        counts_images: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts_images", b"counts_images", "evaluations", b"evaluations", "exported_step", b"exported_step", "loss_name", b"loss_name", "note_times", b"note_times", "seconds", b"seconds", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+
+global___History = History
 
 @typing.final
 class StopJobRequest(google.protobuf.message.Message):
@@ -491,6 +645,7 @@ class ResumeJobRequest(google.protobuf.message.Message):
     EVAL_DATA_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     DEFERS_MERGE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     defers_merge: builtins.bool
     @property
@@ -503,6 +658,8 @@ class ResumeJobRequest(google.protobuf.message.Message):
     def eval_data(self) -> hecopipe.v1.common_pb2.FileRef: ...
     @property
     def spec(self) -> hecopipe.v1.common_pb2.TrainSpec: ...
+    @property
+    def start(self) -> global___Start: ...
     def __init__(
         self,
         *,
@@ -512,9 +669,10 @@ class ResumeJobRequest(google.protobuf.message.Message):
         eval_data: hecopipe.v1.common_pb2.FileRef | None = ...,
         spec: hecopipe.v1.common_pb2.TrainSpec | None = ...,
         defers_merge: builtins.bool = ...,
+        start: global___Start | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "eval_data", b"eval_data", "model", b"model", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "defers_merge", b"defers_merge", "eval_data", b"eval_data", "job_id", b"job_id", "model", b"model", "spec", b"spec", "start", b"start"]) -> None: ...
 
 global___ResumeJobRequest = ResumeJobRequest
 
@@ -749,7 +907,7 @@ class NodeStatus(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     SILENT_S_FIELD_NUMBER: builtins.int
     state: builtins.str
-    """"idle", "busy", "stuck", "silent" or "lost"."""
+    """"idle", "busy", "stuck", "silent", "lost", or "stopped" if it said that it was leaving."""
     silent_s: builtins.float
     """The time since its last heartbeat."""
     @property
@@ -784,6 +942,12 @@ class GetStatusResponse(google.protobuf.message.Message):
     JOBS_FIELD_NUMBER: builtins.int
     SCHEDULER_LINKS_FIELD_NUMBER: builtins.int
     PACE_FIELD_NUMBER: builtins.int
+    DELETED_JOBS_FIELD_NUMBER: builtins.int
+    LISTEN_FIELD_NUMBER: builtins.int
+    USES_CERTS_FIELD_NUMBER: builtins.int
+    listen: builtins.str
+    """HOST:PORT that the scheduler listens on, and whether it uses mutual TLS."""
+    uses_certs: builtins.bool
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeStatus]: ...
     @property
@@ -796,6 +960,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     def pace(self) -> global___Pace:
         """The throughput of the running job, if there is one."""
 
+    @property
+    def deleted_jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]:
+        """The 20 jobs that were deleted last, oldest first. Only their steps and notes are kept."""
+
     def __init__(
         self,
         *,
@@ -803,9 +971,12 @@ class GetStatusResponse(google.protobuf.message.Message):
         jobs: collections.abc.Iterable[global___Job] | None = ...,
         scheduler_links: collections.abc.Iterable[hecopipe.v1.common_pb2.LinkStats] | None = ...,
         pace: global___Pace | None = ...,
+        deleted_jobs: collections.abc.Iterable[global___Job] | None = ...,
+        listen: builtins.str = ...,
+        uses_certs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["pace", b"pace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "nodes", b"nodes", "pace", b"pace", "scheduler_links", b"scheduler_links"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deleted_jobs", b"deleted_jobs", "jobs", b"jobs", "listen", b"listen", "nodes", b"nodes", "pace", b"pace", "scheduler_links", b"scheduler_links", "uses_certs", b"uses_certs"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -821,12 +992,15 @@ class Pace(google.protobuf.message.Message):
     NODES_FIELD_NUMBER: builtins.int
     FLOWS_FIELD_NUMBER: builtins.int
     COUNTS_IMAGES_FIELD_NUMBER: builtins.int
+    LEFT_S_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     tokens_per_s: builtins.float
     cause: builtins.str
     """The bottleneck, in words for a person."""
     counts_images: builtins.bool
     """The job trains a classifier, so `tokens_per_s` counts images."""
+    left_s: builtins.float
+    """How long its remaining steps will take, at its mean speed; 0 until that is known."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodePace]: ...
     @property
@@ -840,8 +1014,9 @@ class Pace(google.protobuf.message.Message):
         nodes: collections.abc.Iterable[global___NodePace] | None = ...,
         flows: collections.abc.Iterable[global___FlowPace] | None = ...,
         counts_images: builtins.bool = ...,
+        left_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "counts_images", b"counts_images", "flows", b"flows", "job_id", b"job_id", "nodes", b"nodes", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "counts_images", b"counts_images", "flows", b"flows", "job_id", b"job_id", "left_s", b"left_s", "nodes", b"nodes", "tokens_per_s", b"tokens_per_s"]) -> None: ...
 
 global___Pace = Pace
 

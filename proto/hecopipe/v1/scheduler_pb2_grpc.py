@@ -147,7 +147,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteJob(self, request, context):
-        """Forget a job, and free its results and checkpoints. FAILED_PRECONDITION while it runs.
+        """Take a job off the list, and free its results and checkpoints. FAILED_PRECONDITION while it runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -3,7 +3,7 @@
 isort:skip_file
 A model that is loaded across the stages, to generate with. The scheduler serves this.
 
-One model is loaded at a time. It is unloaded once nothing uses it and a job or another model
+One base is loaded at a time, with any of its LoRA runs. It is unloaded once nothing uses it and a job or another model
 wants the nodes, or after ten minutes. Calls for it then end with NOT_FOUND: load it again.
 """
 
@@ -25,6 +25,9 @@ class LoadModelRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     TUNING_FIELD_NUMBER: builtins.int
+    STAYS_FIELD_NUMBER: builtins.int
+    stays: builtins.bool
+    """Do not unload it for being idle."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -39,9 +42,10 @@ class LoadModelRequest(google.protobuf.message.Message):
         model: hecopipe.v1.common_pb2.ModelRef | None = ...,
         spec: global___ServeSpec | None = ...,
         tuning: global___Tuning | None = ...,
+        stays: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "tuning", b"tuning"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "tuning", b"tuning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "stays", b"stays", "tuning", b"tuning"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -89,9 +93,7 @@ class ServeSpec(google.protobuf.message.Message):
     """As in TrainSpec; "auto" is fp32, which is faster, if the model then takes under 2 GB."""
     carrier: builtins.str
     cache_tokens: builtins.int
-    """The KV cache's size in tokens, for all requests together: their prompts and their
-    `max_new_tokens`. Default 4096.
-    """
+    """The KV cache's size in tokens, for all requests together. Default 4096."""
     def __init__(
         self,
         *,
@@ -176,6 +178,11 @@ class GenerateSpec(google.protobuf.message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    USES_DEFAULTS_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    MUST_CALL_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """One of these three. A prompt is a user's turn if the model has a chat template, unless `raw`."""
     raw: builtins.bool
@@ -189,6 +196,15 @@ class GenerateSpec(google.protobuf.message.Message):
     """Default: that of the model's generation_config.json, or 1."""
     seed: builtins.int
     """Default: a random one."""
+    presence_penalty: builtins.float
+    """As in OpenAI's API. Default 0."""
+    frequency_penalty: builtins.float
+    uses_defaults: builtins.bool
+    """Take `temperature`, `top_k` and `top_p` from the model's generation_config.json, if not set."""
+    tools: builtins.str
+    """With `messages`: a JSON list of the tools that the model may call, as in OpenAI's API."""
+    must_call: builtins.str
+    """If set, the reply is begun as a call: to the tool of this name, or to any if it is empty."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatTurn]: ...
     @property
@@ -211,11 +227,22 @@ class GenerateSpec(google.protobuf.message.Message):
         repetition_penalty: builtins.float | None = ...,
         seed: builtins.int | None = ...,
         stop: collections.abc.Iterable[builtins.str] | None = ...,
+        presence_penalty: builtins.float | None = ...,
+        frequency_penalty: builtins.float | None = ...,
+        uses_defaults: builtins.bool | None = ...,
+        tools: builtins.str | None = ...,
+        must_call: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt", b"_prompt", "_raw", b"_raw", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "max_new_tokens", b"max_new_tokens", "prompt", b"prompt", "raw", b"raw", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt", b"_prompt", "_raw", b"_raw", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "prompt", b"prompt", "raw", b"raw", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_new_tokens", b"_max_new_tokens", "_must_call", b"_must_call", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_raw", b"_raw", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_tools", b"_tools", "_top_k", b"_top_k", "_top_p", b"_top_p", "_uses_defaults", b"_uses_defaults", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "must_call", b"must_call", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "raw", b"raw", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "uses_defaults", b"uses_defaults"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_max_new_tokens", b"_max_new_tokens", "_must_call", b"_must_call", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_raw", b"_raw", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_tools", b"_tools", "_top_k", b"_top_k", "_top_p", b"_top_p", "_uses_defaults", b"_uses_defaults", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "messages", b"messages", "must_call", b"must_call", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "raw", b"raw", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tokens", b"tokens", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "uses_defaults", b"uses_defaults"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_must_call", b"_must_call"]) -> typing.Literal["must_call"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
     @typing.overload
@@ -227,9 +254,13 @@ class GenerateSpec(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tools", b"_tools"]) -> typing.Literal["tools"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_uses_defaults", b"_uses_defaults"]) -> typing.Literal["uses_defaults"] | None: ...
 
 global___GenerateSpec = GenerateSpec
 
@@ -239,18 +270,52 @@ class ChatTurn(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"system", "user" or "assistant"."""
+    """"system", "user", "assistant" or "tool"."""
     content: builtins.str
+    reasoning: builtins.str
+    """For the assistant's turn."""
+    call_id: builtins.str
+    """For a tool's turn: the id of the call that it answers."""
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]: ...
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        reasoning: builtins.str = ...,
+        calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "calls", b"calls", "content", b"content", "reasoning", b"reasoning", "role", b"role"]) -> None: ...
 
 global___ChatTurn = ChatTurn
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    arguments: builtins.str
+    """A JSON object."""
+    id: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class GenerateResponse(google.protobuf.message.Message):
@@ -260,14 +325,24 @@ class GenerateResponse(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     FINISH_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
     token: builtins.int
     text: builtins.str
     """The new text. It lags while a character, or what may be a `stop`, is incomplete."""
     finish: builtins.str
     """In the last response: "end" for an end token, "stop", or "length"."""
+    prompt_tokens: builtins.int
+    """The prompt's length, and how much of it was still cached from an earlier request."""
+    cached_tokens: builtins.int
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In the first response: how the prompt was changed to suit the chat template, for a person."""
+
+    @property
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """In the last response: the calls that the model made, whose text is not in `text`."""
 
     def __init__(
         self,
@@ -276,8 +351,11 @@ class GenerateResponse(google.protobuf.message.Message):
         text: builtins.str = ...,
         finish: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finish", b"finish", "notes", b"notes", "text", b"text", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "calls", b"calls", "finish", b"finish", "notes", b"notes", "prompt_tokens", b"prompt_tokens", "text", b"text", "token", b"token"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from hecopipe.v1 import common_pb2 as hecopipe_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17hecopipe/v1/stage.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"K\n\x0eMeasureRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\"\x8f\x02\n\x0fMeasureResponse\x12\x13\n\x0b\x65mbedding_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x62lock_s\x18\x02 \x01(\x01\x12\x0e\n\x06head_s\x18\x03 \x01(\x01\x12\x13\n\x0b\x63\x61ll_tokens\x18\x04 \x01(\x01\x12\x12\n\nkept_bytes\x18\x05 \x01(\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\r\n\x05slots\x18\x08 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\t \x01(\x04\x12\x12\n\nidle_bytes\x18\n \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\x0b \x01(\x04\x12\x10\n\x08\x63oding_s\x18\x0c \x01(\x01\x12\x15\n\rcoding_call_s\x18\r \x01(\x01\"D\n\x12MeasureLinkRequest\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61rrier\x18\x03 \x01(\t\"7\n\x13MeasureLinkResponse\x12\x11\n\trate_mbit\x18\x01 \x01(\x01\x12\r\n\x05rtt_s\x18\x02 \x01(\x01\"7\n\x10\x46indPartsRequest\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"8\n\x11\x46indPartsResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"&\n\x14ReadManifestsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"*\n\x15ReadManifestsResponse\x12\x11\n\tmanifests\x18\x01 \x03(\x0c\"\xf9\x02\n\x0bOpenRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x05model\x18\x02 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\x12\x1f\n\x04plan\x18\x04 \x01(\x0b\x32\x11.hecopipe.v1.Plan\x12:\n\taddresses\x18\x05 \x03(\x0b\x32\'.hecopipe.v1.OpenRequest.AddressesEntry\x12#\n\x05parts\x18\x06 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12$\n\x06layers\x18\x07 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06serves\x18\x08 \x01(\x08\x12%\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x1a\x30\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x0cOpenResponse\x12%\n\x07missing\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\tdifferent\x18\x02 \x01(\t\"\x1c\n\x0bLoadRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\\\n\x0cLoadResponse\x12\x14\n\x0cweight_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ompute\x18\x02 \x01(\t\x12\x13\n\x0bstate_bytes\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\"g\n\x10SendPartsRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12#\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\trate_mbit\x18\x04 \x01(\x01\"\x13\n\x11SendPartsResponse\"\x1e\n\rExportRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"4\n\x0e\x45xportResponse\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\x0f\n\rCloseResponse2\x8c\x05\n\x05Stage\x12\x44\n\x07Measure\x12\x1b.hecopipe.v1.MeasureRequest\x1a\x1c.hecopipe.v1.MeasureResponse\x12P\n\x0bMeasureLink\x12\x1f.hecopipe.v1.MeasureLinkRequest\x1a .hecopipe.v1.MeasureLinkResponse\x12J\n\tFindParts\x12\x1d.hecopipe.v1.FindPartsRequest\x1a\x1e.hecopipe.v1.FindPartsResponse\x12V\n\rReadManifests\x12!.hecopipe.v1.ReadManifestsRequest\x1a\".hecopipe.v1.ReadManifestsResponse\x12;\n\x04Open\x12\x18.hecopipe.v1.OpenRequest\x1a\x19.hecopipe.v1.OpenResponse\x12J\n\tSendParts\x12\x1d.hecopipe.v1.SendPartsRequest\x1a\x1e.hecopipe.v1.SendPartsResponse\x12;\n\x04Load\x12\x18.hecopipe.v1.LoadRequest\x1a\x19.hecopipe.v1.LoadResponse\x12\x41\n\x06\x45xport\x12\x1a.hecopipe.v1.ExportRequest\x1a\x1b.hecopipe.v1.ExportResponse\x12>\n\x05\x43lose\x12\x19.hecopipe.v1.CloseRequest\x1a\x1a.hecopipe.v1.CloseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17hecopipe/v1/stage.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\"K\n\x0eMeasureRequest\x12\x13\n\x0b\x63onfig_json\x18\x01 \x01(\t\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\"\x8f\x02\n\x0fMeasureResponse\x12\x13\n\x0b\x65mbedding_s\x18\x01 \x01(\x01\x12\x0f\n\x07\x62lock_s\x18\x02 \x01(\x01\x12\x0e\n\x06head_s\x18\x03 \x01(\x01\x12\x13\n\x0b\x63\x61ll_tokens\x18\x04 \x01(\x01\x12\x12\n\nkept_bytes\x18\x05 \x01(\x01\x12\x0f\n\x07machine\x18\x06 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x04\x12\r\n\x05slots\x18\x08 \x01(\r\x12\x14\n\x0c\x62udget_bytes\x18\t \x01(\x04\x12\x12\n\nidle_bytes\x18\n \x01(\x04\x12\x14\n\x0c\x63opied_bytes\x18\x0b \x01(\x04\x12\x10\n\x08\x63oding_s\x18\x0c \x01(\x01\x12\x15\n\rcoding_call_s\x18\r \x01(\x01\"D\n\x12MeasureLinkRequest\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61rrier\x18\x03 \x01(\t\"7\n\x13MeasureLinkResponse\x12\x11\n\trate_mbit\x18\x01 \x01(\x01\x12\r\n\x05rtt_s\x18\x02 \x01(\x01\"7\n\x10\x46indPartsRequest\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"8\n\x11\x46indPartsResponse\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\"&\n\x14ReadManifestsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"*\n\x15ReadManifestsResponse\x12\x11\n\tmanifests\x18\x01 \x03(\x0c\"\xfd\x02\n\x0bOpenRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12$\n\x05model\x18\x02 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x03 \x01(\x0b\x32\x16.hecopipe.v1.TrainSpec\x12\x1f\n\x04plan\x18\x04 \x01(\x0b\x32\x11.hecopipe.v1.Plan\x12:\n\taddresses\x18\x05 \x03(\x0b\x32\'.hecopipe.v1.OpenRequest.AddressesEntry\x12#\n\x05parts\x18\x06 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12$\n\x06layers\x18\x07 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x0e\n\x06serves\x18\x08 \x01(\x08\x12)\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x14.hecopipe.v1.FileRefB\x02\x18\x01\x1a\x30\n\x0e\x41\x64\x64ressesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x0cOpenResponse\x12%\n\x07missing\x18\x01 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\tdifferent\x18\x02 \x01(\t\"\x1c\n\x0bLoadRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\\\n\x0cLoadResponse\x12\x14\n\x0cweight_bytes\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ompute\x18\x02 \x01(\t\x12\x13\n\x0bstate_bytes\x18\x03 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\"g\n\x10SendPartsRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12#\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x11\n\trate_mbit\x18\x04 \x01(\x01\"\x13\n\x11SendPartsResponse\"\x1e\n\rExportRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"4\n\x0e\x45xportResponse\x12\"\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\"\x1d\n\x0c\x43loseRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\"\x0f\n\rCloseResponse2\x8c\x05\n\x05Stage\x12\x44\n\x07Measure\x12\x1b.hecopipe.v1.MeasureRequest\x1a\x1c.hecopipe.v1.MeasureResponse\x12P\n\x0bMeasureLink\x12\x1f.hecopipe.v1.MeasureLinkRequest\x1a .hecopipe.v1.MeasureLinkResponse\x12J\n\tFindParts\x12\x1d.hecopipe.v1.FindPartsRequest\x1a\x1e.hecopipe.v1.FindPartsResponse\x12V\n\rReadManifests\x12!.hecopipe.v1.ReadManifestsRequest\x1a\".hecopipe.v1.ReadManifestsResponse\x12;\n\x04Open\x12\x18.hecopipe.v1.OpenRequest\x1a\x19.hecopipe.v1.OpenResponse\x12J\n\tSendParts\x12\x1d.hecopipe.v1.SendPartsRequest\x1a\x1e.hecopipe.v1.SendPartsResponse\x12;\n\x04Load\x12\x18.hecopipe.v1.LoadRequest\x1a\x19.hecopipe.v1.LoadResponse\x12\x41\n\x06\x45xport\x12\x1a.hecopipe.v1.ExportRequest\x1a\x1b.hecopipe.v1.ExportResponse\x12>\n\x05\x43lose\x12\x19.hecopipe.v1.CloseRequest\x1a\x1a.hecopipe.v1.CloseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,6 +24,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_OPENREQUEST_ADDRESSESENTRY']._options = None
   _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_options = b'8\001'
+  _globals['_OPENREQUEST'].fields_by_name['adapter']._options = None
+  _globals['_OPENREQUEST'].fields_by_name['adapter']._serialized_options = b'\030\001'
   _globals['_MEASUREREQUEST']._serialized_start=66
   _globals['_MEASUREREQUEST']._serialized_end=141
   _globals['_MEASURERESPONSE']._serialized_start=144
@@ -41,27 +43,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_READMANIFESTSRESPONSE']._serialized_start=699
   _globals['_READMANIFESTSRESPONSE']._serialized_end=741
   _globals['_OPENREQUEST']._serialized_start=744
-  _globals['_OPENREQUEST']._serialized_end=1121
-  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_start=1073
-  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_end=1121
-  _globals['_OPENRESPONSE']._serialized_start=1123
-  _globals['_OPENRESPONSE']._serialized_end=1195
-  _globals['_LOADREQUEST']._serialized_start=1197
-  _globals['_LOADREQUEST']._serialized_end=1225
-  _globals['_LOADRESPONSE']._serialized_start=1227
-  _globals['_LOADRESPONSE']._serialized_end=1319
-  _globals['_SENDPARTSREQUEST']._serialized_start=1321
-  _globals['_SENDPARTSREQUEST']._serialized_end=1424
-  _globals['_SENDPARTSRESPONSE']._serialized_start=1426
-  _globals['_SENDPARTSRESPONSE']._serialized_end=1445
-  _globals['_EXPORTREQUEST']._serialized_start=1447
-  _globals['_EXPORTREQUEST']._serialized_end=1477
-  _globals['_EXPORTRESPONSE']._serialized_start=1479
-  _globals['_EXPORTRESPONSE']._serialized_end=1531
-  _globals['_CLOSEREQUEST']._serialized_start=1533
-  _globals['_CLOSEREQUEST']._serialized_end=1562
-  _globals['_CLOSERESPONSE']._serialized_start=1564
-  _globals['_CLOSERESPONSE']._serialized_end=1579
-  _globals['_STAGE']._serialized_start=1582
-  _globals['_STAGE']._serialized_end=2234
+  _globals['_OPENREQUEST']._serialized_end=1125
+  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_start=1077
+  _globals['_OPENREQUEST_ADDRESSESENTRY']._serialized_end=1125
+  _globals['_OPENRESPONSE']._serialized_start=1127
+  _globals['_OPENRESPONSE']._serialized_end=1199
+  _globals['_LOADREQUEST']._serialized_start=1201
+  _globals['_LOADREQUEST']._serialized_end=1229
+  _globals['_LOADRESPONSE']._serialized_start=1231
+  _globals['_LOADRESPONSE']._serialized_end=1323
+  _globals['_SENDPARTSREQUEST']._serialized_start=1325
+  _globals['_SENDPARTSREQUEST']._serialized_end=1428
+  _globals['_SENDPARTSRESPONSE']._serialized_start=1430
+  _globals['_SENDPARTSRESPONSE']._serialized_end=1449
+  _globals['_EXPORTREQUEST']._serialized_start=1451
+  _globals['_EXPORTREQUEST']._serialized_end=1481
+  _globals['_EXPORTRESPONSE']._serialized_start=1483
+  _globals['_EXPORTRESPONSE']._serialized_end=1535
+  _globals['_CLOSEREQUEST']._serialized_start=1537
+  _globals['_CLOSEREQUEST']._serialized_end=1566
+  _globals['_CLOSERESPONSE']._serialized_start=1568
+  _globals['_CLOSERESPONSE']._serialized_end=1583
+  _globals['_STAGE']._serialized_start=1586
+  _globals['_STAGE']._serialized_end=2238
 # @@protoc_insertion_point(module_scope)

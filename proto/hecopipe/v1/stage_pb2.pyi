@@ -263,7 +263,7 @@ class OpenRequest(google.protobuf.message.Message):
 
     @property
     def adapter(self) -> hecopipe.v1.common_pb2.FileRef:
-        """With `serves`: LoRA weights for its blocks, as in PEFT's file."""
+        """Not read: adapters are sent as an Adapter message."""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from hecopipe.data.corpus import COUNTS, Counts
 from hecopipe.storage.files import sync_folder
 from hecopipe.storage.stored import to_json
 
-_VERSION = 2  # of the files, and of the rules that data is read by
+_VERSION = 3  # of the files, and of the rules that data is read by
 _MAX_ENTRIES = 4
 
 

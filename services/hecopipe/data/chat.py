@@ -17,6 +17,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from hecopipe.core.errors import TemplateError
+from hecopipe.data import inline_tools
 from hecopipe.data.escaping import NONCE, escape
 from hecopipe.data.messages import Style, as_messages, styles_for
 from hecopipe.data.samples import ToolCall, Tools, Turn
@@ -68,11 +69,15 @@ class ChatFormat:
 
     def prompt(self, turns: Sequence[Turn], tools: Tools = ()) -> Exchange:
         """Return the text after which the model writes its reply to these turns."""
+        if self._needs_tools_inline(turns, tools):
+            return _noting_tools(self.prompt(inline_tools.with_tools_inline(turns, tools)))
         layout = self._layout(turns, tools, has_reply=False)
         return Exchange(self._render(turns, tools, layout, opens_reply=True), "", layout.notes)
 
     def exchange(self, turns: Sequence[Turn], tools: Tools = ()) -> Exchange:
         """Return the prompt for the last turn, and what the model must write to give that turn."""
+        if self._needs_tools_inline(turns, tools):
+            return _noting_tools(self.exchange(inline_tools.with_tools_inline(turns, tools)))
         *history, reply = turns
         thoughts = ""
         if not reply.reasoning and (inline := _THOUGHTS.fullmatch(reply.content)):
@@ -83,6 +88,12 @@ class ChatFormat:
         layout = self._layout(turns := [*history, reply], tools, has_reply=True)
         prompt, text = self._render_exchange(turns, tools, layout, thoughts)
         return Exchange(prompt, self._terminate(text, layout, bool(reply.calls)), layout.notes)
+
+    def _needs_tools_inline(self, turns: Sequence[Turn], tools: Tools) -> bool:
+        if not inline_tools.uses_tools(turns, tools):
+            return False
+        calling = _Outline("user", True, False, 0), _Outline("assistant", False, False, 1)
+        return isinstance(self._layout_of(calling, True, True), str)
 
     def _layout(self, turns: Sequence[Turn], tools: Tools, *, has_reply: bool) -> _Layout:
         outline = tuple(
@@ -218,6 +229,10 @@ class ChatFormat:
             add_generation_prompt=opens_reply,
             **switches,
         )
+
+
+def _noting_tools(exchange: Exchange) -> Exchange:
+    return exchange._replace(notes=(inline_tools.NOTE, *exchange.notes))
 
 
 def _common_start(first: str, second: str) -> str:

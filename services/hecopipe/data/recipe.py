@@ -7,7 +7,7 @@ gets one pass. docs/benchmarks/resources.md has the runs that the constants rest
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hecopipe.schema.spec import TrainSpec
 
@@ -16,6 +16,7 @@ _LARGE = 2.0  # times the size of the largest small file
 _SMALL_EPOCHS, _MIN_STEPS = 16, 100
 # For a small file and a model of this width. Wider ones learn more from a step of the same size.
 _RATE_FACTOR, _WIDTH = 4.0, 576
+_MIN_ADDED_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Recipe:
     rate_factor: float = 1.0  # times the usual rate, without --lr
     trained_tokens: tuple[int, ...] = ()  # whose embeddings are trained beside a LoRA adapter
     trains_experts: bool = False  # as in a stored run that does not say
+    new_row_repeats: int = 1  # in each pass, for the rows that an earlier run was not taught
 
 
 def choose_recipe(
@@ -45,3 +47,15 @@ def choose_recipe(
         rate_factor=factor**smallness,
         trains_experts=True,
     )
+
+
+def for_added_rows(recipe: Recipe, *, rows: int, new_rows: int, batch_size: int) -> Recipe:
+    """Adapt the recipe of a small file of which an earlier run has learned most.
+
+    The new rows fill half of each batch. The others fill the rest, so that they are not forgotten.
+    """
+    if (repeats := (rows - new_rows) // new_rows if new_rows else 0) < 2:
+        return recipe
+    steps = max(_MIN_ADDED_STEPS, 2 * _SMALL_EPOCHS * new_rows / batch_size)
+    steps_per_pass = math.ceil((rows + (repeats - 1) * new_rows) / batch_size)
+    return replace(recipe, epochs=steps / steps_per_pass, new_row_repeats=repeats)

@@ -98,7 +98,7 @@ class JoinedRows:
 
 
 @dataclass(frozen=True)
-class _ChosenRows:
+class ChosenRows:
     rows: TokenDataset
     indices: NDArray[np.intp]
 
@@ -123,10 +123,10 @@ def hold_out_evenly(
     is_held = np.zeros(count, bool)
     is_held[np.arange(1, held + 1) * (count // held) - 1] = True
     is_held = is_held.repeat(sizes)
-    return _ChosenRows(rows, np.flatnonzero(~is_held)), _ChosenRows(rows, np.flatnonzero(is_held))
+    return ChosenRows(rows, np.flatnonzero(~is_held)), ChosenRows(rows, np.flatnonzero(is_held))
 
 
 def sample_evenly(rows: TokenDataset, mean_tokens: float) -> TokenDataset:
     """Return evenly spaced rows, as many as could be held out, to measure the training loss."""
     count = max(1, min(len(rows), int(_MAX_HELD_OUT_TOKENS / mean_tokens)))
-    return _ChosenRows(rows, np.arange(count) * len(rows) // count)
+    return ChosenRows(rows, np.arange(count) * len(rows) // count)

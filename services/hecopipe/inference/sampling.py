@@ -18,6 +18,10 @@ def sample(logits: torch.Tensor, seen: Sequence[int], sampling: Sampling) -> int
     tokens: Any = torch.tensor([seen])
     if sampling.repetition_penalty != 1:
         scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(tokens, scores)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = tokens[0, sampling.prompt_tokens :].bincount(minlength=scores.shape[1])
+        scores = scores - sampling.frequency_penalty * counts
+        scores = scores - sampling.presence_penalty * counts.sign()
     if not sampling.temperature:
         return int(scores.argmax())
     scores = (scores - scores.max()).double() / sampling.temperature

@@ -1,36 +1,43 @@
-"""Running one stage of a served model: a request in, and the next stage's or the answer out."""
+"""Running one stage of a served model: requests in, and the next stage's or the answers out."""
 
 from __future__ import annotations
 
 import time
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from hecopipe import codec
-from hecopipe.core.errors import InputError, describe
+from hecopipe.inference.adapters import AdapterSet
 from hecopipe.inference.sampling import sample
-from hecopipe.model.config import context_length
+from hecopipe.inference.stage_calls import run_call
 from hecopipe.model.executor import StageExecutor
+from hecopipe.model.kv_cache import BatchCache, CachedRow
 from hecopipe.pipeline.decoding import (
-    MAX_REQUESTS,
-    SEQUENCE_LIFE_S,
+    CACHE_LIFE_S,
+    MAX_SEQUENCES,
     Answer,
-    Array,
     Call,
     Decode,
     Forget,
     Question,
-    check_array_bytes,
 )
 from hecopipe.schema.plan import Segment
+
+# A batch's padding may be as large as its rows' caches, plus this many tokens.
+_FREE_PADDING_TOKENS = 1024
 
 
 @dataclass
 class _Sequence:
-    kv_cache: Any
+    kv_cache: Any  # a `CachedRow`, or else the architecture's own cache
     tokens: list[int] = field(default_factory=list)
+    next_index: int = 0
     used_at: float = 0.0
 
 
@@ -41,83 +48,118 @@ class ServingStage:
         self._executor, self._model, self._segment = executor, executor.cut, segment
         self._device, self.weight_bytes = executor.device, executor.weight_bytes
         executor.model.requires_grad_(False)
+        self._adapters = AdapterSet(executor.model, executor.cut.structure, executor.device)
         self._sequences: dict[int, _Sequence] = {}  # least recently used first
+        self._queue: list[Decode | Call] = []
+        self._forgotten: deque[int] = deque(maxlen=4 * MAX_SEQUENCES)
 
-    def answer(self, question: Question) -> Decode | Answer | None:
-        """Handle a request. A failure, even out of memory, is returned so that others go on."""
+    def accept(self, question: Question) -> None:
         if isinstance(question, Forget):
             self._sequences.pop(question.sequence, None)
-            return None
+            self._queue = [each for each in self._queue if each.sequence != question.sequence]
+            self._forgotten.append(question.sequence)  # a request for it may be on its way
+        elif question.sequence not in self._forgotten:
+            self._queue.append(question)
+
+    def advance(self) -> Sequence[Decode | Answer]:
+        """Run the next batch, if any. A failure is returned as answers, so that others go on."""
+        if not (ready := list(filter(self._is_ready, self._queue))):
+            return []
+        first = ready[0]
+        batch = [] if isinstance(first, Call) else self._batch(first, ready[1:])
+        taken: Sequence[Decode | Call] = batch or [first]
+        self._queue = [each for each in self._queue if all(each is not t for t in taken)]
         try:
-            return self._decode(question) if isinstance(question, Decode) else self._call(question)
+            self._adapters.use(first.adapter)
+            if isinstance(first, Call):
+                return [
+                    Answer(first.sequence, result=run_call(self._executor, self._segment, first))
+                ]
+            if not batch:
+                return [Answer(first.sequence, index=first.index, has_expired=True)]
+            return self._decode(batch)
         except Exception as error:
-            is_bad_input = isinstance(error, InputError)
-            return Answer(question.sequence, error=describe(error), is_bad_input=is_bad_input)
+            return [
+                Answer.of_error(each.sequence, error, getattr(each, "index", 0)) for each in taken
+            ]
+
+    def add_adapter(self, number: int, file: Path) -> None:
+        self._adapters.add(number, load_file(file))
 
     def expire(self) -> None:
         """Drop the KV caches of sequences that are stale or over the limit, oldest first."""
         for number, sequence in list(self._sequences.items()):
-            is_old = time.monotonic() - sequence.used_at > SEQUENCE_LIFE_S
-            if is_old or len(self._sequences) > MAX_REQUESTS:
+            is_old = time.monotonic() - sequence.used_at > CACHE_LIFE_S
+            if is_old or len(self._sequences) > MAX_SEQUENCES:
                 del self._sequences[number]
 
+    def _is_ready(self, question: Decode | Call) -> bool:
+        """Links keep no order, so a part of a prompt may have to wait for the one before."""
+        return isinstance(question, Call) or not question.follows or self._has_cache(question)
+
+    def _has_cache(self, work: Decode) -> bool:
+        sequence = self._sequences.get(work.sequence)
+        return work.index == (sequence.next_index if sequence else 0)
+
+    def _batch(self, first: Decode, others: Sequence[Decode | Call]) -> list[Decode]:
+        """Return `first` with the requests that can share its pass, or none if it has expired."""
+        batch = [first] if self._has_cache(first) else []
+        for work in others if batch else ():
+            if isinstance(work, Decode) and len(batch) < first.max_batch and self._has_cache(work):
+                lengths = [each.position for each in (*batch, work)]
+                padding = len(lengths) * max(lengths) - sum(lengths)
+                is_alike = (work.adapter, len(work.tokens)) == (first.adapter, len(first.tokens))
+                if is_alike and padding <= sum(lengths) + _FREE_PADDING_TOKENS:
+                    batch.append(work)
+        return batch
+
     @torch.no_grad()
-    def _decode(self, work: Decode) -> Decode | Answer:
-        segment, sequence = self._segment, self._sequences.pop(work.sequence, None)
-        if not work.position:
-            sequence = _Sequence(self._model.new_cache() if work.is_cached else None)
-        if sequence is None or len(sequence.tokens) != work.position:
-            return Answer(work.sequence, has_expired=True)
+    def _decode(self, batch: Sequence[Decode]) -> Sequence[Decode | Answer]:
+        segment, sequences = self._segment, list(map(self._take_sequence, batch))
         if segment.embeds:
-            inputs = torch.tensor([work.tokens], device=self._device)
+            inputs = torch.tensor([work.tokens for work in batch], device=self._device)
         else:
-            inputs = codec.decode(work.payload, self._device)
-        hidden = self._executor.forward(segment, inputs, kv_cache=sequence.kv_cache).output
-        sequence.tokens += work.tokens
-        if work.is_cached:
-            sequence.used_at, self._sequences[work.sequence] = time.monotonic(), sequence
-            self.expire()
-        if not segment.head:
-            return replace(work, payload=codec.encode(hidden, self._executor.spec.codec))
-        if work.sampling is None:
-            return Answer(work.sequence)
-        logits = self._model.logits(hidden[:, -1])
-        return Answer(work.sequence, sample(logits, sequence.tokens, work.sampling))
+            inputs = torch.cat([codec.decode(work.payload, self._device) for work in batch])
+        cache = sequences[0].kv_cache
+        if batch[0].max_batch:
+            cache = BatchCache([each.kv_cache for each in sequences], self._model.structure.blocks)
+        hidden = self._executor.forward(segment, inputs, kv_cache=cache).output
+        for work, sequence in zip(batch, sequences, strict=True):
+            sequence.tokens += work.tokens
+            if work.is_cached:
+                sequence.used_at, self._sequences[work.sequence] = time.monotonic(), sequence
+        self.expire()
+        if segment.head:
+            return self._answers(batch, sequences, hidden)
+        payloads = (codec.encode(row, self._executor.spec.codec) for row in hidden.split(1))
+        return [replace(work, payload=each) for work, each in zip(batch, payloads, strict=True)]
 
-    def _call(self, call: Call) -> Answer:
-        """Run a forward or backward pass. Backward repeats the forward, so no state is kept."""
-        segment, inputs = self._segment, self._checked(call.inputs)
-        with torch.set_grad_enabled(call.gradient is not None):
-            if segment.embeds:
-                inputs = self._model.hidden(inputs, 0, 0)
-            inputs.requires_grad_(call.gradient is not None)
-            output = self._model.hidden(inputs, segment.start, segment.end)
-            if segment.head:
-                output = self._model.logits(output.flatten(0, 1)).unflatten(0, output.shape[:2])
-        if call.gradient is not None:
-            shape = tuple(output.shape)
-            if (call.gradient.shape, call.gradient.dtype) != (shape, "float32"):
-                raise InputError(f"the gradient must be floats of the output's shape, {shape}")
-            gradient = torch.from_numpy(call.gradient.values()).to(self._device)
-            (output,) = torch.autograd.grad(output, inputs, gradient)
-        return Answer(call.sequence, result=Array.of(output.detach().cpu().numpy()))
+    def _take_sequence(self, work: Decode) -> _Sequence:
+        if not (sequence := self._sequences.pop(work.sequence, None)):
+            is_own = work.is_cached and not work.max_batch
+            sequence = _Sequence(self._model.new_cache() if is_own else None)
+        if work.max_batch:
+            sequence.kv_cache = sequence.kv_cache or CachedRow()
+            sequence.kv_cache.length = work.position
+        del sequence.tokens[work.position :]
+        sequence.next_index += 1
+        return sequence
 
-    def _checked(self, array: Array) -> torch.Tensor:
-        values, config = (
-            torch.from_numpy(array.values()),
-            self._model.model.config.get_text_config(),
-        )
-        vocabulary, width = config.vocab_size, config.hidden_size
-        if self._segment.embeds:
-            has_ids = array.dtype == "int64" and values.ndim == 2 and values.numel() > 0
-            if not (has_ids and 0 <= values.min() <= values.max() < vocabulary):
-                raise InputError(f"the first stage takes (rows, tokens) of ids under {vocabulary}")
-        elif array.dtype != "float32" or array.shape[2:] != (width,) or not values.numel():
-            raise InputError(f"this stage takes floats of (rows, tokens, {width})")
-        rows, length = array.shape[:2]
-        if length > (context := context_length(config) or length):
-            raise InputError(
-                f"a row of {length} tokens is longer than the model's context of {context}"
-            )
-        check_array_bytes(4 * rows * length * (vocabulary if self._segment.head else width))
-        return values.to(self._device)
+    def _answers(
+        self, batch: Sequence[Decode], sequences: Sequence[_Sequence], hidden: torch.Tensor
+    ) -> list[Answer]:
+        counts = [work.draft + 1 if work.sampling else 0 for work in batch]
+        last = torch.cat([row[len(row) - n :] for row, n in zip(hidden, counts, strict=True)])
+        logits = (self._model.logits(last) if len(last) else last).split(counts)
+        return list(map(_verify, batch, (each.tokens for each in sequences), logits))
+
+
+def _verify(work: Decode, tokens: list[int], logits: torch.Tensor) -> Answer:
+    """Sample after each draft token for as long as the draft is what was sampled."""
+    known, token, accepted = len(tokens) - work.draft, 0, 0
+    for accepted, row in enumerate(logits):
+        assert work.sampling is not None
+        token = sample(row, tokens[: known + accepted], work.sampling)
+        if tokens[known + accepted :][:1] != [token]:
+            break
+    return Answer(work.sequence, token, index=work.index, accepted=accepted)

@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from hecopipe.core.seeds import derive_seed
+from hecopipe.model.kv_cache import BatchCache
 from hecopipe.model.structure import ModelStructure
 
 
@@ -108,6 +109,8 @@ class CutModel:
         idle, self._run = self._run, run
         try:
             past = {} if run.cache is None else {self._cache_keyword: run.cache}
+            if isinstance(run.cache, BatchCache):
+                past |= run.cache.padding(inputs.shape[1], inputs.device)
             logits: torch.Tensor = self.model(input_ids=inputs, use_cache=bool(past), **past).logits
         finally:
             self._run = idle

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -100,28 +99,6 @@ def _initialize(model: Any, paths: list[str], seed: int) -> None:
         first = initial_lora_a(peft_path(path), down.weight.shape, seed)
         down.weight = nn.Parameter(first.to(device))
         up.weight = nn.Parameter(torch.zeros(up.weight.shape, device=device))
-
-
-def load_adapter(
-    model: Any, structure: ModelStructure, tensors: Mapping[str, torch.Tensor], *, merge: bool
-) -> None:
-    """Apply a finished run's adapter to the blocks that are loaded.
-
-    With `merge` it is added to the linear layers. Merge only into fp32: less rounds it away.
-    """
-    rank = min((len(each) for key, each in tensors.items() if ".lora_A." in key), default=None)
-    has_experts = any(".base_layer.lora_A." in key for key in tensors)
-    spec = TrainSpec(lora_rank=rank, trains_experts=has_experts)
-    if (tuner := add_lora(model, structure, spec)) is None:
-        return
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            found = tensors.get(adapter_key(name))
-            if found is None or found.shape != parameter.shape:
-                raise InputError(f"the run's adapter has no {name}: give the run's model/ folder")
-            parameter.data.copy_(found)
-    if merge:
-        tuner.merge_and_unload()
 
 
 def adapter_skeleton(config: PreTrainedConfig, structure: ModelStructure, spec: TrainSpec) -> Any:

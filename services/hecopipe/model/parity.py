@@ -15,6 +15,7 @@ from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.model.balancing import balancing_weight
 from hecopipe.model.config import context_length
 from hecopipe.model.cut import CutModel
+from hecopipe.model.kv_cache import BatchCache, CachedRow
 from hecopipe.model.loading import load_segments
 from hecopipe.model.structure import ModelStructure, find_structure, tiny_model
 from hecopipe.schema.plan import Segment
@@ -61,18 +62,55 @@ def can_cache(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     return True
 
 
+@torch.no_grad()
+def can_batch(config: PreTrainedConfig, structure: ModelStructure) -> bool:
+    """Return whether stages can run unlike sequences as one batch, and cut their caches back."""
+    if not _has_plain_attention(config):
+        return False
+    whole, generator = tiny_model(config), torch.Generator().manual_seed(0)
+    vocabulary = whole.config.get_text_config().vocab_size
+    tokens = torch.randint(vocabulary, (2, _ROW_TOKENS), generator=generator)
+    spans = [(0, 0), *pairwise(range(structure.blocks + 1))]
+    caches = {span: (CachedRow(), CachedRow()) for span in spans}
+
+    def run(starts: dict[int, int], count: int) -> torch.Tensor:
+        hidden = torch.stack([tokens[row, at : at + count] for row, at in starts.items()])
+        for span, rows in caches.items():
+            for row, at in starts.items():
+                rows[row].length = at
+            cache = BatchCache([rows[row] for row in starts], structure.blocks)
+            hidden = model.hidden(hidden, *span, cache=cache)
+        return model.logits(hidden[:, -1])
+
+    try:
+        expected = whole(input_ids=tokens, use_cache=False).logits
+        model = CutModel(whole, structure)
+        _compare(run({0: 0, 1: 0}, 9), expected[:, 8], "")
+        _compare(run({0: 2, 1: 8}, 3), expected[[0, 1], [4, 10]], "")
+        _compare(run({0: 5, 1: 11}, 1), expected[[0, 1], [5, 11]], "")
+    except Exception:
+        return False
+    return True
+
+
 def can_slice(config: PreTrainedConfig, structure: ModelStructure) -> bool:
     """Return whether rows can be trained a slice at a time, through a KV cache.
 
-    Recurrent layers overwrite their state, and some rotary embeddings depend on the row's length.
     A mixture's balancing loss is of whole rows.
     """
-    if balancing_weight(config):
-        return False
+    is_plain = not balancing_weight(config) and _has_plain_attention(config)
+    return is_plain and can_cache(config, structure)
+
+
+def _has_plain_attention(config: PreTrainedConfig) -> bool:
+    """Recurrent layers overwrite their state, and some rotary embeddings depend on the length."""
     rope = str(getattr(config.get_text_config(), "rope_parameters", None))
-    if "dynamic" in rope or "longrope" in rope or not can_cache(config, structure):
+    if "dynamic" in rope or "longrope" in rope:
         return False
-    layers = DynamicCache(config=config).layers
+    try:
+        layers = DynamicCache(config=config).layers
+    except Exception:
+        return False
     return all(type(each) in (DynamicLayer, DynamicSlidingWindowLayer) for each in layers)
 
 

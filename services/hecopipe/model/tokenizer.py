@@ -59,6 +59,11 @@ class Tokenizer:
         self._plain_template = _PLAIN_TEMPLATE.replace("START", start)
 
     @property
+    def backend(self) -> Any:
+        """The `tokenizers` library's object, or None for a tokenizer that is written in Python."""
+        return getattr(self._tokenizer, "backend_tokenizer", None)
+
+    @property
     def start(self) -> list[int]:
         """The start token, if the tokenizer puts one before a text."""
         return self._checked(self._start)
@@ -72,7 +77,7 @@ class Tokenizer:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str], *, as_text: bool = True) -> list[list[int]]:
-        if backend := getattr(self._tokenizer, "backend_tokenizer", None):
+        if backend := self.backend:
             backend.no_padding()
             backend.no_truncation()
             backend.encode_special_tokens = as_text
@@ -88,16 +93,18 @@ class Tokenizer:
         )
         return text
 
+    def template(self, tools: Any = None) -> str:
+        """Return the text of the model's chat template, or of a plain one."""
+        if not self.has_template:
+            return self._plain_template
+        try:
+            return str(self._tokenizer.get_chat_template(None, tools))
+        except ValueError:
+            raise InputError('the model has several chat templates: name one "default"') from None
+
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
-        """Apply the model's chat template, or a plain one, as `apply_chat_template` would."""
-        text = self._plain_template
-        if self.has_template:
-            try:
-                text = self._tokenizer.get_chat_template(None, variables.get("tools"))
-            except ValueError:
-                raise InputError(
-                    'the model has several chat templates: name one "default"'
-                ) from None
+        """Apply the chat template as `apply_chat_template` would."""
+        text = self.template(variables.get("tools"))
         if "image" in text and self._needs_parts(text):
             messages = list(map(_in_parts, messages))
         return template.render(text, messages, **self._named_tokens, **variables)

@@ -9,7 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from transformers import PreTrainedConfig
 
 from hecopipe.core import machine
@@ -22,7 +21,6 @@ from hecopipe.model.cut import CutModel
 from hecopipe.model.device import Precision, choose_device, set_up_gpu, shares_host_memory
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.loading import load_segments
-from hecopipe.model.lora import load_adapter
 from hecopipe.model.structure import ModelStructure, count_weights, find_structure, tiny_model
 from hecopipe.node import process
 from hecopipe.schema.plan import FROZEN_BYTES, Capacity, Plan, Segment, Weights
@@ -72,13 +70,9 @@ class Hardware:
         model = folder, *_structure_in(folder), plan.segments_of(node)
         return StageExecutor.load(*model, spec, self.device, recompute=plan.recompute)
 
-    def load_serving(
-        self, folder: Path, segment: Segment, spec: TrainSpec, adapter: Path | None
-    ) -> ServingStage:
+    def load_serving(self, folder: Path, segment: Segment, spec: TrainSpec) -> ServingStage:
         config, structure = _structure_in(folder)
         model = load_segments(folder, config, structure, [segment], self.device, spec.frozen)
-        if adapter:
-            load_adapter(model, structure, load_file(adapter), merge=spec.frozen == "fp32")
         return ServingStage(StageExecutor(CutModel(model, structure), spec, self.device), segment)
 
     def load_learner(self, folder: Path, spec: TrainSpec, dataset: DatasetInfo) -> Learner:

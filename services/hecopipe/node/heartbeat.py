@@ -6,11 +6,12 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import grpc
 
-from hecopipe.core.errors import describe
+from hecopipe.core.errors import HecopipeError, describe
 from hecopipe.link.endpoint import Endpoint
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_channel
@@ -65,6 +66,15 @@ class Heartbeat:
             self.is_registered = False
             await self._server.set_health(ready=False, live=not self._is_stuck)
             await asyncio.sleep(_INTERVAL_S / 4)
+
+    async def send_now(self) -> None:
+        """Send one more heartbeat, without waiting long, since the node may be about to end."""
+        if self.is_registered:
+            async with open_channel(self._endpoint.route(SCHEDULER, self._scheduler)) as channel:
+                with suppress(asyncio.TimeoutError, HecopipeError):
+                    await asyncio.wait_for(
+                        self._beat(scheduler_pb2_grpc.SchedulerStub(channel)), _INTERVAL_S
+                    )
 
     async def _beat(self, stub: scheduler_pb2_grpc.SchedulerStub) -> str | None:
         """Send one heartbeat. Return None, or what went wrong if another try may succeed."""

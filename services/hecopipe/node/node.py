@@ -73,6 +73,7 @@ class Node:
     async def wind_down(self) -> None:
         """Announce that the node is leaving. On a stage, wait for the job to save a checkpoint."""
         self._is_leaving = True
+        await self._heartbeat.send_now()
 
         def has_state() -> bool:
             return bool(self._host.current and self._host.current.has_state)

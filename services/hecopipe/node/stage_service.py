@@ -82,10 +82,7 @@ class StageService:
             )
             plan = from_message(Plan, request.plan)
             parts = [from_message(FileRef, each) for each in request.parts]
-            adapter = (
-                from_message(FileRef, request.adapter) if request.HasField("adapter") else None
-            )
-            serve = partial(ServingSession, assignment, host, plan, adapter)
+            serve = partial(ServingSession, assignment, host, plan)
             train = partial(StageSession, assignment, host, plan, parts)
             session = host.join(assignment, serve if request.serves else train)
             if layers := [from_message(FileRef, each) for each in request.layers]:

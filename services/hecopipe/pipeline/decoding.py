@@ -8,11 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hecopipe.core.errors import InputError, LimitError
+from hecopipe.core.errors import InputError, LimitError, describe
+from hecopipe.storage.files import FileRef
 
-MAX_REQUESTS = 64
+MAX_REQUESTS, MAX_IDLE_SEQUENCES = 64, 16
+MAX_SEQUENCES = MAX_REQUESTS + MAX_IDLE_SEQUENCES
 MAX_ARRAY_BYTES = 256 << 20
-SEQUENCE_LIFE_S = 120.0
+CACHE_LIFE_S = 1800.0
 _DTYPES = {"float32": "<f4", "int64": "<i8"}
 
 
@@ -50,6 +52,9 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,18 @@ class Decode:
     sampling: Sampling | None = None
     is_cached: bool = True
     payload: bytes = b""
+    index: int = 0
+    follows: bool = False
+    draft: int = 0
+    adapter: int = 0
+    max_batch: int = 0
+
+
+@dataclass(frozen=True)
+class Adapter:
+    sequence: int
+    number: int
+    file: FileRef
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,7 @@ class Call:
     sequence: int
     inputs: Array
     gradient: Array | None = None
+    adapter: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,13 @@ class Answer:
     has_expired: bool = False
     error: str = ""
     is_bad_input: bool = False
+    index: int = 0
+    accepted: int = 0
+
+    @classmethod
+    def of_error(cls, sequence: int, error: Exception, index: int = 0) -> Answer:
+        is_bad_input = isinstance(error, InputError)
+        return cls(sequence, index=index, error=describe(error), is_bad_input=is_bad_input)
 
 
 @dataclass(frozen=True)

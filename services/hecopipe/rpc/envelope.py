@@ -29,6 +29,7 @@ Body = (
     | coded.Cancellation
     | coded.SyncTask
     | decoding.Question
+    | decoding.Adapter
     | decoding.Answer
     | FilePiece
 )
@@ -58,6 +59,7 @@ _KINDS: dict[str, type[Body]] = {
     "call": decoding.Call,
     "answer": decoding.Answer,
     "forget": decoding.Forget,
+    "adapter": decoding.Adapter,
 }
 _FIELDS = {kind: field for field, kind in _KINDS.items()}
 

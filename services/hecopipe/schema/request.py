@@ -13,6 +13,7 @@ from hecopipe.storage.model_files import ModelRef
 
 JOB_ID_PATTERN = r"[0-9a-f]{8}"
 SAMPLES_FILE = "samples.json"  # among a job's results: some prompts of its data
+ROWS_FILE = "rows.digests"  # among the results of a small file: which rows were taught
 MERGE_FILE = "merge.json.gz"  # among the results, if the client is to merge the adapter
 
 
@@ -25,16 +26,52 @@ def new_job_id() -> str:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    step: int
+    seconds: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class EarlierPart:
+    """What a run that is being lengthened has done so far."""
+
+    step: int  # of the weights that it exported
+    steps: int
+    lr: float
+    holds_out: bool
+    evaluations: tuple[Evaluated, ...]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The result that a job goes on from. scheduler.proto explains each field."""
+
+    adapter: FileRef | None = None
+    rank: int = 0
+    trained_tokens: tuple[int, ...] = ()
+    taught_rows: FileRef | None = None
+    earlier: EarlierPart | None = None
+
+    @property
+    def step(self) -> int:
+        return self.earlier.step if self.earlier else 0
+
+
+@dataclass(frozen=True)
 class JobRequest:
     model: ModelRef
     data: FileRef
     eval_data: FileRef | None = None
     spec: TrainSpec = TrainSpec()  # noqa: RUF009 (it is frozen)
     defers_merge: bool = False  # whether the client merges a LoRA run's adapter into the base
+    start: Start | None = None
 
     @property
     def files(self) -> list[FileRef]:
-        return list(filter(None, (*self.model.files, self.data, self.eval_data)))
+        start = self.start or Start()
+        own = self.data, self.eval_data, start.adapter, start.taught_rows
+        return list(filter(None, (*self.model.files, *own)))
 
     def check_resumes(self, earlier: JobRequest) -> None:
         """Raise `InputError` unless this can resume `earlier`. Files may move or be renamed."""
@@ -44,13 +81,15 @@ class JobRequest:
     def check_asks_no_more(self, complete: JobRequest) -> None:
         if (self.spec.steps, self.spec.epochs) != (complete.spec.steps, complete.spec.epochs):
             raise InputError(
-                "that run is complete, and has no checkpoint left: to train on, give its model/ "
-                "as the --model of a new run"
+                "that job is done already: fetch its results with --resume alone, and then "
+                "lengthen the run"
             )
 
     def _change_from(self, earlier: JobRequest) -> str:
         if change := _model_change(self.model, earlier.model):
             return change
+        if self.start != earlier.start:
+            return "the run that --model names has changed"
         for flag, now, then in (
             ("--data", self.data, earlier.data),
             ("--eval-data", self.eval_data, earlier.eval_data),

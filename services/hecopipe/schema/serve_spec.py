@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,6 +11,8 @@ from pydantic import Field, model_validator
 from hecopipe.schema.spec import CarrierName, CodecName, Count, CountOrZero, Frozen, Spec, checked
 
 T = TypeVar("T")
+
+MAX_ADAPTERS = 8  # beside one base; for another, the base is loaded anew
 
 
 class ServeSpec(Spec):
@@ -20,9 +23,18 @@ class ServeSpec(Spec):
     cache_tokens: Count = 4096
 
 
+class CallSpec(Spec):
+    name: str
+    arguments: str  # a JSON object
+    id: str = ""
+
+
 class ChatTurn(Spec):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    reasoning: str = ""
+    calls: tuple[CallSpec, ...] = ()
+    call_id: str = ""
 
 
 class GenerateSpec(Spec):
@@ -39,6 +51,11 @@ class GenerateSpec(Spec):
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...], Field(max_length=64)
     ] = ()
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    uses_defaults: bool = False
+    tools: str = ""
+    must_call: str | None = None
 
     @model_validator(mode="after")
     def _check_input(self) -> GenerateSpec:
@@ -46,8 +63,10 @@ class GenerateSpec(Spec):
             raise ValueError("give exactly one of a prompt, messages or tokens")
         if self.raw and self.messages:
             raise ValueError("messages need the chat template: leave out --raw")
+        if self.tools and not self.messages:
+            raise ValueError("tools go with messages, and not with a prompt or tokens")
         try:
-            "".join([self.prompt or "", *self.stop, *(m.content for m in self.messages)]).encode()
+            json.dumps(self.model_dump(), ensure_ascii=False).encode()
         except UnicodeError:
             raise ValueError("the prompt is not valid Unicode: set the terminal to UTF-8") from None
         return self

@@ -119,6 +119,7 @@ class TrainSpec(DataSpec):
     staleness: Literal["auto", "0", "1"] = "auto"
     trains_experts: bool = True
     local_steps: str | None = None
+    keep_last: bool = False
 
     @field_validator("local_steps")
     @classmethod

@@ -8,6 +8,7 @@ from enum import IntEnum
 
 from hecopipe.core.errors import InputError
 from hecopipe.schema.plan import Plan
+from hecopipe.schema.request import Evaluated
 from hecopipe.storage.files import FileRef
 
 DEFAULT_GRACE_S = 45.0
@@ -151,6 +152,7 @@ class JobStatus:
     results: tuple[FileRef, ...] = ()
     holdings: tuple[HeldPartitions, ...] = ()
     exposure: WorkAtRisk = WorkAtRisk()
+    data: str = ""
 
     @property
     def nodes(self) -> list[str]:
@@ -179,10 +181,22 @@ class StepMetrics:
 
 
 @dataclass(frozen=True)
+class History:
+    note_times: tuple[float, ...] = ()
+    evaluations: tuple[Evaluated, ...] = ()
+    loss_name: str = ""
+    exported_step: int = 0
+    seconds: float = 0.0
+    tokens_per_s: float = 0.0
+    counts_images: bool = False
+
+
+@dataclass(frozen=True)
 class JobUpdate:
     job: JobStatus
     steps: tuple[StepMetrics, ...]
     notes: tuple[str, ...]
+    history: History | None = None
 
 
 @dataclass(frozen=True)
@@ -208,6 +222,7 @@ class Pace:
     nodes: tuple[NodePace, ...] = ()
     flows: tuple[FlowPace, ...] = ()
     counts_images: bool = False
+    left_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -216,6 +231,9 @@ class ClusterStatus:
     jobs: tuple[JobStatus, ...]
     scheduler_links: tuple[LinkStats, ...] = ()
     pace: Pace | None = None
+    deleted_jobs: tuple[JobStatus, ...] = ()
+    listen: str = ""
+    uses_certs: bool = False
 
     @property
     def links(self) -> list[tuple[str, LinkStats]]:

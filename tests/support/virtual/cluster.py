@@ -45,7 +45,8 @@ class VirtualCluster:
     """Its one job trains `model` on `data`. Time passes only in `run`, `wait` and `wait_until`."""
 
     def __init__(self, folder, model, data, monkeypatch):
-        self.folder, self._model, self._data, self._patch = folder, model, data, monkeypatch.setattr
+        self.folder, self._model, self.data, self._patch = folder, model, data, monkeypatch.setattr
+        self.job_id, self.eval_data, self.start_from = JOB_ID, None, None
         self.loop, self.network = VirtualLoop(), Network()
         asyncio.set_event_loop(self.loop)
         self.processes, self.services, self._settings, self._every = {}, {}, {}, []
@@ -98,7 +99,7 @@ class VirtualCluster:
 
         async def serve():
             if name == "scheduler":
-                folders = self._model, self._data.parent
+                folders = self._model, self.data.parent
                 given = service.SchedulerSettings(self._address, model_dirs=folders, **settings)
                 self.services[name] = service.Scheduler(given)
                 self._address = self.services[name]._server.address
@@ -156,21 +157,21 @@ class VirtualCluster:
         return remaining
 
     def submit(self, **options):
-        self.run(self._on_scheduler(self._jobs.submit(self._request(options), JOB_ID)))
+        self.run(self._on_scheduler(self._jobs.submit(self._request(options), self.job_id)))
 
     def resume(self, **options):
-        self.run(self._on_scheduler(self._jobs.resume(JOB_ID, self._request(options))))
+        self.run(self._on_scheduler(self._jobs.resume(self.job_id, self._request(options))))
 
     def stop(self):
-        self.run(self._on_scheduler(self._jobs.stop(JOB_ID)))
+        self.run(self._on_scheduler(self._jobs.stop(self.job_id)))
 
     @property
     def job(self):
-        return self._jobs.get(JOB_ID)
+        return self._jobs.get(self.job_id)
 
     @property
     def notes(self):
-        return "\n".join(self.job._stored.notes)
+        return "\n".join(note.text for note in self.job._stored.notes)
 
     @property
     def nodes_in_use(self):
@@ -179,7 +180,7 @@ class VirtualCluster:
         return "".join(sorted(names)) if status.detail == "training" else ""
 
     def metrics(self):
-        return self.run(self._on_scheduler(self._jobs._store.steps(JOB_ID, 0, 10_000)))
+        return self.run(self._on_scheduler(self._jobs._store.steps(self.job_id, 0, 10_000)))
 
     def run(self, awaitable):
         return self.loop.run_until_complete(awaitable)
@@ -234,7 +235,13 @@ class VirtualCluster:
     def _request(self, options):
         model = ModelRef("tiny", files=list_model_files(self._model, "tiny"))
         spec = TrainSpec(carrier="grpc", **options)
-        return JobRequest(model, FileRef.of(self._data), None, spec)
+        return JobRequest(
+            model,
+            FileRef.of(self.data),
+            self.eval_data and FileRef.of(self.eval_data),
+            spec,
+            start=self.start_from,
+        )
 
     def _costs(self, *_):
         return replace(_COSTS, block_s=_COSTS.block_s * current_process.get().slowness)

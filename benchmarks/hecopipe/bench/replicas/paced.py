@@ -6,7 +6,6 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -15,7 +14,6 @@ import typer
 from hecopipe.bench.cluster import Cluster
 from hecopipe.bench.runs import print_header, print_row, read_metrics, read_summary
 from hecopipe.bench.workloads import WORKLOADS, Materials
-from hecopipe.emulator.scenario import SCENARIOS, Scenario
 from hecopipe.model.library import configure_libraries
 
 _EDGE = WORKLOADS["edge"]
@@ -26,7 +24,12 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def train(
-    text: Path, options: list[str], scenario: str = "mobility-loss", down: str = "", nodes: int = 4
+    text: Path,
+    options: list[str],
+    scenario: str = "mobility-loss",
+    down: str = "",
+    nodes: int = 4,
+    steps: int = _EDGE.steps,
 ) -> None:
     """Train on TEXT once with each of the OPTIONS, such as 'workers=4,local-steps=auto' or 'auto'.
 
@@ -45,7 +48,7 @@ def train(
         for each in options:
             flags = [f"--{flag}" for flag in each.split(",") if flag != "auto"]
             out = cluster.train(
-                _scenario(scenario), 0, *_options(materials, _EDGE.steps), *flags, disturb=disturb
+                _EDGE.scenario(scenario), 0, *_options(materials, steps), *flags, disturb=disturb
             )
             summary, loss = read_summary(out), materials.held_out_loss(out / "model")
             layout = {k: summary["spec"][k] for k in ("workers", "stages", "local_steps")}
@@ -68,7 +71,9 @@ def faults(text: Path, scenario: str = "stable", steps: int = 6) -> None:
                 cluster.services[1].process.send_signal(each)
 
         options = *_options(materials, 1 + steps * len(phases)), "--workers=4", "--stages=2"
-        out = cluster.train(_scenario(scenario), 0, *options, "--stragglers=1", disturb=disturb)
+        out = cluster.train(
+            _EDGE.scenario(scenario), 0, *options, "--stragglers=1", disturb=disturb
+        )
         ends_s, redone = [line["seconds"] for line in read_metrics(out)], read_summary(out)
         took_s = [ends_s[steps * (i + 1)] - ends_s[steps * i] for i in range(len(phases))]
         print_header("One stage", "Tokens/s", "Share of the undisturbed speed")
@@ -85,10 +90,6 @@ def _cluster(text: Path, nodes: int) -> Iterator[tuple[Cluster, Materials]]:
         materials = Materials(folder, _EDGE.seq_len)
         materials.prepare(_EDGE, text)
         yield Cluster(stack, folder, materials.model, _EDGE.pace_ms, nodes), materials
-
-
-def _scenario(name: str) -> Scenario:
-    return replace(SCENARIOS[name], rate=SCENARIOS[name].rate.scaled(_EDGE.rate_scale))
 
 
 def _options(materials: Materials, steps: int) -> list[str]:

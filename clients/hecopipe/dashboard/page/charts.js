@@ -23,10 +23,11 @@ function ticks(low, high, count, finest) {
 const scale = (marks, from, to) => (value) =>
   from + ((value - marks[0]) / (marks.at(-1) - marks[0])) * (to - from);
 
-export function lossChart(points, width) {
+export function lossChart(points, evaluations, width) {
   const height = 208;
-  const losses = points.map(([, loss]) => loss);
-  const steps = ticks(0, points.at(-1)[0], Math.max(2, width / 90), 1);
+  const every = [...evaluations, ...points];
+  const losses = every.map(([, loss]) => loss);
+  const steps = ticks(0, Math.max(...every.map(([step]) => step)), Math.max(2, width / 90), 1);
   const levels = ticks(Math.min(...losses), Math.max(...losses), 5, 0.001);
   const x = scale(steps, 42, width - 24);
   const y = scale(levels, height - 22, 8);
@@ -41,6 +42,9 @@ export function lossChart(points, width) {
       shape("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, step.toLocaleString("en")),
     ),
     curve(points.map(([step, loss]) => [x(step), y(loss)])),
+    ...evaluations.map(([step, loss]) =>
+      shape("circle", { cx: x(step), cy: y(loss), r: 4 }, shape("title", {}, `Step ${step}: ${loss.toFixed(4)}`)),
+    ),
   );
 }
 

@@ -1,5 +1,6 @@
-// Names come from users and nodes, so they only ever enter the page as text nodes.
 import { lossChart, sparkline } from "./charts.js";
+import { showChat } from "./chat.js";
+import { byId, bytes, count, duration, element, fill, isolated, number, prose } from "./text.js";
 
 const TONES = {
   training: "good", done: "good", busy: "good",
@@ -7,63 +8,80 @@ const TONES = {
   failed: "bad", stuck: "bad", lost: "bad",
 };
 
-const byId = (id) => document.getElementById(id);
-const number = (value, digits = 0) =>
-  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
-const bytes = (size) => (size < 1e6 ? `${number(size / 1e3)} kB` : `${number(size / 1e6, 1)} MB`);
-const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+const folderName = (model) => model.replace(/^\/.*\//, "");
+const chosenJob = () => location.hash.slice(1);
+let lastState = null;
 
-function duration(seconds) {
-  if (seconds < 120) return `${number(seconds)} s`;
-  return seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600, 1)} h`;
+function figuresOf(job) {
+  const first = job.evaluations[0]?.[1];
+  const evaluated = job.eval_loss === null ? "–" : job.evaluations.length < 2
+    ? number(job.eval_loss, 3) : `${number(first, 3)} → ${number(job.eval_loss, 3)}`;
+  const time = job.has_ended
+    ? ["Trained for", job.step ? duration(job.seconds) : "–"]
+    : ["Time left", job.left_s ? duration(job.left_s) : "–"];
+  const last = job.exported_step
+    ? ["Exported", `step ${number(job.exported_step)}`]
+    : ["A lost device would cost", job.is_running && job.step ? duration(job.at_risk_s) : "–"];
+  return [
+    ["Step", job.steps ? `${number(job.step)} / ${number(job.steps)}` : "–"],
+    time,
+    ["Training loss", job.loss === null ? "–" : number(job.loss, 3)],
+    [job.loss_name[0].toUpperCase() + job.loss_name.slice(1), evaluated],
+    [`${job.counts_images ? "Images" : "Tokens"} a second`, job.tokens_per_s ? number(job.tokens_per_s) : "–"],
+    last,
+  ];
 }
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter(Boolean));
-  return made;
-}
-
-// What has not changed is left alone, and so keeps its selection and scroll position.
-function fill(id, ...children) {
-  const old = byId(id);
-  const fresh = old.cloneNode();
-  fresh.append(...children);
-  if (!fresh.isEqualNode(old)) old.replaceChildren(...fresh.childNodes);
-}
-
-function showJob(job, queued) {
-  document.title = job ? `${job.step}/${job.steps} ${job.state} · HeCoPipe` : "HeCoPipe";
+function showJob(job, isStale) {
+  const state = isStale && job && !job.has_ended ? "unknown" : job?.state;
+  document.title = job ? `${job.step}/${job.steps} ${state} · HeCoPipe` : "HeCoPipe";
   byId("state").hidden = byId("progress").hidden = !job;
   if (!job) {
+    for (const id of ["model", "job", "figures", "legend"]) fill(id);
     fill("cause-title", "No job yet");
-    fill("cause", "Start one with hecopipe train --scheduler.");
+    fill("cause", ...prose("Start one with `hecopipe train --scheduler HOST:PORT`."));
     return;
   }
-  fill("model", job.model.replace(/^\/.*\//, ""));  // of a folder, only its name
+  fill("model", folderName(job.model));
   byId("model").title = job.model;
-  fill("state", job.state);
-  byId("state").className = `badge ${TONES[job.state] ?? "quiet"}`;
-  fill("job", `job ${job.id}${queued ? `, and ${queued} queued` : ""}`);
+  fill("state", state);
+  byId("state").className = `badge ${(!isStale && TONES[state]) || "quiet"}`;
+  fill("job", `job ${job.id}`, ...(job.data ? [", on ", isolated(job.data)] : []));
   byId("progress").value = job.steps ? job.step / job.steps : 0;
-  const figures = [
-    ["Step", job.steps ? `${number(job.step)} / ${number(job.steps)}` : "–"],
-    ["Loss", job.loss === null ? "–" : number(job.loss, 3)],
-    [`${job.counts_images ? "Images" : "Tokens"} a second`, job.tokens_per_s ? number(job.tokens_per_s) : "–"],
-    ["A lost device would cost", job.is_running && job.step ? duration(job.at_risk_s) : "–"],
-  ];
-  fill("figures", ...figures.map(([name, value]) =>
+  fill("figures", ...figuresOf(job).map(([name, value]) =>
     element("div", "", element("dt", "", name), element("dd", "", value))));
-  fill("cause-title", job.is_running ? "What holds it back" : "The job has ended");
-  fill("cause", job.cause);
+  fill("legend", "by step: ", element("span", "trained", "training"), " and ", element("span", "evaluated", job.loss_name));
+  const ending = { done: "The job is done", failed: "The job failed", stopped: "The job was stopped" };
+  fill("cause-title", job.is_running ? "What holds it back" : ending[job.state] ?? "The job is queued");
+  fill("cause", ...prose(job.cause));
 }
 
-function nodeCard(node, job) {
+function row(first, cells) {
+  return element("tr", "", first, ...Object.entries(cells).map(([label, content]) => {
+    const cell = element("td", "", content);
+    cell.dataset.label = label;
+    return cell;
+  }));
+}
+
+function jobRow(job, shown, isStale) {
+  const link = element("a", "", isolated(folderName(job.model)));
+  link.href = `#${job.id === chosenJob() ? "" : job.id}`;
+  if (job.id === shown.id) link.setAttribute("aria-current", true);
+  return row(element("td", "", link), {
+    "Data": isolated(job.data),
+    "State": element("span", `badge ${(!isStale && TONES[job.state]) || "quiet"}`, job.state),
+    "Step": job.steps ? `${number(job.step)} / ${number(job.steps)}` : "–",
+    "Evaluated loss": job.eval_loss === null ? "–" : number(job.eval_loss, 3),
+    "Id": job.id,
+  });
+}
+
+function nodeCard(node, job, isStale) {
   const card = element(
     "li", "node",
-    element("p", "", element("b", "", node.name),
-      element("span", `badge ${TONES[node.state] ?? "quiet"}`, node.state)),
+    element("p", "", element("b", "", isolated(node.name)),
+      element("span", `badge ${(!isStale && TONES[node.state]) || "quiet"}`, node.state)),
     element("p", "layers", node.layers || "not in use"),
     element("p", "quiet", [node.device, node.address, node.weight_bytes && bytes(node.weight_bytes)]
       .filter(Boolean).join(" · ")),
@@ -92,45 +110,49 @@ function linkRow(link) {
     "Round trip": `${number(1e3 * link.rtt_s)} ms`,
     "Carrier": link.carrier,
   };
-  const name = element("td", "", `${link.sender} → ${link.peer}`,
-    link.trouble && element("p", "quiet warn", link.trouble));
-  return element("tr", "", name, ...Object.entries(cells).map(([label, content]) => {
-    const cell = element("td", "", content);
-    cell.dataset.label = label;
-    return cell;
-  }));
+  const name = element("td", "", isolated(link.sender), " → ", isolated(link.peer),
+    link.trouble && element("p", "quiet warn", ...prose(link.trouble)));
+  return row(name, cells);
 }
 
 function eventItem({ time, text }) {
-  const clock = time && element("time", "", new Date(1e3 * time).toLocaleTimeString("en-GB"));
-  return element("li", "", clock, text);
+  const when = new Date(1e3 * time);
+  const day = when.toDateString() === new Date().toDateString() ? "" : `${when.toLocaleDateString("en-CA")} `;
+  return element("li", "", time && element("time", "", day + when.toLocaleTimeString("en-GB")), ...prose(text));
 }
 
-function show({ job, queued, nodes, links }) {
+function show({ job, jobs, nodes, links, adding, chat }, trouble) {
   const orElse = (items, tag, text) => (items?.length ? items : [element(tag, "quiet", text)]);
-  showJob(job, queued);
-  fill("nodes", ...orElse(nodes.map((node) => nodeCard(node, job)), "li", "No node has joined."));
+  const isStale = Boolean(trouble);
+  showJob(job, isStale);
+  fill("nodes", ...orElse(nodes.map((node) => nodeCard(node, job, isStale)), "li", "No node has joined."));
+  fill("adding", ...prose(adding));
   fill("events", ...orElse(job?.events.map(eventItem), "li", "None yet."));
   fill("loss", job?.losses.length
-    ? lossChart(job.losses, byId("loss").clientWidth) : element("p", "quiet", "No step yet."));
+    ? lossChart(job.losses, job.evaluations, byId("loss").clientWidth) : element("p", "quiet", "No step yet."));
+  fill("jobs", ...jobs.map((each) => jobRow(each, job, isStale)));
   fill("links", ...links.map(linkRow));
   const why = job?.precision ? `Why these bits: ${job.precision}` : "";
-  fill("precision", links.length ? why : "No tensors travel at present.");
-}
-
-function showTrouble(text) {
-  fill("trouble", text);
-  byId("trouble").hidden = !text;
-  document.body.classList.toggle("stale", Boolean(text));
+  fill("precision", ...prose(links.length ? why : "No tensors travel at present."));
+  showChat(chat);
 }
 
 async function refresh() {
-  const state = await fetch("state.json", { signal: AbortSignal.timeout(5000) })
+  const asked = chosenJob();
+  const state = await fetch(`state.json?job=${encodeURIComponent(asked)}`, { signal: AbortSignal.timeout(5000) })
     .then((response) => response.json())
     .catch(() => null);
-  setTimeout(refresh, 1000);
-  showTrouble(state ? state.trouble : "The dashboard has stopped, or is out of reach. This is what it last knew.");
-  if (state) show(state);
+  if (asked !== chosenJob()) return;
+  const trouble = state ? state.trouble : "The dashboard has stopped, or is out of reach. This is what it last knew.";
+  fill("trouble", ...prose(trouble));
+  byId("trouble").hidden = !trouble;
+  document.body.classList.toggle("stale", Boolean(trouble));
+  lastState = state ?? lastState;
+  if (lastState) show(lastState, trouble);
 }
 
-refresh();
+addEventListener("hashchange", refresh);
+for (;;) {
+  await refresh();
+  await new Promise((wake) => setTimeout(wake, 1000));
+}

@@ -9,6 +9,7 @@ from itertools import chain
 
 from hecopipe.checkpoint.manifest import Manifest, Part
 from hecopipe.core.tasks import gather_or_cancel
+from hecopipe.scheduler.checkpointing.start import write_start
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.state.job import Job, check_length
 from hecopipe.scheduler.workloads.workload import Workload
@@ -56,6 +57,9 @@ async def find_restore_point(
             break
         layer = min(file.name for file in missing).partition("/")[2]
         job.note(f"the checkpoint of step {manifest.step} is not whole here: it lacks {layer}")
+    if not point.manifest and (start := job.request.start):
+        manifest = await write_start(job, workload, start)
+        point = RestorePoint(manifest, {SCHEDULER: manifest.files})
     check_length(workload.steps, point.step)
     if forgotten := range(job.totals.steps + 1, point.step + 1):
         await job.add_unrecorded(

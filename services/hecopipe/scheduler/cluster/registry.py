@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NoReturn
 
@@ -41,7 +41,7 @@ class Member:
     info: NodeInfo
     address: Address
     heard_at: float
-    joined_at: float = field(default_factory=time.monotonic)
+    joined_at: float
     plan_id: int = 0
     patience_s: float = 0.0  # its plan's own grace period, which counts if it is the longer
     is_stuck: bool = False
@@ -130,6 +130,8 @@ class Registry:
         return max(self.grace_s, member.patience_s if member.plan_id else 0.0)
 
     def _status_of(self, member: Member) -> NodeStatus:
+        if member.info.is_leaving and member.state == "silent":
+            return NodeStatus(replace(member.info, links=()), "stopped", member.silent_s)
         if member.has_refused or member.silent_s > self._grace_s(member):
             return NodeStatus(replace(member.info, links=()), "lost", member.silent_s)
         return NodeStatus(member.info, member.state, member.silent_s)
@@ -145,7 +147,7 @@ class Registry:
         if known is None and len(self._members) >= MAX_NODES:
             raise LimitError(f"the scheduler has {MAX_NODES} nodes already")
         log.info("node %s joined from %s (%s)", info.name, address, info.device)
-        self._members[info.name] = Member(info, address, time.monotonic())
+        self._members[info.name] = Member(info, address, now := time.monotonic(), now)
         return self._members[info.name]
 
     async def _loss_of(self, member: Member) -> NodeLostError | None:

@@ -58,7 +58,6 @@ class StageClient(NodeClient):
         *,
         layers: Sequence[FileRef] = (),
         serves: bool = False,
-        adapter: FileRef | None = None,
     ) -> tuple[list[FileRef], str]:
         """Open a plan. Return the files that the node lacks, and the name of one that differs."""
         request = pb.OpenRequest(
@@ -70,7 +69,6 @@ class StageClient(NodeClient):
             parts=to_fields(parts),
             layers=to_fields(layers),
             serves=serves,
-            adapter=to_fields(adapter),
         )
         response = await self._call("Open", request)
         return files_named((*model.files, *layers), response.missing), response.different[:300]

@@ -31,14 +31,12 @@ class WeightDistributor:
     progress: Callable[[str], None]
     serves: bool = False
 
-    async def open(
-        self, name: str, parts: Sequence[FileRef] = (), adapter: FileRef | None = None
-    ) -> None:
+    async def open(self, name: str, parts: Sequence[FileRef] = ()) -> None:
         """Open the plan on one node. A broken transfer goes on from the last whole layer."""
         group, node = self.group, self.group.nodes[name]
         addresses = {each.name: each.address for each in group.connected.values()}
         settings = group.plan_id, self.model.reference, self.spec, self.plan, addresses, parts
-        call = partial(node.open, *settings, serves=self.serves, adapter=adapter)
+        call = partial(node.open, *settings, serves=self.serves)
         folder, layers = self.model.folder, self.model.layers
         missing, different = await call()
         if different:

@@ -31,7 +31,7 @@ from hecopipe.schema.status import JobState, JobStatus, NodeInfo
 
 log = logging.getLogger(__name__)
 
-MAX_UNFINISHED, MAX_KEPT = 64, 1024
+MAX_UNFINISHED, MAX_KEPT, MAX_DELETED = 64, 1024, 20
 _MAX_CRASHES = 5
 _STOPPED = "the job was stopped"
 # How long a job gets to finish its steps in flight, save and back up, before it is cancelled.
@@ -46,6 +46,9 @@ class JobQueue:
         self._changing = asyncio.Lock()  # held while a job is added or removed
         self._merging = asyncio.Lock()
         self._jobs = {each.status.id: self._job(each) for each in self._store.found}
+        self.deleted = {
+            id_: self._jobs.pop(id_) for id_ in [*self._jobs] if id_ in self._store.deleted
+        }
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
 
@@ -166,8 +169,10 @@ class JobQueue:
             # The files first, which makes room for the rest on a full disk.
             await job.catalog.clear()
             await asyncio.to_thread(shutil.rmtree, job.folder, ignore_errors=True)
-            await self._store.delete(job_id)
-            del self._jobs[job_id]
+            forgotten = [*self.deleted][: max(0, len(self.deleted) + 1 - MAX_DELETED)]
+            await self._store.delete(job_id, forgotten)
+            self.deleted = {id_: each for id_, each in self.deleted.items() if id_ not in forgotten}
+            self.deleted[job_id] = self._jobs.pop(job_id)
 
     def _job(self, stored: StoredJob) -> Job:
         folder = self._folder / stored.status.id

@@ -12,7 +12,7 @@ from hecopipe.rpc.address import Address
 from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.status import ClusterStatus, JobState, LinkStats
 
-_NODE_STATES = "idle", "busy", "stuck", "silent", "lost"
+_NODE_STATES = "idle", "busy", "stuck", "silent", "lost", "stopped"
 _COLLECT_TIMEOUT_S = 5.0
 
 Sample = tuple[str, str, Mapping[str, str], float]  # name, help, labels, value

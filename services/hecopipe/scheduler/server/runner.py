@@ -66,6 +66,8 @@ class Runner:
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
         workload = await call(lambda: _read_workload(job, folder, self._store, self._token_cache))
         check_length(workload.steps, job.totals.steps)
+        if (earlier := workload.start.earlier) and workload.steps <= earlier.steps:
+            raise InputError(f"the run has {earlier.steps:,} steps already: ask for more")
         _note_remarks(workload, job)
 
         job.enter(JobState.PREPARING, "checking the architecture", steps=workload.steps)

@@ -134,8 +134,12 @@ class Scheduler:
 
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
         async with answering(context), self._streams.taken():
-            job = self._jobs.get(request.job_id)
-            async for update in job.watch(request.known_steps, request.known_notes):
+            deleted = self._jobs.deleted.get(request.job_id) if request.with_history else None
+            job, known = (
+                deleted or self._jobs.get(request.job_id),
+                (request.known_steps, request.known_notes),
+            )
+            async for update in job.watch(*known, with_history=request.with_history):
                 await context.write(pb.WatchJobResponse(**to_fields(update)))
 
     async def StopJob(self, request: pb.StopJobRequest, context: Context) -> pb.StopJobResponse:
@@ -207,7 +211,16 @@ class Scheduler:
         pace = job.recent.pace(job.status, job.spec, nodes) if job else None
         if job and pace and is_packed_images(job.request.data.name):
             pace = replace(pace, counts_images=True)
-        return ClusterStatus(nodes, tuple(job.status for job in jobs), self._endpoint.stats(), pace)
+        deleted = (job.status for job in self._jobs.deleted.values())
+        return ClusterStatus(
+            nodes,
+            tuple(job.status for job in jobs),
+            self._endpoint.stats(),
+            pace,
+            tuple(replace(each, plan=None, results=(), holdings=()) for each in deleted),
+            str(self._server.address),
+            self._server.address.certs is not None,
+        )
 
     async def _read_request(self, request: pb.SubmitJobRequest | pb.ResumeJobRequest) -> JobRequest:
         if not request.model.name or not request.HasField("data"):

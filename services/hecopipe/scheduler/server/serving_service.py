@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 
 from hecopipe.core.errors import HecopipeError, InputError
-from hecopipe.pipeline.decoding import MAX_REQUESTS, SEQUENCE_LIFE_S
+from hecopipe.pipeline.decoding import MAX_REQUESTS
 from hecopipe.rpc.arrays import ArrayParts, array_parts
 from hecopipe.rpc.convert import from_message, to_fields
 from hecopipe.rpc.errors import Context, answering
@@ -19,7 +20,7 @@ from hecopipe.storage.model_files import AdapterRef, ModelRef
 from hecopipe.v1 import serving_pb2 as pb
 from hecopipe.v1 import serving_pb2_grpc
 
-_POLL_S = 0.05
+_POLL_S, _UNREAD_S = 0.05, 120.0
 _MAX_STAGE_CALLS = 8
 
 
@@ -49,17 +50,22 @@ class ServingService:
                         reported = engine.progress
                         await context.write(pb.LoadModelResponse(progress=reported))
                     await asyncio.sleep(_POLL_S)
+                model_id = await engine.load(tuning, self._host.compute)
                 engine.pin()
+                engine.stays |= request.stays
             plan = to_fields(deployment.plan)
-            await context.write(pb.LoadModelResponse(model_id=engine.id, plan=plan))
+            await context.write(pb.LoadModelResponse(model_id=model_id, plan=plan))
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async def emit(token: int, new: str) -> None:
             response = pb.GenerateResponse(token=token, text=new, finish=text.finish)
             response.notes.extend(text.notes)
-            text.notes = ()
+            response.prompt_tokens = text.sampling.prompt_tokens
+            text.notes, response.cached_tokens = (), text.cached_tokens
+            for name, arguments, _ in text.calls:
+                response.calls.add(name=name, arguments=json.dumps(arguments, ensure_ascii=False))
             try:
-                await asyncio.wait_for(context.write(response), SEQUENCE_LIFE_S)
+                await asyncio.wait_for(context.write(response), _UNREAD_S)
             except asyncio.TimeoutError:
                 raise HecopipeError("the request has expired: its tokens were not read") from None
 
@@ -68,11 +74,11 @@ class ServingService:
             spec = from_message(GenerateSpec, request.spec)
             with engine.used():
                 assert engine.deployment is not None
-                served = engine.deployment.served
+                variant, served = engine.variant(request.model_id), engine.deployment.served
                 text = await self._host.compute.call(
-                    lambda: served.text_processor.begin(spec, served.cache_tokens)
+                    lambda: variant.text_processor.begin(spec, served.cache_tokens)
                 )
-                await engine.generate(text, emit)
+                await engine.generate(variant, text, emit)
 
     async def CallStage(
         self, requests: AsyncIterator[pb.CallStageRequest], context: Context
@@ -89,7 +95,8 @@ class ServingService:
             engine = self._host.get(first.model_id)
             layers = from_message(Segment, first.layers) if first.HasField("layers") else None
             with engine.used():
-                result = await engine.call(first.stage, layers, whole, gradient.joined())
+                variant = engine.variant(first.model_id)
+                result = await engine.call(variant, first.stage, layers, whole, gradient.joined())
             for part in array_parts(result):
                 await context.write(pb.CallStageResponse(result=part))
 

@@ -5,30 +5,41 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
 from hecopipe.core.errors import HecopipeError, InputError, RetryableError
 from hecopipe.core.tasks import gather_or_cancel
 from hecopipe.link.exchange import Exchange
-from hecopipe.pipeline.decoding import Answer, Call, Decode, Forget
+from hecopipe.pipeline.decoding import Adapter, Answer, Call, Decode, Forget
 from hecopipe.rpc.envelope import Body
 from hecopipe.scheduler.cluster.registry import Member, Registry
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.replicas.group import ReplicaGroup
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES
 from hecopipe.scheduler.replicas.weights import WeightDistributor
-from hecopipe.schema.plan import Plan, Segment
+from hecopipe.scheduler.serving.slots import SlotPool
+from hecopipe.schema.plan import Plan
 from hecopipe.storage.files import FileStore
 
 if TYPE_CHECKING:
-    from hecopipe.scheduler.serving.served import ServedModel
+    from hecopipe.scheduler.serving.served import ServedModel, Variant
 
 _POLL_S = 0.1
 
 
 class Interrupted(Exception):
-    """The plan has ended, and the stages have lost their KV caches."""
+    """The stages have lost a KV cache, which they do when the plan ends."""
+
+
+def checked(answer: Answer) -> Answer:
+    if answer.has_expired:
+        raise Interrupted
+    if answer.error:
+        raise (InputError if answer.is_bad_input else HecopipeError)(answer.error)
+    return answer
 
 
 class Deployment:
@@ -46,22 +57,42 @@ class Deployment:
         self.plan: Plan | None = None
         self.is_ready, self.lacks_nodes = asyncio.Event(), False
         self._exchange: Exchange | None = None
-        self._awaited: dict[int, asyncio.Future[Answer]] = {}
+        self._awaited: dict[tuple[int, int], asyncio.Future[Answer]] = {}  # by sequence and index
         self.sequence_ids, self._failures = count(1), 0  # failures since the last answer
+        limit, can_crop = served.cache_tokens, served.can_batch
+        self.slots = SlotPool(limit, self.sequence_ids, self.free, can_crop=can_crop)
+        self._sending: dict[int, asyncio.Task[object]] = {}  # adapters under this plan, by number
 
-    async def ask(self, request: Decode | Call, stage: int = 0) -> Answer:
-        """Send a request to a loaded stage and await its answer, or raise `Interrupted`."""
+    @property
+    def stages(self) -> int:
+        return len(self.plan.segments) if self.plan else 1
+
+    def send(self, request: Decode | Call | Adapter, stage: int = 0) -> asyncio.Future[Answer]:
+        """Send a request to a loaded stage. If the plan ends first, its answer has expired."""
         assert self.plan and self._exchange
-        answered = self._awaited[request.sequence] = asyncio.get_running_loop().create_future()
-        try:
-            self._exchange.send(self.plan.nodes[stage], request)
-            answer: Answer = await answered
-        finally:
-            del self._awaited[request.sequence]
-        if answer.error:
-            raise (InputError if answer.is_bad_input else HecopipeError)(answer.error)
-        self._failures = 0
-        return answer
+        key = request.sequence, request.index if isinstance(request, Decode) else 0
+        answered = self._awaited[key] = asyncio.get_running_loop().create_future()
+        answered.add_done_callback(partial(self._stop_awaiting, key))
+        self._exchange.send(self.plan.nodes[stage], request)
+        return answered
+
+    def has(self, variant: Variant) -> bool:
+        """Return whether the stages are loaded, and can run this variant."""
+        task = self._sending.get(variant.number)
+        is_sent = bool(task and task.done() and not (task.cancelled() or task.exception()))
+        return self.is_ready.is_set() and (is_sent or not variant.adapter)
+
+    async def provide(self, variant: Variant) -> None:
+        """Wait until the loaded stages have a variant's adapter, or raise `Interrupted`."""
+        if not (variant.adapter and self.is_ready.is_set()):
+            return
+        if variant.number not in self._sending:
+            sending = (self._send_adapter(variant, stage) for stage in range(self.stages))
+            self._sending[variant.number] = asyncio.create_task(gather_or_cancel(sending))
+        await asyncio.wait([task := self._sending[variant.number]])
+        if task.cancelled():
+            raise Interrupted
+        task.result()
 
     def free(self, sequence: int) -> None:
         """Tell the stages to drop a sequence's KV cache."""
@@ -101,8 +132,10 @@ class Deployment:
         finally:
             self.is_ready.clear()
             self._exchange = None
+            while self._sending:
+                self._sending.popitem()[1].cancel()
             for answered in (each for each in self._awaited.values() if not each.done()):
-                answered.set_exception(Interrupted())
+                answered.set_result(Answer(0, has_expired=True))
 
     async def _load(self, group: ReplicaGroup[StageClient]) -> Plan:
         served, report = self.served, self._report
@@ -122,19 +155,27 @@ class Deployment:
             progress=report,
             serves=True,
         )
-
-        async def provide(segment: Segment) -> None:
-            if served.adapter is None:
-                return await weights.open(segment.node)
-            file, path = await asyncio.to_thread(served.adapter.of, segment)
-            await weights.open(segment.node, adapter=file)
-            return await group.exchange.send_file(segment.node, path, file)
-
-        await gather_or_cancel(map(provide, plan.segments))
+        await gather_or_cancel(map(weights.open, plan.nodes))
         await gather_or_cancel(group.nodes[name].load(group.plan_id) for name in plan.nodes)
         return plan
 
+    async def _send_adapter(self, variant: Variant, stage: int) -> None:
+        assert variant.adapter and self.plan and self._exchange
+        segment, exchange = self.plan.segments[stage], self._exchange
+        file, path = await asyncio.to_thread(variant.adapter.of, segment)
+        loaded = self.send(Adapter(next(self.sequence_ids), variant.number, file), stage)
+        with suppress(RetryableError):  # the plan then ends, and with it this wait
+            await exchange.send_file(segment.node, path, file)
+        checked(await loaded)
+
+    def _stop_awaiting(self, key: tuple[int, int], answered: asyncio.Future[Answer]) -> None:
+        if self._awaited.get(key) is answered:
+            del self._awaited[key]
+
     def _receive(self, sender: str, body: Body) -> None:
-        answered = self._awaited.get(body.sequence) if isinstance(body, Answer) else None
+        answered = (
+            self._awaited.get((body.sequence, body.index)) if isinstance(body, Answer) else None
+        )
         if isinstance(body, Answer) and answered and not answered.done():
+            self._failures = self._failures if body.error or body.has_expired else 0
             answered.set_result(body)

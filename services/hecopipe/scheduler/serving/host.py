@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 import tempfile
 import time
@@ -13,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hecopipe.core.errors import HecopipeError, InputError
+from hecopipe.core.errors import HecopipeError
 from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
@@ -22,9 +21,9 @@ from hecopipe.scheduler.cluster.registry import Registry
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.replicas.supervisor import Supervisor
 from hecopipe.scheduler.serving.deployment import Deployment
-from hecopipe.scheduler.serving.engine import InferenceEngine
+from hecopipe.scheduler.serving.engine import InferenceEngine, digest
 from hecopipe.scheduler.workloads import model_source
-from hecopipe.schema.serve_spec import ServeSpec
+from hecopipe.schema.serve_spec import MAX_ADAPTERS, ServeSpec
 from hecopipe.storage.files import FileStore
 from hecopipe.storage.model_files import AdapterRef, ModelRef
 
@@ -38,7 +37,7 @@ _POLL_S = 0.1
 
 
 class ModelHost:
-    """Keeps one model loaded, until it has been idle for long or other work needs the nodes."""
+    """Keeps one base loaded, until it has been idle for long or other work needs the nodes."""
 
     def __init__(
         self,
@@ -57,30 +56,37 @@ class ModelHost:
     async def admit(
         self, model: ModelRef, tuning: AdapterRef | None, spec: ServeSpec
     ) -> InferenceEngine:
-        """Return the model's engine. A new one loads once the previous model is out of use."""
+        """Return the base's engine. A new one loads once the previous one is out of use."""
         # Check before evicting: the client may fall back on the merged model, which may be loaded.
         if tuning and not await asyncio.to_thread(model_source.is_here, model, self._store):
             raise NotFoundError(f"the scheduler has no copy of {model.name}")
         self._refuse_during_jobs()
-        model_id = hashlib.sha256(repr((model, tuning, spec)).encode()).hexdigest()[:16]
+        model_id = digest((model.files or model, spec))
         known = self._engine
         if known and known.id == model_id and not (known.has_ended or known.is_evicted):
-            return known
+            variants = known.deployment.served.variants if known.deployment else {}
+            if len(variants) <= MAX_ADAPTERS or known.id_of(tuning) in variants:
+                return known
         self._evict()
         self._engine = engine = InferenceEngine(model_id)
-        prepare = partial(self._prepare, model, tuning, spec)
+        prepare = partial(self._prepare, model, spec)
         self._tasks[engine] = asyncio.create_task(self._run_engine(engine, prepare))
         return engine
 
     def get(self, model_id: str) -> InferenceEngine:
         """Return a loaded model's engine, unless other work is waiting for the nodes."""
-        for found in (each for each in self._tasks if each.id == model_id and each.is_loaded):
+        base = model_id.partition("-")[0]
+        for found in (each for each in self._tasks if each.id == base and each.is_loaded):
             if found.is_pinned or not (found.is_evicted or self._has_jobs()):
                 return found
         raise NotFoundError("that model is not loaded: load it again")
 
     async def unload(self, model_id: str) -> None:
-        if (found := self._engine) and found.id == model_id and found in self._tasks:
+        if (
+            (found := self._engine)
+            and found.id == model_id.partition("-")[0]
+            and found in self._tasks
+        ):
             found.is_evicted, found.pinned_until = True, 0.0
             await asyncio.wait([self._tasks[found]])
 
@@ -122,20 +128,15 @@ class ModelHost:
         supervisor = Supervisor(self._registry, self._endpoint, engine.report)
         await supervisor.run(deployment, StageClient, deployment.serve)
 
-    def _prepare(
-        self, model: ModelRef, tuning: AdapterRef | None, spec: ServeSpec, scratch: Path
-    ) -> ServedModel:
+    def _prepare(self, model: ModelRef, spec: ServeSpec, scratch: Path) -> ServedModel:
         from hecopipe.scheduler.serving.served import ServedModel
 
-        files = (*model.files, *((tuning.adapter, *tuning.settings) if tuning else ()))
-        for file in (file for file in files if not self._store.find(file)):
-            raise InputError(f"{file.name} has not been uploaded")
-        return ServedModel(model, tuning, spec, self._store, scratch)
+        return ServedModel(model, spec, self._store, scratch)
 
     async def _until_evicted(self, engine: InferenceEngine) -> None:
         while True:
             await asyncio.sleep(_POLL_S)
-            is_old = time.monotonic() - engine.used_at > IDLE_LIFE_S
+            is_old = not engine.stays and time.monotonic() - engine.used_at > IDLE_LIFE_S
             must_unload = engine.is_evicted or self._has_jobs()
             if must_unload and engine.deployment and engine.deployment.lacks_nodes:
                 cause = "the nodes are wanted for other work"

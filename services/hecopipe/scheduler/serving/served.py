@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+from hecopipe.core.errors import InputError
 from hecopipe.inference.text_processor import TextProcessor
-from hecopipe.model.parity import can_cache
+from hecopipe.model.parity import can_batch, can_cache
 from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.serving.adapter import AdapterParts
 from hecopipe.scheduler.state.totals import Totals
@@ -14,7 +17,7 @@ from hecopipe.scheduler.workloads.language_model import LanguageModel
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.serve_spec import ServeSpec
 from hecopipe.schema.spec import TrainSpec
-from hecopipe.storage.files import FileStore
+from hecopipe.storage.files import FileRef, FileStore
 from hecopipe.storage.model_files import AdapterRef, ModelRef, read_config
 
 # A model this small is held in fp32: converting a weight takes longer than using it for one token.
@@ -23,37 +26,56 @@ _FP32_UP_TO_VALUES = 500_000_000
 _ROWS, _TOKENS = 4, 16
 
 
+class Variant(NamedTuple):
+    """The base model, whose number is 0, or one LoRA run of it."""
+
+    number: int
+    text_processor: TextProcessor
+    adapter: AdapterParts | None
+
+
 class ServedModel:
-    """A checked model with its adapter and tokenizer. Build it on the compute thread."""
+    """A checked base model with its variants. Build it and add to it on the compute thread."""
 
     def __init__(
-        self,
-        reference: ModelRef,
-        tuning: AdapterRef | None,
-        asked: ServeSpec,
-        store: FileStore,
-        scratch: Path,
+        self, reference: ModelRef, asked: ServeSpec, store: FileStore, scratch: Path
     ) -> None:
+        _check_uploaded(reference.files, store)
+        self._store, self._scratch = store, scratch
         folder = model_source.settings_folder(reference, store, scratch)
         self.model = model = LanguageModel(reference.name, read_config(folder, reference.name))
         settings = asked.model_dump(exclude={"cache_tokens"})
         spec = TrainSpec(batch_size=_ROWS, microbatches=_ROWS, seq_len=_TOKENS, **settings)
         model.check_spec(spec)
-        tokenizer_folder = folder
-        if tuning and tuning.settings:
-            own = ModelRef(reference.name, files=tuning.settings)
-            tokenizer_folder = model_source.settings_folder(own, store, scratch / "tuned")
-        self.text_processor = TextProcessor(tokenizer_folder, model.config)
+        self.variants: dict[str, Variant] = {}  # by id
+        self._text_processor = TextProcessor(folder, model.config)
         model.check_architecture()
-        whole = store.find(tuning.adapter) if tuning else None
-        self.adapter = AdapterParts(whole, model.structure, scratch) if whole else None
-        self.is_cached = can_cache(model.config, model.structure)
+        self.can_batch = can_batch(model.config, model.structure)
+        self.is_cached = self.can_batch or can_cache(model.config, model.structure)
         model.inspect_files(model_source.complete(reference, folder), folder, scratch)
         is_small = model.weights.held(Plan.whole(model.blocks).segments) <= _FP32_UP_TO_VALUES
         self._narrower = model.narrower_forms(spec)
         if spec.frozen == "auto" and is_small:
             spec = spec.model_copy(update={"frozen": "fp32"})
         self.spec, self.cache_tokens = model.filled(spec), asked.cache_tokens
+
+    def add_variant(self, model_id: str, tuning: AdapterRef | None) -> None:
+        if model_id in self.variants:
+            return
+        if not tuning:
+            self.variants[model_id] = Variant(0, self._text_processor, None)
+            return
+        _check_uploaded((tuning.adapter, *tuning.settings), self._store)
+        model, scratch, processor = self.model, self._scratch / model_id, self._text_processor
+        scratch.mkdir(exist_ok=True)
+        if tuning.settings:
+            own = ModelRef(model.reference.name, files=tuning.settings)
+            folder = model_source.settings_folder(own, self._store, scratch)
+            processor = TextProcessor(folder, model.config)
+        whole = self._store.find(tuning.adapter)
+        assert whole is not None
+        parts = AdapterParts(whole, model.structure, scratch)
+        self.variants[model_id] = Variant(len(self.variants) + 1, processor, parts)
 
     def planning(self) -> Planning:
         config = self.model.config.get_text_config()
@@ -64,3 +86,8 @@ class ServedModel:
         return Planning(
             self.model, self.spec, Totals(), cache_bytes=cache_bytes, narrower=self._narrower
         )
+
+
+def _check_uploaded(files: Iterable[FileRef], store: FileStore) -> None:
+    for file in (each for each in files if not store.find(each)):
+        raise InputError(f"{file.name} has not been uploaded")

@@ -15,11 +15,12 @@ _KEPT_AHEAD = 4
 
 
 class CheckpointCatalog:
-    def __init__(self, job_id: str, checkpoint_store: CheckpointStore) -> None:
+    def __init__(self, job_id: str, checkpoint_store: CheckpointStore, kept_step: int = 0) -> None:
         self.job_id, self.checkpoint_store = job_id, checkpoint_store
         self._manifests = sorted(checkpoint_store.manifests(job_id), key=lambda each: each.number)
         self.copied = {each.name for each in self._manifests if checkpoint_store.has(each.files)}
         self.in_use: set[str] = set()  # being written or copied
+        self.kept_step = kept_step  # its checkpoint is never pruned
 
     def furthest_first(self) -> list[Manifest]:
         return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)
@@ -32,6 +33,10 @@ class CheckpointCatalog:
     def latest_step(self) -> int:
         """Return the step of the checkpoint that was committed last."""
         return self._manifests[-1].step if self._manifests else 0
+
+    def of_step(self, step: int) -> Manifest | None:
+        """Return the first checkpoint of a step. One that was made again may have other weights."""
+        return next((each for each in self._manifests if each.step == step), None)
 
     def owns(self, name: str) -> bool:
         return name.startswith(f"{self.job_id}-")
@@ -56,7 +61,7 @@ class CheckpointCatalog:
 
     async def commit(
         self, name: str, step: int, request: JobRequest, parts: Iterable[Part]
-    ) -> None:
+    ) -> Manifest:
         number = 1 + max((each.number for each in self._manifests), default=0)
         ordered = tuple(sorted(parts, key=lambda part: part.file.name))
         manifest = Manifest(name, number, step, request, ordered)
@@ -65,12 +70,14 @@ class CheckpointCatalog:
         self.in_use.discard(name)
         if self.checkpoint_store.has(manifest.files):
             self.copied.add(name)
+        return manifest
 
     async def prune(self, step: int) -> None:
         """Delete old checkpoints. Keep some beyond `step`, which an absent node may complete."""
         copied = [each for each in self._manifests if each.name in self.copied]
         ahead = [each for each in self.furthest_first() if each.step > step][:_KEPT_AHEAD]
         kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
+        kept += tuple(each for each in self._manifests if each.step == self.kept_step > 0)
         known = {each.name for each in self._manifests}
         names = {each.name for each in kept} | self.in_use
         self._manifests = [each for each in self._manifests if each.name in names]

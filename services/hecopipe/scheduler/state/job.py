@@ -6,20 +6,21 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import InputError
 from hecopipe.core.tasks import FailureSignal
+from hecopipe.data.image_files import is_packed_images
 from hecopipe.scheduler.state.cadence import CheckpointCadence
 from hecopipe.scheduler.state.catalog import CheckpointCatalog
 from hecopipe.scheduler.state.pace import PaceWindow
-from hecopipe.scheduler.state.store import JobStore, StoredJob
-from hecopipe.schema.request import JobRequest
+from hecopipe.scheduler.state.store import JobStore, Note, StoredJob
+from hecopipe.schema.request import EarlierPart, Evaluated, JobRequest
 from hecopipe.schema.spec import TrainSpec
-from hecopipe.schema.status import JobState, JobStatus, JobUpdate, StepMetrics, WorkAtRisk
+from hecopipe.schema.status import History, JobState, JobStatus, JobUpdate, StepMetrics, WorkAtRisk
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Job:
     ) -> None:
         self._stored, self._store, self.totals = stored, store, stored.totals
         self.folder, self.results_folder = folder, folder / "results"
-        self.catalog = CheckpointCatalog(stored.status.id, checkpoint_store)
+        self.catalog = CheckpointCatalog(stored.status.id, checkpoint_store, self.totals.best_step)
         self.cadence = CheckpointCadence(self.spec, stored.status.exposure)
         self.last_step: StepMetrics | None = None
         self.recent = PaceWindow(self.totals)
@@ -82,7 +83,9 @@ class Job:
             totals.frozen = ""
         exposure = WorkAtRisk(step, self.catalog.backup_step(step))
         status = JobStatus(self.status.id, request.model.name, step=step, exposure=exposure)
-        status = replace(status, steps=request.spec.steps or self.status.steps)
+        status = replace(
+            status, steps=request.spec.steps or self.status.steps, data=request.data.name
+        )
         await self._store.enqueue(StoredJob(request, status, totals, []))
         stored.request, stored.status, stored.notes = request, status, []
         self.cadence, self.store_failure = CheckpointCadence(self.spec, exposure), FailureSignal()
@@ -109,15 +112,15 @@ class Job:
     def note(self, text: str) -> None:
         """Add a line to the job's notes, which its watchers print."""
         self._log(text)
-        notes = self._stored.notes
-        self._publish(self._store.add_note(self.status.id, len(notes), text))
-        notes.append(text)
+        notes, note = self._stored.notes, Note(text, time.time())
+        self._publish(self._store.add_note(self.status.id, len(notes), note))
+        notes.append(note)
 
     def record(self, step: StepMetrics) -> None:
         """Count a finished step. A repeated step keeps the metrics that were first recorded."""
         totals, is_new = self.totals, step.step > self.totals.steps
         self.last_step = step
-        self.recent.on_step(step.tokens)
+        self.recent.on_step(step.tokens, comes_in_bursts=bool(self.spec.local_steps))
         totals.steps_run, totals.last_step_at = totals.steps_run + 1, time.time()
         if is_new:
             totals.steps, totals.tokens, totals.crashes = step.step, totals.tokens + step.tokens, 0
@@ -128,22 +131,33 @@ class Job:
     async def add_unrecorded(self, tokens: Sequence[int]) -> None:
         """Count steps that a checkpoint holds and the record lacks, given each one's tokens."""
         totals, first = self.totals, self.totals.steps + 1
-        await self._store.add_unrecorded(self.status.id, first, tokens)
-        totals.steps, totals.steps_run = totals.steps + len(tokens), totals.steps_run + len(tokens)
-        totals.tokens += sum(tokens)
-        totals.first_tokens += sum(tokens)
+        await self._count_unrecorded(tokens)
+        totals.steps_run += len(tokens)
         self.note(
             f"the scheduler's state is older than the job's checkpoints: steps {first:,} to "
             f"{totals.steps:,} are done, though it has no metrics of them"
         )
+
+    async def add_earlier(self, earlier: EarlierPart, tokens: Sequence[int]) -> None:
+        """Count the steps of the run that this job lengthens, given each one's tokens."""
+        await self._count_unrecorded(tokens)
+        totals = self.totals
+        totals.evaluations, totals.earlier_steps = (
+            list(map(asdict, earlier.evaluations)),
+            earlier.step,
+        )
+        totals.earlier_s = max((each.seconds for each in earlier.evaluations), default=0.0)
 
     def restore_step(self, step: int) -> None:
         """Set the job's step to that of the checkpoint which is being loaded."""
         if (lost := self.totals.steps - step) > 0:
             origin = f"the checkpoint of step {step}" if step else "the start"
             self.note(f"going on from {origin}: {lost:,} step{'s' * (lost > 1)} to do again")
+        elif step == self.totals.earlier_steps > 0:
+            self.note(f"going on from the result of step {step}")
         elif step > self.status.step or (step and not self.status.plan):
             self.note(f"going on from the checkpoint of step {step}")
+        self.recent.skip_step()
         self.cadence.checkpoint_step = step
         self.cadence.backup_step = self.catalog.backup_step(step)
         self.update(step=step)
@@ -152,7 +166,9 @@ class Job:
         await self._store.save(self._stored, durably=True)
         self.store_failure.check()
 
-    async def watch(self, known_steps: int, known_notes: int) -> AsyncIterator[JobUpdate]:
+    async def watch(
+        self, known_steps: int, known_notes: int, *, with_history: bool = False
+    ) -> AsyncIterator[JobUpdate]:
         while True:
             changed, status = self._changed, self.status
             notes = self._stored.notes[known_notes : known_notes + _NOTES_PER_UPDATE]
@@ -160,7 +176,8 @@ class Job:
             known_steps = steps[-1].step if steps else known_steps
             known_notes += len(notes)
             caught_up = len(steps) < _STEPS_PER_UPDATE and len(notes) < _NOTES_PER_UPDATE
-            yield JobUpdate(status, tuple(steps), tuple(notes))
+            history = self._history(notes) if with_history else None
+            yield JobUpdate(status, tuple(steps), tuple(note.text for note in notes), history)
             if caught_up and status.state.is_final:
                 return
             if caught_up:
@@ -170,6 +187,24 @@ class Job:
         exposure = self.cadence.work_at_risk(changes.get("step", self.status.step))
         self._stored.status = replace(self.status, exposure=exposure, **changes)
         self._publish(self._store.save(self._stored, metrics))
+
+    def _history(self, notes: Sequence[Note]) -> History:
+        totals = self.totals
+        return History(
+            tuple(note.time for note in notes),
+            tuple(Evaluated(int(e["step"]), e["seconds"], e["loss"]) for e in totals.evaluations),
+            totals.loss_name,
+            totals.exported_step,
+            totals.earlier_s + totals.seconds,
+            totals.tokens_per_s,
+            is_packed_images(self.request.data.name),
+        )
+
+    async def _count_unrecorded(self, tokens: Sequence[int]) -> None:
+        totals = self.totals
+        await self._store.add_unrecorded(self.status.id, totals.steps + 1, tokens)
+        totals.steps, totals.tokens = totals.steps + len(tokens), totals.tokens + sum(tokens)
+        totals.first_tokens += sum(tokens)
 
     def _log(self, text: str) -> None:
         log.info("job %s: %s", self.status.id, text, extra={"job": self.status.id})

@@ -22,7 +22,7 @@ from hecopipe.schema.status import (
 )
 
 _WINDOW_S = 10.0
-_STALLED_LINK_S = 3.0
+_STALLED_LINK_S, _STALL_STEPS = 3.0, 5
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,39 @@ class _Reading:
 
 class PaceWindow:
     def __init__(self, totals: Totals) -> None:
-        self._totals, self._tokens = totals, 0
+        self._totals, self._tokens, self._skips = totals, 0, False
         self._readings = deque([self._read()])
 
-    def on_step(self, tokens: int) -> None:
+    def skip_step(self) -> None:
+        """Begin again after the next step, whose time includes a recovery."""
+        self._skips = self._totals.steps_run > 0
+
+    def on_step(self, tokens: int, *, comes_in_bursts: bool) -> None:
+        """A step that was held up starts a new window, or its wait would be blamed on the links."""
         self._tokens += tokens
-        self._readings.append(self._read())
-        while self._readings[-1].seconds - self._readings[1].seconds > _WINDOW_S:
-            self._readings.popleft()
+        readings, now = self._readings, self._read()
+        usual_s = (readings[-1].seconds - readings[0].seconds) / max(1, len(readings) - 1)
+        was_stalled = (
+            0 < usual_s < (now.seconds - readings[-1].seconds - _STALLED_LINK_S) / _STALL_STEPS
+        )
+        if self._skips or (was_stalled and not comes_in_bursts):
+            readings.clear()
+        self._skips = False
+        readings.append(now)
+        while len(readings) > 2 and now.seconds - readings[1].seconds > _WINDOW_S:
+            readings.popleft()
 
     def pace(self, job: JobStatus, spec: TrainSpec, nodes: Sequence[NodeStatus]) -> Pace:
         names, old, new = job.nodes, self._readings[0], self._readings[-1]
         stages = [node for node in nodes if job.plan and node.info.name in names]
         cause = _explain_stall(job, stages)
-        if not (names and (seconds := new.seconds - old.seconds)):
-            return Pace(job.id, cause=cause or "The first step has not ended yet.")
+        left_s = self._left_s(job)
+        if self._skips or not (names and (seconds := new.seconds - old.seconds)):
+            is_first = not self._totals.steps_run
+            usual = (
+                "The first step has not ended yet." if is_first else "It is going on after a pause."
+            )
+            return Pace(job.id, cause=cause or usual, left_s=left_s)
         busy = {
             name: min(1.0, (new.compute_s.get(name, 0.0) - old.compute_s.get(name, 0.0)) / seconds)
             for name in names
@@ -66,7 +84,15 @@ class PaceWindow:
             cause or describe_bottleneck(spec, load),
             tuple(NodePace(name, share, straggled.get(name, 0)) for name, share in busy.items()),
             flows,
+            left_s=left_s,
         )
+
+    def _left_s(self, job: JobStatus) -> float:
+        totals = self._totals
+        steps, seconds = totals.steps_run, totals.seconds
+        if steps > 1 and totals.first_seconds:
+            steps, seconds = steps - 1, seconds - totals.first_seconds
+        return (job.steps - job.step) * seconds / steps if steps else 0.0
 
     def _flows(self, job: JobStatus) -> Iterator[FlowPace]:
         """Yield each link's recent bits per value. All workers use the same precision."""
@@ -107,6 +133,8 @@ def _explain_stall(job: JobStatus, stages: Sequence[NodeStatus]) -> str:
         detail = job.detail or job.state.name.lower()
         return f"{detail[0].upper()}{detail[1:]}."
     for node in stages:
+        if node.state == "stopped":
+            return f"Node {node.info.name} was stopped."
         if node.state in ("silent", "lost"):
             return f"Node {node.info.name} has been silent for {duration(node.silent_s)}."
     for node in stages:

@@ -100,7 +100,7 @@ class MetricsRecorder:
             step=result.step,
             loss=result.loss,
             tokens=result.tokens,
-            seconds=totals.seconds,
+            seconds=totals.earlier_s + totals.seconds,
             lr=result.lr,
             grad_norm=result.grad_norm,
             activation_bits=bits["activations"],
@@ -136,15 +136,11 @@ class MetricsRecorder:
         totals = self._totals
         flows = sorted(totals.flows.values(), key=lambda each: each.coded.flow)
         coded = [each.coded for each in flows]
-        # The first step pays for warming up, and is left out unless it is the only one.
-        tokens, seconds = totals.tokens, totals.seconds
-        if totals.steps > 1:
-            tokens, seconds = tokens - totals.first_tokens, seconds - totals.first_seconds
         return {
             "steps": totals.steps,
             "tokens": totals.tokens,
-            "seconds": totals.seconds,
-            "tokens_per_s": tokens / seconds if seconds else 0.0,
+            "seconds": totals.earlier_s + totals.seconds,
+            "tokens_per_s": totals.tokens_per_s,
             "bits_per_value": self._bits_per_value(coded),
             "damage": sum(each.damage for each in flows) / totals.steps_run,
             "wire_bytes": totals.wire_bytes,

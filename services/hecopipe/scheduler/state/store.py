@@ -7,11 +7,11 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.data.recipe import Recipe
@@ -23,7 +23,7 @@ from hecopipe.storage.stored import NewerFormatError, from_json, to_json
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE jobs (
@@ -33,7 +33,9 @@ CREATE TABLE jobs (
 CREATE TABLE steps (
     job TEXT, step INTEGER, tokens INTEGER NOT NULL, metrics TEXT NOT NULL, PRIMARY KEY (job, step)
 ) WITHOUT ROWID;
-CREATE TABLE notes (job TEXT, number INTEGER, text TEXT NOT NULL, PRIMARY KEY (job, number));
+CREATE TABLE notes (
+    job TEXT, number INTEGER, text TEXT NOT NULL, time REAL NOT NULL, PRIMARY KEY (job, number)
+);
 CREATE TABLE deleted (job TEXT PRIMARY KEY);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -42,12 +44,17 @@ _LOCK_WAIT_S = 6.0  # for a scheduler that is on its way out
 _CACHE_KIB = 256
 
 
+class Note(NamedTuple):
+    text: str
+    time: float  # by the wall clock; 0 if it is not known
+
+
 @dataclass
 class StoredJob:
     request: JobRequest
     status: JobStatus
     totals: Totals
-    notes: list[str]
+    notes: list[Note]
 
 
 class JobStore:
@@ -92,9 +99,9 @@ class JobStore:
         insert = "REPLACE INTO steps VALUES (?, ?, ?, '')"
         return self._write([(insert, (job_id, *each)) for each in enumerate(tokens, first_step)])
 
-    def add_note(self, job_id: str, number: int, text: str) -> asyncio.Future[None]:
-        storable = text.encode(errors="replace").decode()
-        return self._write([("REPLACE INTO notes VALUES (?, ?, ?)", (job_id, number, storable))])
+    def add_note(self, job_id: str, number: int, note: Note) -> asyncio.Future[None]:
+        fields = job_id, number, note.text.encode(errors="replace").decode(), note.time
+        return self._write([("REPLACE INTO notes VALUES (?, ?, ?, ?)", fields)])
 
     async def steps(self, job_id: str, after: int, limit: int) -> list[StepMetrics]:
         query = (
@@ -115,16 +122,19 @@ class JobStore:
         await self._write([steps, notes])
         return await self._post(lambda: self._count(job_id))
 
-    async def delete(self, job_id: str) -> None:
-        """Delete a job. Keep its ID, so that absent nodes can later delete its checkpoints."""
+    async def delete(self, job_id: str, forgotten: Iterable[str]) -> None:
+        """Mark a job as deleted, and drop the records of the `forgotten` ones.
+
+        Every ID is kept, so that absent nodes can later delete that job's checkpoints.
+        """
         self.deleted.add(job_id)
-        statements = (
+        drops = (
             "DELETE FROM jobs WHERE id = ?",
             "DELETE FROM steps WHERE job = ?",
             "DELETE FROM notes WHERE job = ?",
-            "REPLACE INTO deleted VALUES (?)",
         )
-        await self._write([(each, (job_id,)) for each in statements], True)
+        statements: list[Statement] = [(drop, (each,)) for each in forgotten for drop in drops]
+        await self._write([*statements, ("REPLACE INTO deleted VALUES (?)", (job_id,))], True)
 
     async def close(self) -> None:
         await self._post(self._db.close)
@@ -137,8 +147,11 @@ class JobStore:
         self._db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if not version:
             self._db.executescript(_SCHEMA)
-        elif version == 1:
+        if version == 1:
             self._migrate_from_1()
+        if version in (1, 2):
+            add_time = "ALTER TABLE notes ADD COLUMN time REAL NOT NULL DEFAULT 0"
+            self._db.executescript(f"BEGIN; {add_time}; PRAGMA user_version = 3; COMMIT;")
 
     def _migrate_from_1(self) -> None:
         """Give started jobs version 1's defaults: held-out rows, one epoch, an unscaled rate."""
@@ -156,9 +169,11 @@ class JobStore:
         ):
             totals = from_json(Totals, text)
             totals.steps, totals.tokens = self._count(job_id)
-            rows = db.execute("SELECT text FROM notes WHERE job = ? ORDER BY number", (job_id,))
+            rows = db.execute(
+                "SELECT text, time FROM notes WHERE job = ? ORDER BY number", (job_id,)
+            )
             parsed = from_json(JobRequest, request), from_json(JobStatus, status)
-            jobs.append(StoredJob(*parsed, totals, [note for (note,) in rows]))
+            jobs.append(StoredJob(*parsed, totals, list(map(Note._make, rows))))
         return jobs
 
     def _count(self, job_id: str) -> tuple[int, int]:

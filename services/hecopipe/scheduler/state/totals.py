@@ -22,6 +22,9 @@ class Totals:
     most_tokens: int = 0  # the peak of `tokens`, which falls when a resumed job goes back
     first_tokens: int = 0  # these are left out of the speed, with those whose time is not known
     first_seconds: float = 0.0
+    # What a run had done before this job lengthened it. Of the totals, only the above count that.
+    earlier_steps: int = 0
+    earlier_s: float = 0.0
     # These count steps that were done again too.
     steps_run: int = 0
     seconds: float = 0.0
@@ -38,6 +41,9 @@ class Totals:
 
     evaluations: list[dict[str, int | float]] = field(default_factory=list)
     eval_tokens: int = 0
+    loss_name: str = ""
+    best_step: int = 0  # with the lowest held-out loss before the last; its checkpoint is kept
+    exported_step: int = 0
     recoveries: int = 0
     replans: int = 0
     recipe: Recipe | None = None
@@ -54,3 +60,11 @@ class Totals:
     ended_at: float = 0.0
     # Times that the scheduler has died since the job last gained a step.
     crashes: int = 0
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Leave out the first step, which pays for warming up, unless it is the only one."""
+        tokens, seconds = self.tokens, self.seconds
+        if self.steps > 1:
+            tokens, seconds = tokens - self.first_tokens, seconds - self.first_seconds
+        return tokens / seconds if seconds else 0.0

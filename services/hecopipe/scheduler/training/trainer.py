@@ -31,7 +31,7 @@ class Trainer:
     ) -> None:
         self._job, self._workload, self.recorder, self._sync = job, workload, recorder, sync
         self._steps, totals = workload.steps, job.totals
-        self._eval_every = workload.spec.eval_every or self._steps
+        self._eval_every = workload.eval_every
         recorder.begin(sync.wire_bytes)
         if job.status.step < self._steps:  # the last evaluation must be of the exported weights
             totals.evaluations = [each for each in totals.evaluations if each["step"] < self._steps]
@@ -60,21 +60,23 @@ class Trainer:
         self._job.enter(JobState.TRAINING, f"saving a checkpoint of step {self._job.status.step}")
         await self._sync.checkpoints.save_now(self._sync.snapshot)
 
-    def summary(self, spec: TrainSpec) -> dict[str, Any]:
+    def summary(self, spec: TrainSpec, *, exports_best: bool) -> dict[str, Any]:
         """Return the fields of summary.json that every layout has."""
         totals, workload = self._job.totals, self._workload
         # It is missing if the scheduler was restored from a copy made before the first step.
         loss_before = next((each["loss"] for each in totals.evaluations if not each["step"]), None)
+        step = totals.exported_step = totals.best_step if exports_best else totals.steps
         return self.recorder.summary() | {
             "eval_loss_before": loss_before,
-            "eval_loss": totals.evaluations[-1]["loss"],
+            "eval_loss": next(each["loss"] for each in totals.evaluations if each["step"] == step),
+            "best_step": step,
             "eval_tokens": totals.eval_tokens,
             "eval_rows": len(workload.held_out),
             "eval_rows_seen": workload.seen_rows,
             "evaluations": totals.evaluations,
             "replicas": spec.workers or 1,
             "recoveries": totals.recoveries,
-            "steps_redone": totals.steps_run - totals.steps,
+            "steps_redone": totals.steps_run + totals.earlier_steps - totals.steps,
             "model": self._job.request.model.name,
             "spec": spec.model_dump(),
         }
@@ -84,7 +86,8 @@ class Trainer:
 
         def steps() -> Iterator[Step]:
             for number in range(job.status.step + 1, until + 1):
-                lr = learning_rate(number, self._steps, spec.peak_lr, spec.warmup_steps)
+                schedule = self._steps, spec.peak_lr, spec.warmup_steps, self._workload.start.step
+                lr = learning_rate(number, *schedule)
                 is_last = number == self._steps
                 checkpoint = "" if is_last else sync.checkpoints.begin_if_due(number)
                 yield Step(number, lr, checkpoint, until)
@@ -97,6 +100,18 @@ class Trainer:
             sync.checkpoints.on_step()
             previous_at = now
 
+    async def _keep_if_best(self, loss: float) -> None:
+        """Save a checkpoint to export if the loss rises from here. Step 0 is never exported."""
+        job, step = self._job, self._job.status.step
+        kept = (
+            each["loss"]
+            for each in job.totals.evaluations
+            if each["step"] == job.totals.best_step > 0
+        )
+        if self._workload.keeps_best and 0 < step < self._steps and loss < next(kept, math.inf):
+            await self._sync.checkpoints.save_now(self._sync.snapshot)
+            job.totals.best_step = job.catalog.kept_step = step
+
     def _is_evaluation_due(self) -> bool:
         step = self._job.status.step
         is_known = any(each["step"] == step for each in self._job.totals.evaluations)
@@ -105,17 +120,19 @@ class Trainer:
     async def _evaluate(self) -> bool:
         job, totals, step = self._job, self._job.totals, self._job.status.step
         when = {0: "before training", self._steps: "after training"}.get(step, f"at step {step}")
-        what = f"{loss_name(len(self._workload.held_out), self._workload.seen_rows)} {when}"
+        totals.loss_name = loss_name(len(self._workload.held_out), self._workload.seen_rows)
+        what = f"{totals.loss_name} {when}"
         job.enter(JobState.EVALUATING, f"measuring {what}")
         if (evaluation := await self._sync.evaluate()) is None:
             return False
         if not math.isfinite(loss := evaluation.loss_sum / evaluation.targets):
             raise HecopipeError(f"training diverged: the {what} is {loss}. Try a lower --lr")
-        result = {"step": step, "seconds": totals.seconds, "loss": loss}
+        result = {"step": step, "seconds": totals.earlier_s + totals.seconds, "loss": loss}
         text = f"{what}: {loss:.4f}"
         if evaluation.correct is not None:
             result["accuracy"] = evaluation.correct / evaluation.targets
             text += f", accuracy {result['accuracy']:.1%}"
+        await self._keep_if_best(loss)
         job.note(text)
         totals.evaluations = sorted([*totals.evaluations, result], key=lambda each: each["step"])
         totals.eval_tokens = evaluation.targets

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
+from hecopipe.scheduler.checkpointing.best import fetch_best_weights
 from hecopipe.scheduler.checkpointing.restore import find_restore_point
 from hecopipe.scheduler.cluster.registry import Member
 from hecopipe.scheduler.cluster.waiting import wait_for_nodes
@@ -17,6 +18,9 @@ from hecopipe.scheduler.state.recorder import MetricsRecorder
 from hecopipe.scheduler.training.coded.server_sync import ServerSync
 from hecopipe.scheduler.training.trainer import Trained, Trainer
 from hecopipe.schema.status import HeldPartitions, JobState
+
+if TYPE_CHECKING:
+    from hecopipe.scheduler.workloads.text import TextWorkload
 
 
 class WorkerJob:
@@ -30,8 +34,8 @@ class WorkerJob:
         from hecopipe.training.snapshot import read_parts
 
         job, setup, sync, registry = self._job, self._setup, self._sync, self._supervisor.registry
-        if manifest := (await find_restore_point(job, setup.workload, [])).manifest:
-            tensors = read_parts(job.catalog.checkpoint_store, manifest.files)
+        if parts := (await find_restore_point(job, setup.workload, [])).parts:
+            tensors = read_parts(job.catalog.checkpoint_store, [part.file for part in parts])
             await self._compute.call(lambda: setup.server.restore(tensors))
         size, role = setup.spec.wanted_stages or 1, role_in_worker(setup.spec)
         wanted = (setup.spec.workers or 1) * size
@@ -60,13 +64,15 @@ class WorkerJob:
             await trainer.save()
             raise sync.error or StopRequested
         export = partial(workload.export_parameter_server, setup.server)
-        return Trained(self._summary(trainer), export)
+        if best := await fetch_best_weights(job, workload, None):
+            export = partial(cast("TextWorkload", workload).export_file, best)
+        return Trained(self._summary(trainer, exports_best=bool(best)), export)
 
-    def _summary(self, trainer: Trainer) -> dict[str, Any]:
+    def _summary(self, trainer: Trainer, *, exports_best: bool) -> dict[str, Any]:
         sync, totals, usage = self._sync, self._job.totals, list(self._sync.usage_by_node())
         held = {each.node: each for each in sync.holdings()}
         held |= {name: HeldPartitions(name, ()) for name, _ in usage if name not in held}
-        return trainer.summary(self._setup.spec) | {
+        return trainer.summary(self._setup.spec, exports_best=exports_best) | {
             "wire_bytes": totals.wire_bytes + sync.sent_bytes - sync.wire_bytes,
             "staleness_max": totals.staleness_max,
             "staleness_mean": totals.staleness_sum / totals.steps_run,

@@ -13,15 +13,18 @@ import torch
 from safetensors.torch import save_file
 
 from hecopipe.checkpoint.manifest import Part
+from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import InputError
+from hecopipe.data import new_rows
 from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.corpus import Corpus
 from hecopipe.data.examples import TextExamples
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.data.overlap import count_seen
-from hecopipe.data.recipe import choose_recipe
+from hecopipe.data.recipe import Recipe, choose_recipe, for_added_rows
 from hecopipe.data.rows import TokenDataset, sample_evenly
 from hecopipe.model import merging
+from hecopipe.model.adapter_import import import_adapter
 from hecopipe.model.config_files import add_end_tokens, write_config
 from hecopipe.model.cut import CutModel
 from hecopipe.model.executor import StageExecutor
@@ -32,13 +35,17 @@ from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.language_model import LanguageModel
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.plan import Plan
-from hecopipe.schema.request import SAMPLES_FILE
+from hecopipe.schema.request import ROWS_FILE, SAMPLES_FILE
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.files import FileRef, FileStore
 from hecopipe.storage.model_files import ModelRef
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
+from hecopipe.training.snapshot import Snapshot
 from hecopipe.training.updates.parameter_server import ParameterServer
+
+# A few held-out rows are often taught too, since files have duplicates.
+_MAX_SEEN_SHARE = 0.1
 
 
 class TextWorkload(Workload):
@@ -47,6 +54,10 @@ class TextWorkload(Workload):
     ) -> None:
         super().__init__(job, model_folder, store)
         request, spec, self._scratch = job.request, job.request.spec, job.folder
+        if start_rank := self.start.rank:
+            if spec.full or (spec.lora_rank or start_rank) != start_rank:
+                raise InputError(f"the adapter to go on with needs --lora-rank {start_rank}")
+            spec = spec.model_copy(update={"lora_rank": start_rank})
         self._defers_merge, self._totals = request.defers_merge, job.totals
         self.model = model = LanguageModel(self._name, config_json)
         model.check_spec(spec)
@@ -58,25 +69,32 @@ class TextWorkload(Workload):
         remarks = (remark for each in (corpus, *others) for remark in self._builder.remarks(each))
         self.remarks = list(dict.fromkeys(remarks))  # both may be one file
         self._has_recipe = job.totals.recipe is not None
-        self.recipe = job.totals.recipe or choose_recipe(
-            spec,
-            rows=len(corpus.rows),
-            taught_tokens=corpus.target_tokens,
-            has_dialogues=bool(self._counts.dialogues),
-            width=model.config.get_text_config().hidden_size,
-        )
+        new = self._new_rows(corpus)
+        self.recipe = job.totals.recipe or self._choose_recipe(spec, corpus, len(new))
         self.train_rows, self.held_out_rows = self._split(corpus, *others)
+        self._taught_rows = self.train_rows
+        if (repeats := self.recipe.new_row_repeats) > 1:
+            self.train_rows = new_rows.with_repeats(self.train_rows, new, repeats)
         self.train, self.held_out = TextExamples(self.train_rows), TextExamples(self.held_out_rows)
         self.seen_rows = count_seen(self.held_out_rows, self.train_rows)
         self.seq_len = max(each.longest_row for each in (corpus, *others))
         lr = spec.peak_lr * (self.recipe.rate_factor if spec.lr is None else 1)
         self.spec = spec.model_copy(update={"seq_len": self.seq_len, "lr": lr})
-        if self.recipe.epochs > 1 and not (self.spec.steps or self.spec.epochs):
+        if repeats > 1:
+            self.remarks.append(
+                f"{len(new):,} of the {len(corpus.rows):,} rows are new to the adapter, and fill "
+                f"half of each batch, for {self.steps:,} steps"
+            )
+        elif self.recipe.epochs > 1 and not (self.spec.steps or self.spec.epochs):
             self.remarks.append(
                 f"so little data is learned by repeating it: {self.recipe.epochs:.0f} passes, in "
                 f"{self.steps:,} steps at --lr {lr:.2g}. --steps or --epochs sets another length"
             )
         self._check_rows(request.data.name)
+
+    @property
+    def keeps_best(self) -> bool:
+        return not self.spec.keep_last and self.seen_rows <= _MAX_SEEN_SHARE * len(self.held_out)
 
     def check_architecture(self) -> None:
         self.model.check_architecture()
@@ -89,6 +107,7 @@ class TextWorkload(Workload):
             if not (self.spec.full or tokens):
                 added = self._counts.added_tokens
                 tokens = find_untrained(self.model_folder, model.config, model.structure, added)
+            tokens = tuple(dict.fromkeys((*self.start.trained_tokens, *tokens)))
             self.recipe = replace(self.recipe, trained_tokens=tokens)
             if tokens:
                 named = ", ".join(self._builder.tokenizer.decode([each]) for each in tokens[:5])
@@ -109,6 +128,13 @@ class TextWorkload(Workload):
             note(f"the frozen weights do not fit in {self.spec.frozen}, so are kept in {form}")
             self.spec = self.spec.model_copy(update={"frozen": form})
 
+    def write_start(self, checkpoint: str, store: CheckpointStore) -> tuple[Part, ...]:
+        if not self.start.adapter:
+            return ()
+        model, path = self.model, self._path_of(self.start.adapter)
+        tensors = import_adapter(self.model_folder, model.config, model.structure, self.spec, path)
+        return Snapshot(checkpoint, tensors, model.structure.layer_of).write(store)
+
     def load_learner(self, spec: TrainSpec) -> Learner:
         config, structure, cpu = self.model.config, self.model.structure, torch.device("cpu")
         if spec.full:
@@ -122,9 +148,14 @@ class TextWorkload(Workload):
         return [part.file for part in parts if any(map(holds, part.parameters))]
 
     def export_parameter_server(self, server: ParameterServer, out: Path) -> None:
-        plan, path = Plan.whole(self.model.blocks), self._scratch / "trained.safetensors"
+        path = self._scratch / "trained.safetensors"
         save_file({name: each.detach().clone() for name, each in server.trained.items()}, path)
-        self.export(plan, {plan.nodes[0]: path}, out)
+        self.export_file(path, out)
+
+    def export_file(self, trained: Path, out: Path) -> None:
+        """Export the model, given one file with all of its trained tensors."""
+        plan = Plan.whole(self.model.blocks)
+        self.export(plan, {plan.nodes[0]: trained}, out)
 
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
         from hecopipe.model.export import export_adapter, export_model
@@ -149,6 +180,31 @@ class TextWorkload(Workload):
         add_end_tokens(merged, self._counts.closing_tokens)
         if prompts := self._counts.prompts:
             (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
+        if not (spec.full or self.recipe.holds_out) and len(self._taught_rows) <= new_rows.MAX_ROWS:
+            (out / ROWS_FILE).write_bytes(b"".join(sorted(new_rows.digests(self._taught_rows))))
+
+    def _new_rows(self, corpus: Corpus) -> list[int]:
+        """Return the rows that the job's adapter was not taught, if it is known which those are."""
+        if not (known := self.start.taught_rows) or len(corpus.rows) > new_rows.MAX_ROWS:
+            return []
+        return new_rows.find_new(corpus.rows, self._path_of(known).read_bytes())
+
+    def _choose_recipe(self, spec: TrainSpec, corpus: Corpus, new: int) -> Recipe:
+        recipe = choose_recipe(
+            spec,
+            rows=len(corpus.rows),
+            taught_tokens=corpus.target_tokens,
+            has_dialogues=bool(self._counts.dialogues),
+            width=self.model.config.get_text_config().hidden_size,
+        )
+        if earlier := self.start.earlier:
+            factor = earlier.lr / spec.peak_lr if spec.lr is None else 1.0
+            return replace(recipe, holds_out=earlier.holds_out, rate_factor=factor)
+        if spec.steps or spec.epochs or recipe.holds_out:
+            return recipe
+        return for_added_rows(
+            recipe, rows=len(corpus.rows), new_rows=new, batch_size=spec.batch_size
+        )
 
     def _split(
         self, corpus: Corpus, evaluated: Corpus | None = None

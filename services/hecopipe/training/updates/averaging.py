@@ -31,9 +31,10 @@ class AveragingServer(ParameterServer):
 
     def restore(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         state = dict(tensors)
-        if _LEDGER not in state:
+        # The checkpoint that a job starts from has only weights.
+        if _LEDGER not in state and any("/" in key for key in state):
             raise HecopipeError("the checkpoint is not of local steps: leave out --local-steps")
-        self.ledger = state[_LEDGER].tolist()
+        self.ledger = state[_LEDGER].tolist() if _LEDGER in state else ()
         super().restore(state.items())
 
     def merge(self, changes: Sequence[Change], workers: int, bits: float) -> None:

@@ -65,13 +65,12 @@ class LocalPool:
         extra = 0 if self._job.request.spec.has_layout else self._count // 2
         since = time.monotonic()
 
-        async def keep_extra(number: int) -> None:
-            while not self._newcomers_pay(supervisor.registry, since, number):
+        async def keep_one(number: int) -> None:
+            while number >= 0 and not self._newcomers_pay(supervisor.registry, since, number):
                 await asyncio.sleep(_JOIN_POLL_S)
             await keep()
 
-        usual = (keep() for _ in range(self._count))
-        await gather_or_cancel([*usual, *map(keep_extra, range(extra))])
+        await gather_or_cancel(map(keep_one, range(-self._count, extra)))
 
     async def wait_until_loaded(self) -> None:
         """Wait for one worker, and a while longer for the rest: a late one needs all weights."""
@@ -151,7 +150,7 @@ class LocalPool:
         rows = [workload.train_rows[index] for index in self._partitioning.rows(partition, step)]
         # Adam's step on an n-th of a batch gains 1 / sqrt(n) as much: see docs/design/replicas.md.
         peak_lr = spec.peak_lr * math.sqrt(self._count)
-        lr = learning_rate(step, workload.steps, peak_lr, spec.warmup_steps)
+        lr = learning_rate(step, workload.steps, peak_lr, spec.warmup_steps, workload.start.step)
 
         def on_outcome(outcome: Outcome) -> None:
             grad_norm = next(iter(outcome.reports.values())).grad_norm

@@ -67,7 +67,8 @@ class LocalStepsSync(ServerSync):
 
     async def run_workers(self, first: Sequence[Sequence[Member]]) -> None:
         pool = self._pool
-        pool.ledger = ShareLedger(self._spec.workers or 1, self._server.ledger)
+        workers, step = self._spec.workers or 1, self._job.status.step
+        pool.ledger = ShareLedger(workers, self._server.ledger or [[step * workers]])
         # A merge must end even when the last worker is lost, so that the weights can be saved.
         await run_guarded(self._rounds.run(), self._keep_workers(first), self._tick())
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hecopipe.core.errors import HecopipeError
 from hecopipe.scheduler.adaptation.guard import pipeline_damage
+from hecopipe.scheduler.checkpointing.best import fetch_best_weights
 from hecopipe.scheduler.checkpointing.restore import find_restore_point
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.placement.planning import Planning
@@ -64,8 +65,11 @@ class PipelineJob:
         if job.request.spec.checkpoint_seconds and job.cadence.transfer_s > _QUICK_COPY_S:
             await sync.checkpoints.save_now(sync.snapshot)  # collecting will take a while
         job.enter(JobState.EXPORTING, "collecting the trained weights")
-        export = partial(self._workload.export, loader.plan, await loader.collect())
-        return Trained(self._summary(trainer, loader), export)
+        if best := await fetch_best_weights(job, self._workload, group):
+            export = partial(self._workload.export_file, best)
+        else:
+            export = partial(self._workload.export, loader.plan, await loader.collect())
+        return Trained(self._summary(trainer, loader, exports_best=bool(best)), export)
 
     async def _deploy(self, group: ReplicaGroup[StageClient]) -> tuple[PipelineSync, StageLoader]:
         job, workload, plan = self._job, self._workload, await self._plan(group)
@@ -141,10 +145,12 @@ class PipelineJob:
         self._better_plan = plan if decision.moves else None
         return decision.moves
 
-    def _summary(self, trainer: Trainer, loader: StageLoader) -> dict[str, Any]:
+    def _summary(
+        self, trainer: Trainer, loader: StageLoader, *, exports_best: bool
+    ) -> dict[str, Any]:
         spec = self._workload.spec.model_copy(update={"stages": len(loader.stages)})
         time_shares = self._recorder.time_shares
-        return trainer.summary(spec) | {
+        return trainer.summary(spec, exports_best=exports_best) | {
             "replans": self._job.totals.replans,
             "microbatches": loader.plan.microbatches,
             "slices": loader.plan.slices,

@@ -1,0 +1,1 @@
+"""The OpenAI HTTP API, over a model that is loaded across the stages."""

@@ -1,0 +1,1 @@
+"""Exporting a model for llama.cpp and Ollama."""
