@@ -54,13 +54,26 @@ def runs(_trapped, tmp_path_factory):
     common = {"data": data, "scheduler": _trapped.scheduler, "stages": 1, "samples": 0}
     common |= {"batch_size": 4, "codec": "fp32", "compute": "fp32"}
     if not (base := PUBLISHED):
-        sizes = {"hidden_size": 64, "num_hidden_layers": 3, "max_position_embeddings": 2000}
+        sizes = {
+            "hidden_size": 64,
+            "num_hidden_layers": 3,
+            "max_position_embeddings": 2000,
+            "tie_word_embeddings": True,
+        }
         random = write_chat_model(folder / "random", **sizes)
         client.train(model=random, out=folder / "base", full=True, lr=6e-3, steps=120, **common)
         base = (folder / "base/model").rename(folder / "tiny")
     steps, lr = (30, 2e-3) if PUBLISHED else (2, 1e-3)
     client.train(model=base, out=folder / "faq", steps=steps, lr=lr, **common)
-    client.train(model=base, out=folder / "other", steps=2, lr=0.05, lora_rank=3, **common)
+    client.train(
+        model=base,
+        out=folder / "other",
+        steps=2,
+        lr=0.05,
+        lora_rank=3,
+        trained_tokens=(2, 65),
+        **common,
+    )
     return {PUBLISHED or "tiny": base, "faq": folder / "faq", "other": folder / "other"}
 
 

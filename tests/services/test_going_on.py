@@ -34,7 +34,7 @@ def test_a_run_goes_on_with_the_same_adapter_and_dwells_on_added_rows(train, tmp
     assert same["eval_loss_before"] == pytest.approx(first["eval_loss"], abs=1e-5)
 
     added = train("added", range(10), model=tmp_path / "first")
-    assert added["steps"] == 30
+    assert added["steps"] == 25
     config = adapter_config(tmp_path / "added")
     assert (config["r"], config["base_model_name_or_path"]) == (3, str(base))
 

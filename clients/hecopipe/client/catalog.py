@@ -28,7 +28,7 @@ class Offer:
     def of(cls, given: Sequence[str]) -> Offer:
         for name in given:
             model_folder(name)
-        runs = {name: tuned for name in given if (tuned := Tuned.for_serving(name))}
+        runs = {name: tuned for name in given if (tuned := Tuned.find(name))}
         if len(runs) > MAX_ADAPTERS:
             raise InputError(f"up to {MAX_ADAPTERS} runs can be served together")
         if len(set(map(short_name, given))) < len(given):

@@ -56,7 +56,7 @@ class Model:
         """With `brings_base`, a cluster that lacks a run's base gets that, and not the merge."""
         self._spec, self._client, self._say, self._stays = spec, client, say, stays
         self._stub = serving_pb2_grpc.ServingStub(client.channel)
-        if tuned := Tuned.for_serving(name):
+        if tuned := Tuned.find(name):
             with suppress(NotFoundError):  # the cluster lacks its base
                 self._become(tuned.base, tuned.tuning, tuned.paths)
                 return

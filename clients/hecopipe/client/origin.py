@@ -74,7 +74,7 @@ class Origin:
     def _of_adapter(cls, tuned: Tuned, rows: Path | None) -> Origin:
         adapter = tuned.tuning.adapter
         known = {FileRef.of(rows): rows} if rows and rows.is_file() else {}
-        start = Start(adapter, tuned.rank, tuned.trained_tokens, next(iter(known), None))
+        start = Start(adapter, tuned.rank, tuned.tuning.trained_tokens, next(iter(known), None))
         return cls(tuned.base, start, known | {adapter: tuned.paths[adapter]})
 
     @classmethod

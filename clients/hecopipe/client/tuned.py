@@ -18,11 +18,11 @@ class Tuned:
     tuning: AdapterRef
     paths: dict[FileRef, Path]  # of the tuning's files
     rank: int
-    trained_tokens: tuple[int, ...]  # whose rows of the head were trained beside the adapter
 
     @classmethod
-    def find(cls, run: Path) -> Tuned | None:
+    def find(cls, name: Path | str) -> Tuned | None:
         """Return the parts of a finished LoRA run that identifies its base exactly, or None."""
+        run = Path(name).expanduser()
         weights = run / "adapter/adapter_model.safetensors"
         try:
             record = RunRecord.read(run)
@@ -38,14 +38,8 @@ class Tuned:
             return None
         if not (settings and (base.files or base.revision)):
             return None
-        tuning = AdapterRef(adapter, tuple(settings))
-        return cls(base, tuning, settings | {adapter: weights}, rank, tuple(tokens))
-
-    @classmethod
-    def for_serving(cls, name: str) -> Tuned | None:
-        """Return the run's parts if stages can apply them. They adapt only their blocks."""
-        tuned = cls.find(Path(name).expanduser())
-        return tuned if tuned and not tuned.trained_tokens else None
+        tuning = AdapterRef(adapter, tuple(settings), tuple(tokens))
+        return cls(base, tuning, settings | {adapter: weights}, rank)
 
     def base_paths(self) -> dict[FileRef, Path] | None:
         """Return the files of a base that is a folder, or None if it is gone or has changed."""

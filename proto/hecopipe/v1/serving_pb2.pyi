@@ -57,6 +57,7 @@ class Tuning(google.protobuf.message.Message):
 
     ADAPTER_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    TRAINED_TOKENS_FIELD_NUMBER: builtins.int
     @property
     def adapter(self) -> hecopipe.v1.common_pb2.FileRef:
         """The run's adapter/adapter_model.safetensors."""
@@ -65,14 +66,19 @@ class Tuning(google.protobuf.message.Message):
     def settings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
         """The files of its model/ but for the weights: the tokenizer and the end tokens are the run's."""
 
+    @property
+    def trained_tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The `trainable_token_indices` of its adapter_config.json."""
+
     def __init__(
         self,
         *,
         adapter: hecopipe.v1.common_pb2.FileRef | None = ...,
         settings: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
+        trained_tokens: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["adapter", b"adapter"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "settings", b"settings", "trained_tokens", b"trained_tokens"]) -> None: ...
 
 global___Tuning = Tuning
 

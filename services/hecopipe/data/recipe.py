@@ -16,7 +16,8 @@ _LARGE = 2.0  # times the size of the largest small file
 _SMALL_EPOCHS, _MIN_STEPS = 16, 100
 # For a small file and a model of this width. Wider ones learn more from a step of the same size.
 _RATE_FACTOR, _WIDTH = 4.0, 576
-_MIN_ADDED_STEPS = 30
+# At the full rate, a run on added rows lost some of the old answers.
+_MIN_ADDED_STEPS, _ADDED_RATE_SHARE = 25, 0.5
 
 
 @dataclass(frozen=True)
@@ -58,4 +59,5 @@ def for_added_rows(recipe: Recipe, *, rows: int, new_rows: int, batch_size: int)
         return recipe
     steps = max(_MIN_ADDED_STEPS, 2 * _SMALL_EPOCHS * new_rows / batch_size)
     steps_per_pass = math.ceil((rows + (repeats - 1) * new_rows) / batch_size)
-    return replace(recipe, epochs=steps / steps_per_pass, new_row_repeats=repeats)
+    epochs, factor = steps / steps_per_pass, recipe.rate_factor * _ADDED_RATE_SHARE
+    return replace(recipe, epochs=epochs, rate_factor=factor, new_row_repeats=repeats)

@@ -10,10 +10,14 @@ import torch
 from torch.nn.functional import linear
 
 from hecopipe.core.errors import InputError
+from hecopipe.model.compact import rows_of
 from hecopipe.model.experts import add_expert_adapters
 from hecopipe.model.lora import ALPHA_PER_RANK, adapter_key, lora_targets
+from hecopipe.model.stored_changes import token_rows_key
 from hecopipe.model.structure import ModelStructure
+from hecopipe.model.token_rows import apply_token_rows, head_weight_in
 
+TOKEN_IDS = "(trained tokens)"  # beside PEFT's tensors, whose file does not name those
 _Factors = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -24,7 +28,8 @@ class AdapterSet:
         self._model, self._device, self._linears = model, device, lora_targets(model, structure)
         self._adapters: dict[int, dict[str, _Factors]] = {0: {}}
         self._blank_experts: dict[str, _Factors] = {}
-        self._number = 0
+        self._token_rows: dict[int, _Factors] = {}  # the tokens, and what is added to their rows
+        self._structure, self._number = structure, 0
 
     def add(self, number: int, tensors: Mapping[str, torch.Tensor]) -> None:
         """Keep an adapter, whose tensors are named as in PEFT's file."""
@@ -32,6 +37,8 @@ class AdapterSet:
         if any(".base_layer.lora_A." in key for key in tensors):
             self._blank_experts = self._blank_experts or self._adapt_experts()
             factors |= {path: self._factors(path, tensors) for path in self._blank_experts}
+        if TOKEN_IDS in tensors:
+            self._add_token_rows(number, tensors)
         for path in self._linears if len(self._adapters) == 1 else ():
             self._model.get_submodule(path).register_forward_hook(partial(self._apply, path))
         self._adapters[number] = factors
@@ -57,6 +64,20 @@ class AdapterSet:
         if down is None or up is None:
             raise InputError(f"the run's adapter has no {path}: give the run's model/ folder")
         return down.to(self._device, torch.float32), up.to(self._device, torch.float32)
+
+    def _add_token_rows(self, number: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        model, structure = self._model, self._structure
+        if (weight := head_weight_in(model, structure)) is None:
+            return
+        ids, rows = (
+            tensors[key].to(self._device)
+            for key in (TOKEN_IDS, token_rows_key(structure.head_owner))
+        )
+        if rows.shape != (len(ids), weight.shape[1]) or ids.max() >= len(weight):
+            raise InputError("the run's trained tokens do not fit its base")
+        if not self._token_rows:
+            apply_token_rows(model, structure, lambda: self._token_rows.get(self._number))
+        self._token_rows[number] = ids, rows - rows_of(weight, ids)
 
     def _adapt_experts(self) -> dict[str, _Factors]:
         blanks = {}

@@ -7,7 +7,7 @@ the blocks can make the model stop. Each such token gets a trained vector that i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,26 +50,41 @@ def find_untrained(
 
 def add_token_rows(model: Any, structure: ModelStructure, tokens: Sequence[int]) -> None:
     """Add the trained vectors, if this part of the model holds the head's weight."""
-    if not tokens:
-        return
-    owner, head = map(model.get_submodule, (structure.head_owner, structure.head_path))
-    if not isinstance(weight := owner.weight, nn.Parameter):
+    if not tokens or (weight := head_weight_in(model, structure)) is None:
         return
     if max(tokens) >= len(weight):
         raise InputError(f"the model has no token {max(tokens)}: use IDs below {len(weight)}")
     device = torch.device("cpu") if weight.is_meta else weight.device
-    ids = torch.tensor(tokens, device=device)
+    ids, owner = torch.tensor(tokens, device=device), model.get_submodule(structure.head_owner)
     zeros = torch.zeros(len(ids), weight.shape[1], device=device)
     owner.register_parameter(TOKEN_ROWS, nn.Parameter(zeros))
+    # It is looked up each time, since steps swap its versions.
+    apply_token_rows(model, structure, lambda: (ids, owner.get_parameter(TOKEN_ROWS)))
+
+
+def head_weight_in(model: Any, structure: ModelStructure) -> torch.Tensor | None:
+    """Return the head's weight, or None if this part of the model does not hold it."""
+    weight = model.get_submodule(structure.head_owner).weight
+    return weight if isinstance(weight, nn.Parameter) else None
+
+
+def apply_token_rows(
+    model: Any, structure: ModelStructure, current: Callable[[], Sequence[torch.Tensor] | None]
+) -> None:
+    """Make each pass add vectors to some rows. `current` returns the tokens and those vectors."""
+    owner, head = map(model.get_submodule, (structure.head_owner, structure.head_path))
 
     def add_to_logits(_: nn.Module, inputs: tuple[torch.Tensor], logits: torch.Tensor) -> None:
-        rows = owner.get_parameter(TOKEN_ROWS)  # each time, since steps swap its versions
-        logits.index_add_(-1, ids, (inputs[0] @ rows.T).to(logits.dtype))
+        if found := current():
+            ids, rows = found
+            logits.index_add_(-1, ids, (inputs[0] @ rows.T).to(logits.dtype))
 
     def add_to_embeddings(
         _: nn.Module, inputs: tuple[torch.Tensor], embeddings: torch.Tensor
     ) -> torch.Tensor:
-        rows: torch.Tensor = owner.get_parameter(TOKEN_ROWS)
+        if not (found := current()):
+            return embeddings
+        ids, rows = found
         chosen = (inputs[0].unsqueeze(-1) == ids).to(rows.dtype)
         return embeddings + chosen @ rows * getattr(owner, "embed_scale", 1.0)
 

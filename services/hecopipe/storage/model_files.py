@@ -38,6 +38,7 @@ class AdapterRef:
 
     adapter: FileRef
     settings: tuple[FileRef, ...] = ()
+    trained_tokens: tuple[int, ...] = ()  # whose rows of the head the adapter holds
 
 
 def read_config(folder: Path, name: str) -> str:

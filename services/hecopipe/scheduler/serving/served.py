@@ -74,7 +74,7 @@ class ServedModel:
             processor = TextProcessor(folder, model.config)
         whole = self._store.find(tuning.adapter)
         assert whole is not None
-        parts = AdapterParts(whole, model.structure, scratch)
+        parts = AdapterParts(whole, tuning.trained_tokens, model.structure, scratch)
         self.variants[model_id] = Variant(len(self.variants) + 1, processor, parts)
 
     def planning(self) -> Planning:
