@@ -3,7 +3,6 @@
 The templates are those that the trl package collects from published models.
 """
 
-import json
 import re
 from contextlib import nullcontext, suppress
 from importlib.metadata import distribution
@@ -150,9 +149,7 @@ def test_a_tool_call_is_taught_and_its_result_is_never_taught(model):
         assert not re.search(r"""message(\.|\[['"])tool_calls""", model.theirs.chat_template)
     assert "forecast" in call and "Oslo" in call and "wet" not in call + answer
     assert "wet" in told and "Take a coat." in answer
-    assert "Look it up." in asked or "list of tools" in json.dumps(
-        [*model.replies(CALLING, TOOLS)[1]]
-    )
+    assert "Look it up." in asked
 
 
 def test_the_calls_that_a_model_is_taught_are_read_back_from_its_reply(model):
@@ -168,7 +165,12 @@ def test_the_calls_that_a_model_is_taught_are_read_back_from_its_reply(model):
         shown = "".join(reader.feed(each, is_last=False) for each in text)
         return shown + reader.feed("", is_last=True), reader.calls
 
-    for calls in ([arguments], [{}], [{"city": "Oslo"}, {"city": "12"}]):
+    for calls in (
+        [arguments],
+        [{}],
+        [{"city": "forecast(days=1)"}],
+        [{"city": "Oslo"}, {"city": "12"}],
+    ):
         made = [ToolCall("forecast", each) for each in calls]
         with suppress(TemplateError) if len(made) > 1 else nullcontext():  # some allow only one
             shown, found = read(Turn("assistant", "", True, calls=tuple(made)))

@@ -160,3 +160,12 @@ def test_a_late_change_takes_the_weights_no_further_than_its_worker_got(moved, a
     change = torch.tensor([4.0, 5.0])
     averaging._limit_overshoot(change, torch.tensor([moved, 0.0]), workers=4)
     assert change.tolist() == pytest.approx([along, 5.0], abs=1e-6)
+
+
+@pytest.mark.parametrize(("last", "wanted"), [(2.0, 1.0), (0.5, 0.25), (-1.0, 0.0)])
+def test_a_late_change_is_kept_as_far_as_the_others_still_go_its_way(last, wanted):
+    server = averaging.AveragingServer.__new__(averaging.AveragingServer)
+    server._last_merge = torch.tensor([last, 0.0]), 2
+    change, moved = torch.tensor([4.0, 5.0]), torch.tensor([9.0, 0.0])
+    averaging._limit_overshoot(change, moved, 4, server._still_wanted(change, 4, moved))
+    assert change.tolist() == pytest.approx([4 * wanted, 5.0], abs=1e-6)

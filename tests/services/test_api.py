@@ -282,7 +282,7 @@ def test_without_a_key_only_programs_on_this_machine_are_answered(runs, tmp_path
     model = f"--model={runs['faq']}"
     assert_refused(hecopipe("serve", model, "--listen=0.0.0.0:0"), "HECOPIPE_API_KEY")
     assert_refused(
-        hecopipe("serve", model, f"--model={runs['faq']}/model"), "LoRA runs of one base"
+        hecopipe("serve", model, f"--model={runs['other']}/model"), "LoRA runs of one base"
     )
     with serving(model, "--stages=1") as url:
         assert said(openai.OpenAI(base_url=url, api_key="any"), user("Who?")) == FACTS["Who?"]

@@ -169,7 +169,7 @@ def test_a_queue_a_node_that_leaves_and_a_scheduler_that_is_down(tiny_gpt2, text
 
             cluster.services[cluster.status().jobs[0].nodes[1]].send_signal(signal.SIGTERM)
             shows(page, ".node", "stopped")
-            shows(page, "#events li", "going on from the checkpoint")
+            shows(page, "#events li", "is leaving: planning again")
             shows(page, "#cause", r"^Compute")
             shows(page, "#state.good", "training")
 

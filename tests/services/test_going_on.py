@@ -3,10 +3,13 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from hecopipe import client
 from hecopipe.bench.runs import read_metrics
 from support.chat import write_chat_model
+from support.cluster import hecopipe
+from support.models import assert_same_weights, load
 
 
 @pytest.fixture
@@ -69,3 +72,40 @@ def test_more_steps_lengthen_a_complete_run(train, tmp_path, full):
     assert longer["tokens"] == sum(each["tokens"] for each in metrics)
     assert longer["eval_loss"] < first["eval_loss"]
     assert train("run", resume=True) == longer
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_lengthened_run_that_gets_worse_keeps_its_weights(train, tmp_path, full):
+    base, unseen = write_chat_model(tmp_path / "base"), tmp_path / "unseen.csv"
+    unseen.write_text("question,answer\nWhy?,zzz yyy xxx www\n")
+    first = train("run", range(8), model=base, eval_data=unseen, steps=2, lr=0.02, full=full)
+    before = load(tmp_path / "run/model")
+    longer = train("run", resume=True, steps=9, lr=0.2)
+    assert (longer["best_step"], longer["eval_loss"]) == (2, first["eval_loss"])
+    assert longer["model"] == str(base)
+    assert_same_weights(load(tmp_path / "run/model"), before)
+
+
+def test_a_run_whose_lengthening_is_deleted_is_as_it_was(train, cluster, tmp_path):
+    out = tmp_path / "run"
+    first = train("run", range(8), model=write_chat_model(tmp_path / "base"), steps=2)
+    job_id = hecopipe(
+        "train", "--resume", f"--out={out}", "--steps=99999", "--detach"
+    ).stdout.strip()
+    with client.connect(cluster.scheduler) as api:
+        api.job(job_id).stop()
+        api.job(job_id).delete()
+    with pytest.raises(client.InputError, match="as it was before"):
+        train("run", resume=True)
+    assert train("run", resume=True) == first
+
+
+def test_a_template_that_an_earlier_run_taught_is_kept(
+    train, cluster, tiny_gpt2, text_file, tmp_path
+):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    options = {"steps": 1, "stages": 1, "samples": 0, "scheduler": cluster.scheduler}
+    train("chats", model=tiny_gpt2, data=chats, **options)
+    train("text", model=tmp_path / "chats", data=text_file, **options)
+    assert "Assistant:" in AutoTokenizer.from_pretrained(tmp_path / "text/model").chat_template

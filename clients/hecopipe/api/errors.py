@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hecopipe.core.errors import HecopipeError, InputError, LimitError, describe
+from hecopipe.rpc.errors import NotFoundError
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class ApiError(Exception):
             return _of_validation(error)
         if isinstance(error, LimitError):
             return cls(429, str(error), "rate_limit_exceeded")
-        if isinstance(error, InputError):
+        if isinstance(error, InputError) and not isinstance(error, NotFoundError):
             return cls(
                 400, str(error), "context_length_exceeded" * ("no room" in str(error)) or None
             )

@@ -71,7 +71,7 @@ class Reply:
 def _choice(content: Json, last: Token | None) -> Json:
     reason = None
     if last:
-        reason = "tool_calls" if last.calls else "length" if last.finish == "length" else "stop"
+        reason = "length" if last.finish == "length" else "tool_calls" if last.calls else "stop"
     return {"index": 0, **content, "logprobs": None, "finish_reason": reason}
 
 

@@ -34,8 +34,12 @@ class Offer:
         if len(set(map(short_name, given))) < len(given):
             raise InputError("two of the models have the same name: rename one's folder")
         bases = {tuned.base.files or tuned.base for tuned in runs.values()}
-        base_names = {short_name(tuned.base.name) for tuned in runs.values()}
-        others = [name for name in given if name not in runs and short_name(name) not in base_names]
+        base_names = {tuned.base.name for tuned in runs.values()}
+        others = [
+            name
+            for name in given
+            if name not in runs and str(model_folder(name) or name) not in base_names
+        ]
         if len(bases) + len(others) > 1:
             raise InputError(
                 "models that are served together must be LoRA runs of one base, which "

@@ -56,15 +56,13 @@ class Model:
         """With `brings_base`, a cluster that lacks a run's base gets that, and not the merge."""
         self._spec, self._client, self._say, self._stays = spec, client, say, stays
         self._stub = serving_pb2_grpc.ServingStub(client.channel)
+        self._id, self._brings_base = "", False
         if tuned := Tuned.find(name):
+            base_paths = tuned.base_paths() if brings_base else None
+            self._brings_base = base_paths is not None
             with suppress(NotFoundError):  # the cluster lacks its base
-                self._become(tuned.base, tuned.tuning, tuned.paths)
+                self._become(tuned.base, tuned.tuning, tuned.paths | (base_paths or {}))
                 return
-            if brings_base and (paths := tuned.base_paths()) is not None:
-                with suppress(InputError):  # the hub is out of reach
-                    self._become(tuned.base, None, paths)
-                    self._become(tuned.base, tuned.tuning, tuned.paths | paths)
-                    return
         reference, folder = find_model(name)
         self._become(reference, None, {f: folder / f.name for f in reference.files if folder})
 
@@ -152,17 +150,31 @@ class Model:
     def _load(self) -> Plan:
         """Upload what the scheduler lacks, which it may have cleared since, and load the model."""
         self._client.upload(self._paths, lambda _, total: self._say(f"uploading {size(total)}"))
+        try:
+            return self._load_with(self._tuning)
+        except NotFoundError as missing:
+            if not (self._brings_base and self._tuning):
+                raise
+            try:
+                self._load_with(None)  # which gets the base from the hub
+            except InputError:
+                raise missing from None
+        return self._load_with(self._tuning)
+
+    def _load_with(self, tuning: AdapterRef | None) -> Plan:
         request = pb.LoadModelRequest(
             model=to_fields(self._reference),
-            tuning=to_fields(self._tuning),
+            tuning=to_fields(tuning),
             spec=to_fields(self._spec),
             stays=self._stays,
+            is_reload=bool(self._id),
         )
         with rpc_errors():
             for response in self._stub.LoadModel(request):
                 if response.progress:
                     self._say(response.progress)
-        self._id: str = response.model_id
+        if tuning == self._tuning:
+            self._id = response.model_id
         return from_message(Plan, response.plan)
 
 

@@ -33,6 +33,9 @@ def model_folder(model: str) -> Path | None:
 
 
 def short_name(model: str) -> str:
-    """Return what a model is called in requests: a hub's name, or a folder's last part."""
+    """Return what a model is called in requests: a hub's name, or a run's or a folder's."""
     path = Path(model).expanduser()
-    return path.resolve().name if path.is_dir() else model
+    if not path.is_dir():
+        return model
+    path = path.resolve()
+    return path.parent.name if (path.parent / "run.json").exists() else path.name

@@ -34,7 +34,9 @@ class Origin:
     def of_new_run(cls, model: str, spec: TrainSpec) -> Origin:
         run = Path(model).expanduser()
         if not (tuned := Tuned.find(run)):
-            return cls(find_model(model)[0])
+            has_adapter = (run / "adapter").is_dir()
+            remark = f"starting from the merged model of {model}, since its base is not known"
+            return cls(find_model(model)[0], remark=remark * has_adapter)
         if spec.full or (spec.lora_rank or tuned.rank) != tuned.rank:
             cause = "--full is given" if spec.full else f"its adapter has rank {tuned.rank}"
         elif tuned.base_paths() is None:
@@ -61,7 +63,7 @@ class Origin:
                 earlier.spec.epochs,
             )
             if not is_as_before and spec.steps != summary["steps"]:
-                if not is_same_model:
+                if earlier and not is_same_model:
                     raise InputError("cannot lengthen a run with another --model: leave that out")
                 return cls._of_lengthened(out, spec, summary)
         if earlier and is_same_model and (earlier.start or record.is_complete):
@@ -74,8 +76,14 @@ class Origin:
     def _of_adapter(cls, tuned: Tuned, rows: Path | None) -> Origin:
         adapter = tuned.tuning.adapter
         known = {FileRef.of(rows): rows} if rows and rows.is_file() else {}
-        start = Start(adapter, tuned.rank, tuned.tuning.trained_tokens, next(iter(known), None))
-        return cls(tuned.base, start, known | {adapter: tuned.paths[adapter]})
+        start = Start(
+            adapter,
+            tuned.rank,
+            tuned.tuning.trained_tokens,
+            next(iter(known), None),
+            settings=tuned.tuning.settings,
+        )
+        return cls(tuned.base, start, known | tuned.paths)
 
     @classmethod
     def _of_lengthened(cls, out: Path, spec: TrainSpec, summary: dict[str, Any]) -> Origin:
@@ -93,12 +101,19 @@ class Origin:
             )
         step, rows = summary.get("best_step", summary["steps"]), summary.get("eval_rows", 1)
         evaluated = tuple(
-            Evaluated(each["step"], each["seconds"], each["loss"])
+            Evaluated(each["step"], each["seconds"], each["loss"], each.get("accuracy"))
             for each in summary["evaluations"]
             if each["step"] <= step
         )
         holds_out = summary.get("eval_rows_seen", 0) < rows
-        part = EarlierPart(step, summary["steps"], summary["spec"]["lr"] or 0, holds_out, evaluated)
+        part = EarlierPart(
+            step,
+            summary["steps"],
+            summary["spec"]["lr"] or 0,
+            holds_out,
+            evaluated,
+            summary["model"],
+        )
         assert origin.start is not None
         return replace(origin, start=replace(origin.start, earlier=part), lengthens=True)
 

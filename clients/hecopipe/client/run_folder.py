@@ -41,6 +41,11 @@ class RunRecord:
     request: JobRequest | None = None  # None if the job was submitted from another folder
     is_complete: bool = False
     replaces: str = ""  # the job of an overwritten run, which is kept until this one has a step
+    lengthens: RunRecord | None = None  # the complete run, whose results stay until this job's come
+
+    @property
+    def has_results(self) -> bool:
+        return self.is_complete or self.lengthens is not None
 
     @classmethod
     def read(cls, folder: Path) -> RunRecord | None:
@@ -110,7 +115,8 @@ class RunFolder(AbstractContextManager["RunFolder"]):
         if not (new := [step for step in steps if step.step > self.last_step]):
             return
         if not self.last_step:
-            (self.path / "summary.json").unlink(missing_ok=True)
+            if not (self.record and self.record.lengthens):
+                (self.path / "summary.json").unlink(missing_ok=True)
             with suppress(FileNotFoundError):
                 self._earlier_lines = self._metrics.read_text(errors="replace").split("\n")[:-1]
         lines, last = [], self.last_step
@@ -140,7 +146,7 @@ class RunFolder(AbstractContextManager["RunFolder"]):
                 (self.path / name).rename(self.work / f"replaced-{name}")
             if (incoming / name).exists():
                 (incoming / name).rename(self.path / name)
-        self.write_record(replace(self.record, is_complete=True))
+        self.write_record(replace(self.record, is_complete=True, lengthens=None))
         shutil.rmtree(self._arriving, ignore_errors=True)
 
     def read_summary(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class Submission:
 
     def send(self, request: JobRequest, options: Mapping[str, Any]) -> None:
         record = RunRecord(self._job_id, dict(options), request)
+        if request.start and request.start.earlier and self._earlier:
+            record = replace(record, lengthens=self._earlier.lengthens or self._earlier)
         (self._submit if self._is_new else self._resume)(record, request)
 
     def withdraw(self) -> bool:
@@ -87,7 +89,10 @@ class Submission:
             self.client.resume(self._job_id, request)
         except NotFoundError:
             there = self._earlier.options.get("scheduler")
-            if there == record.options.get("scheduler"):
+            if there == record.options.get("scheduler") and record.lengthens:
+                self._folder.write_record(record.lengthens)
+                cause = "The run is as it was before it was lengthened: give --steps again"
+            elif there == record.options.get("scheduler"):
                 cause = "It was deleted, or never arrived: start again with --overwrite"
             else:
                 cause = f"Resume it {f'with --scheduler {there}' if there else 'as a local run'}"

@@ -26,7 +26,7 @@ class Tuned:
         weights = run / "adapter/adapter_model.safetensors"
         try:
             record = RunRecord.read(run)
-            if not (record and record.is_complete):
+            if not (record and record.has_results):
                 return None
             config = json.loads((run / "adapter/adapter_config.json").read_bytes())
             tokens = next(iter((config.get("trainable_token_indices") or {}).values()), ())

@@ -77,8 +77,10 @@ class ClusterFollower:
         try:
             cluster = self._client.status()
             waiting = [job for job in cluster.jobs if not job.state.is_final]
-            ended = [job for job in (*cluster.deleted_jobs, *cluster.jobs) if job.state.is_final]
-            jobs = {job.id: self._read(job) for job in (*ended[-_MAX_ENDED_JOBS:], *waiting)}
+            kept = [job for job in cluster.jobs if job.state.is_final]
+            ended = *cluster.deleted_jobs, *kept[-_MAX_ENDED_JOBS:]
+            by_end = sorted(map(self._read, ended), key=lambda job: job.totals.ended_at)
+            jobs = {job.status.id: job for job in (*by_end, *map(self._read, waiting))}
         except HecopipeError as error:
             self.trouble = str(error)
             return

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from hecopipe.client.model_names import model_folder, short_name
+from hecopipe.client.run_folder import RunRecord
 from hecopipe.core.errors import InputError
 from hecopipe.export.gguf_file import check_covered, write_gguf
 from hecopipe.export.modelfile import modelfile
@@ -23,6 +24,8 @@ def export_gguf(run: str, out: Path, kind: str, *, overwrite: bool) -> Path:
         raise InputError(f"--type {kind!r} is not one of {', '.join(TYPES)}")
     if not (folder := model_folder(run)):
         raise InputError(f"there is no run or model folder {run}")
+    if (record := RunRecord.read(Path(run).expanduser())) and not record.has_results:
+        raise InputError(f"the run in {run} is not finished: give its model/ for the earlier model")
     beside = out.parent / "Modelfile"
     if out.is_dir() or out == beside or not out.name.isprintable() or '"' in out.name:
         raise InputError(f"--gguf {out} is not a name for the file: give one such as model.gguf")

@@ -214,6 +214,7 @@ class Start(google.protobuf.message.Message):
     TRAINED_TOKENS_FIELD_NUMBER: builtins.int
     TAUGHT_ROWS_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The adapter's rank, and the tokens whose rows of the head it holds, in that order."""
     @property
@@ -230,6 +231,12 @@ class Start(google.protobuf.message.Message):
     def earlier(self) -> global___EarlierPart:
         """Set if the job lengthens that run, and so begins after its steps."""
 
+    @property
+    def settings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[hecopipe.v1.common_pb2.FileRef]:
+        """With `adapter`: the files of the run's model/ but for the weights. Their chat template and end
+        tokens are kept.
+        """
+
     def __init__(
         self,
         *,
@@ -238,9 +245,10 @@ class Start(google.protobuf.message.Message):
         trained_tokens: collections.abc.Iterable[builtins.int] | None = ...,
         taught_rows: hecopipe.v1.common_pb2.FileRef | None = ...,
         earlier: global___EarlierPart | None = ...,
+        settings: collections.abc.Iterable[hecopipe.v1.common_pb2.FileRef] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["adapter", b"adapter", "earlier", b"earlier", "taught_rows", b"taught_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "earlier", b"earlier", "rank", b"rank", "taught_rows", b"taught_rows", "trained_tokens", b"trained_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "earlier", b"earlier", "rank", b"rank", "settings", b"settings", "taught_rows", b"taught_rows", "trained_tokens", b"trained_tokens"]) -> None: ...
 
 global___Start = Start
 
@@ -255,12 +263,15 @@ class EarlierPart(google.protobuf.message.Message):
     LR_FIELD_NUMBER: builtins.int
     HOLDS_OUT_FIELD_NUMBER: builtins.int
     EVALUATIONS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     step: builtins.int
     """The step whose weights it exported, and how many it took."""
     steps: builtins.int
     lr: builtins.float
-    """Its peak learning rate, and whether it held rows out."""
+    """Its peak learning rate, or 0 for the default; and whether it held rows out."""
     holds_out: builtins.bool
+    model: builtins.str
+    """The name of the model that it began with."""
     @property
     def evaluations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluated]:
         """Up to `step`."""
@@ -273,8 +284,9 @@ class EarlierPart(google.protobuf.message.Message):
         lr: builtins.float = ...,
         holds_out: builtins.bool = ...,
         evaluations: collections.abc.Iterable[global___Evaluated] | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["evaluations", b"evaluations", "holds_out", b"holds_out", "lr", b"lr", "step", b"step", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["evaluations", b"evaluations", "holds_out", b"holds_out", "lr", b"lr", "model", b"model", "step", b"step", "steps", b"steps"]) -> None: ...
 
 global___EarlierPart = EarlierPart
 
@@ -285,17 +297,22 @@ class Evaluated(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
+    ACCURACY_FIELD_NUMBER: builtins.int
     step: builtins.int
     seconds: builtins.float
     loss: builtins.float
+    accuracy: builtins.float
     def __init__(
         self,
         *,
         step: builtins.int = ...,
         seconds: builtins.float = ...,
         loss: builtins.float = ...,
+        accuracy: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["loss", b"loss", "seconds", b"seconds", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy", "loss", b"loss", "seconds", b"seconds", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_accuracy", b"_accuracy"]) -> typing.Literal["accuracy"] | None: ...
 
 global___Evaluated = Evaluated
 
@@ -581,6 +598,7 @@ class History(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     TOKENS_PER_S_FIELD_NUMBER: builtins.int
     COUNTS_IMAGES_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
     loss_name: builtins.str
     """What those measure, such as "held-out loss"."""
     exported_step: builtins.int
@@ -589,6 +607,8 @@ class History(google.protobuf.message.Message):
     """Over all of its training so far."""
     tokens_per_s: builtins.float
     counts_images: builtins.bool
+    ended_at: builtins.float
+    """In seconds since 1970; 0 until it has ended."""
     @property
     def note_times(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """When each of the response's notes was made, in seconds since 1970; 0 if that is not known."""
@@ -605,8 +625,9 @@ class History(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         tokens_per_s: builtins.float = ...,
         counts_images: builtins.bool = ...,
+        ended_at: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["counts_images", b"counts_images", "evaluations", b"evaluations", "exported_step", b"exported_step", "loss_name", b"loss_name", "note_times", b"note_times", "seconds", b"seconds", "tokens_per_s", b"tokens_per_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts_images", b"counts_images", "ended_at", b"ended_at", "evaluations", b"evaluations", "exported_step", b"exported_step", "loss_name", b"loss_name", "note_times", b"note_times", "seconds", b"seconds", "tokens_per_s", b"tokens_per_s"]) -> None: ...
 
 global___History = History
 

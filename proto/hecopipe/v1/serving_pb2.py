@@ -16,7 +16,7 @@ from hecopipe.v1 import common_pb2 as hecopipe_dot_v1_dot_common__pb2
 from hecopipe.v1 import envelope_pb2 as hecopipe_dot_v1_dot_envelope__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hecopipe/v1/serving.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\x1a\x1ahecopipe/v1/envelope.proto\"\x92\x01\n\x10LoadModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.ServeSpec\x12#\n\x06tuning\x18\x03 \x01(\x0b\x32\x13.hecopipe.v1.Tuning\x12\r\n\x05stays\x18\x04 \x01(\x08\"o\n\x06Tuning\x12%\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x12&\n\x08settings\x18\x02 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x16\n\x0etrained_tokens\x18\x03 \x03(\r\"\xb7\x01\n\tServeSpec\x12\x13\n\x06stages\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05\x63odec\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x66rozen\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x14\n\x07\x63\x61rrier\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x05 \x01(\rH\x04\x88\x01\x01\x42\t\n\x07_stagesB\x08\n\x06_codecB\t\n\x07_frozenB\n\n\x08_carrierB\x0f\n\r_cache_tokens\"X\n\x11LoadModelResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x1f\n\x04plan\x18\x03 \x01(\x0b\x32\x11.hecopipe.v1.Plan\"L\n\x0fGenerateRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\'\n\x04spec\x18\x02 \x01(\x0b\x32\x19.hecopipe.v1.GenerateSpec\"\xd5\x04\n\x0cGenerateSpec\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.hecopipe.v1.ChatTurn\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x10\n\x03raw\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12\x1a\n\ruses_defaults\x18\x0e \x01(\x08H\n\x88\x01\x01\x12\x12\n\x05tools\x18\x0f \x01(\tH\x0b\x88\x01\x01\x12\x16\n\tmust_call\x18\x10 \x01(\tH\x0c\x88\x01\x01\x42\t\n\x07_promptB\x06\n\x04_rawB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x10\n\x0e_uses_defaultsB\x08\n\x06_toolsB\x0c\n\n_must_call\"s\n\x08\x43hatTurn\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12$\n\x05\x63\x61lls\x18\x04 \x03(\x0b\x32\x15.hecopipe.v1.ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\"7\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"\xa2\x01\n\x10GenerateResponse\x12\r\n\x05token\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06\x66inish\x18\x03 \x01(\t\x12\r\n\x05notes\x18\x04 \x03(\t\x12$\n\x05\x63\x61lls\x18\x05 \x03(\x0b\x32\x15.hecopipe.v1.ToolCall\x12\x15\n\rprompt_tokens\x18\x06 \x01(\r\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\"\xa3\x01\n\x10\x43\x61llStageRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\r\x12\"\n\x06inputs\x18\x03 \x01(\x0b\x32\x12.hecopipe.v1.Array\x12$\n\x08gradient\x18\x04 \x01(\x0b\x32\x12.hecopipe.v1.Array\x12$\n\x06layers\x18\x05 \x01(\x0b\x32\x14.hecopipe.v1.Segment\"7\n\x11\x43\x61llStageResponse\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x12.hecopipe.v1.Array\"&\n\x12UnloadModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse2\xc4\x02\n\x07Serving\x12L\n\tLoadModel\x12\x1d.hecopipe.v1.LoadModelRequest\x1a\x1e.hecopipe.v1.LoadModelResponse0\x01\x12I\n\x08Generate\x12\x1c.hecopipe.v1.GenerateRequest\x1a\x1d.hecopipe.v1.GenerateResponse0\x01\x12N\n\tCallStage\x12\x1d.hecopipe.v1.CallStageRequest\x1a\x1e.hecopipe.v1.CallStageResponse(\x01\x30\x01\x12P\n\x0bUnloadModel\x12\x1f.hecopipe.v1.UnloadModelRequest\x1a .hecopipe.v1.UnloadModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hecopipe/v1/serving.proto\x12\x0bhecopipe.v1\x1a\x18hecopipe/v1/common.proto\x1a\x1ahecopipe/v1/envelope.proto\"\xa5\x01\n\x10LoadModelRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.hecopipe.v1.ModelRef\x12$\n\x04spec\x18\x02 \x01(\x0b\x32\x16.hecopipe.v1.ServeSpec\x12#\n\x06tuning\x18\x03 \x01(\x0b\x32\x13.hecopipe.v1.Tuning\x12\r\n\x05stays\x18\x04 \x01(\x08\x12\x11\n\tis_reload\x18\x05 \x01(\x08\"o\n\x06Tuning\x12%\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x14.hecopipe.v1.FileRef\x12&\n\x08settings\x18\x02 \x03(\x0b\x32\x14.hecopipe.v1.FileRef\x12\x16\n\x0etrained_tokens\x18\x03 \x03(\r\"\xb7\x01\n\tServeSpec\x12\x13\n\x06stages\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05\x63odec\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x66rozen\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x14\n\x07\x63\x61rrier\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x05 \x01(\rH\x04\x88\x01\x01\x42\t\n\x07_stagesB\x08\n\x06_codecB\t\n\x07_frozenB\n\n\x08_carrierB\x0f\n\r_cache_tokens\"X\n\x11LoadModelResponse\x12\x10\n\x08progress\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x1f\n\x04plan\x18\x03 \x01(\x0b\x32\x11.hecopipe.v1.Plan\"L\n\x0fGenerateRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\'\n\x04spec\x18\x02 \x01(\x0b\x32\x19.hecopipe.v1.GenerateSpec\"\xd5\x04\n\x0cGenerateSpec\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.hecopipe.v1.ChatTurn\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x10\n\x03raw\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0emax_new_tokens\x18\x05 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\rH\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x04H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12\x1a\n\ruses_defaults\x18\x0e \x01(\x08H\n\x88\x01\x01\x12\x12\n\x05tools\x18\x0f \x01(\tH\x0b\x88\x01\x01\x12\x16\n\tmust_call\x18\x10 \x01(\tH\x0c\x88\x01\x01\x42\t\n\x07_promptB\x06\n\x04_rawB\x11\n\x0f_max_new_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x10\n\x0e_uses_defaultsB\x08\n\x06_toolsB\x0c\n\n_must_call\"s\n\x08\x43hatTurn\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12$\n\x05\x63\x61lls\x18\x04 \x03(\x0b\x32\x15.hecopipe.v1.ToolCall\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\"7\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\"\xa2\x01\n\x10GenerateResponse\x12\r\n\x05token\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06\x66inish\x18\x03 \x01(\t\x12\r\n\x05notes\x18\x04 \x03(\t\x12$\n\x05\x63\x61lls\x18\x05 \x03(\x0b\x32\x15.hecopipe.v1.ToolCall\x12\x15\n\rprompt_tokens\x18\x06 \x01(\r\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\"\xa3\x01\n\x10\x43\x61llStageRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\r\x12\"\n\x06inputs\x18\x03 \x01(\x0b\x32\x12.hecopipe.v1.Array\x12$\n\x08gradient\x18\x04 \x01(\x0b\x32\x12.hecopipe.v1.Array\x12$\n\x06layers\x18\x05 \x01(\x0b\x32\x14.hecopipe.v1.Segment\"7\n\x11\x43\x61llStageResponse\x12\"\n\x06result\x18\x01 \x01(\x0b\x32\x12.hecopipe.v1.Array\"&\n\x12UnloadModelRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse2\xc4\x02\n\x07Serving\x12L\n\tLoadModel\x12\x1d.hecopipe.v1.LoadModelRequest\x1a\x1e.hecopipe.v1.LoadModelResponse0\x01\x12I\n\x08Generate\x12\x1c.hecopipe.v1.GenerateRequest\x1a\x1d.hecopipe.v1.GenerateResponse0\x01\x12N\n\tCallStage\x12\x1d.hecopipe.v1.CallStageRequest\x1a\x1e.hecopipe.v1.CallStageResponse(\x01\x30\x01\x12P\n\x0bUnloadModel\x12\x1f.hecopipe.v1.UnloadModelRequest\x1a .hecopipe.v1.UnloadModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,31 +24,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hecopipe.v1.serving_pb2', _
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_LOADMODELREQUEST']._serialized_start=97
-  _globals['_LOADMODELREQUEST']._serialized_end=243
-  _globals['_TUNING']._serialized_start=245
-  _globals['_TUNING']._serialized_end=356
-  _globals['_SERVESPEC']._serialized_start=359
-  _globals['_SERVESPEC']._serialized_end=542
-  _globals['_LOADMODELRESPONSE']._serialized_start=544
-  _globals['_LOADMODELRESPONSE']._serialized_end=632
-  _globals['_GENERATEREQUEST']._serialized_start=634
-  _globals['_GENERATEREQUEST']._serialized_end=710
-  _globals['_GENERATESPEC']._serialized_start=713
-  _globals['_GENERATESPEC']._serialized_end=1310
-  _globals['_CHATTURN']._serialized_start=1312
-  _globals['_CHATTURN']._serialized_end=1427
-  _globals['_TOOLCALL']._serialized_start=1429
-  _globals['_TOOLCALL']._serialized_end=1484
-  _globals['_GENERATERESPONSE']._serialized_start=1487
-  _globals['_GENERATERESPONSE']._serialized_end=1649
-  _globals['_CALLSTAGEREQUEST']._serialized_start=1652
-  _globals['_CALLSTAGEREQUEST']._serialized_end=1815
-  _globals['_CALLSTAGERESPONSE']._serialized_start=1817
-  _globals['_CALLSTAGERESPONSE']._serialized_end=1872
-  _globals['_UNLOADMODELREQUEST']._serialized_start=1874
-  _globals['_UNLOADMODELREQUEST']._serialized_end=1912
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=1914
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=1935
-  _globals['_SERVING']._serialized_start=1938
-  _globals['_SERVING']._serialized_end=2262
+  _globals['_LOADMODELREQUEST']._serialized_end=262
+  _globals['_TUNING']._serialized_start=264
+  _globals['_TUNING']._serialized_end=375
+  _globals['_SERVESPEC']._serialized_start=378
+  _globals['_SERVESPEC']._serialized_end=561
+  _globals['_LOADMODELRESPONSE']._serialized_start=563
+  _globals['_LOADMODELRESPONSE']._serialized_end=651
+  _globals['_GENERATEREQUEST']._serialized_start=653
+  _globals['_GENERATEREQUEST']._serialized_end=729
+  _globals['_GENERATESPEC']._serialized_start=732
+  _globals['_GENERATESPEC']._serialized_end=1329
+  _globals['_CHATTURN']._serialized_start=1331
+  _globals['_CHATTURN']._serialized_end=1446
+  _globals['_TOOLCALL']._serialized_start=1448
+  _globals['_TOOLCALL']._serialized_end=1503
+  _globals['_GENERATERESPONSE']._serialized_start=1506
+  _globals['_GENERATERESPONSE']._serialized_end=1668
+  _globals['_CALLSTAGEREQUEST']._serialized_start=1671
+  _globals['_CALLSTAGEREQUEST']._serialized_end=1834
+  _globals['_CALLSTAGERESPONSE']._serialized_start=1836
+  _globals['_CALLSTAGERESPONSE']._serialized_end=1891
+  _globals['_UNLOADMODELREQUEST']._serialized_start=1893
+  _globals['_UNLOADMODELREQUEST']._serialized_end=1931
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=1933
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=1954
+  _globals['_SERVING']._serialized_start=1957
+  _globals['_SERVING']._serialized_end=2281
 # @@protoc_insertion_point(module_scope)

@@ -26,8 +26,11 @@ class LoadModelRequest(google.protobuf.message.Message):
     SPEC_FIELD_NUMBER: builtins.int
     TUNING_FIELD_NUMBER: builtins.int
     STAYS_FIELD_NUMBER: builtins.int
+    IS_RELOAD_FIELD_NUMBER: builtins.int
     stays: builtins.bool
     """Do not unload it for being idle."""
+    is_reload: builtins.bool
+    """It was loaded before, so after the grace period fewer nodes than `stages` will do."""
     @property
     def model(self) -> hecopipe.v1.common_pb2.ModelRef: ...
     @property
@@ -43,9 +46,10 @@ class LoadModelRequest(google.protobuf.message.Message):
         spec: global___ServeSpec | None = ...,
         tuning: global___Tuning | None = ...,
         stays: builtins.bool = ...,
+        is_reload: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "tuning", b"tuning"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "spec", b"spec", "stays", b"stays", "tuning", b"tuning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_reload", b"is_reload", "model", b"model", "spec", b"spec", "stays", b"stays", "tuning", b"tuning"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 

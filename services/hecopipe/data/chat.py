@@ -30,6 +30,7 @@ _EMPTY_THOUGHTS = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _OPEN_THOUGHTS = re.compile(r"<(\w*:?think\w*)>\s*\Z")
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _MAX_OUTLINES = 1024
+_UNLISTED = "the template leaves out the list of tools, so that is put in the system turn"
 
 
 class Exchange(NamedTuple):
@@ -70,15 +71,21 @@ class ChatFormat:
     def prompt(self, turns: Sequence[Turn], tools: Tools = ()) -> Exchange:
         """Return the text after which the model writes its reply to these turns."""
         if self._needs_tools_inline(turns, tools):
-            return _noting_tools(self.prompt(inline_tools.with_tools_inline(turns, tools)))
+            return _noting(
+                inline_tools.NOTE, self.prompt(inline_tools.with_tools_inline(turns, tools))
+            )
         layout = self._layout(turns, tools, has_reply=False)
+        if _UNLISTED in layout.notes:
+            return _noting(_UNLISTED, self.prompt(inline_tools.with_tools_listed(turns, tools)))
         return Exchange(self._render(turns, tools, layout, opens_reply=True), "", layout.notes)
 
     def exchange(self, turns: Sequence[Turn], tools: Tools = ()) -> Exchange:
         """Return the prompt for the last turn, and what the model must write to give that turn."""
         if self._needs_tools_inline(turns, tools):
-            return _noting_tools(self.exchange(inline_tools.with_tools_inline(turns, tools)))
-        *history, reply = turns
+            return _noting(
+                inline_tools.NOTE, self.exchange(inline_tools.with_tools_inline(turns, tools))
+            )
+        *history, reply = given = turns
         thoughts = ""
         if not reply.reasoning and (inline := _THOUGHTS.fullmatch(reply.content)):
             thoughts = inline[1]
@@ -86,6 +93,8 @@ class ChatFormat:
         if not (reply.content.strip() or reply.calls):
             raise TemplateError("its reply has reasoning, and no answer")
         layout = self._layout(turns := [*history, reply], tools, has_reply=True)
+        if _UNLISTED in layout.notes:
+            return _noting(_UNLISTED, self.exchange(inline_tools.with_tools_listed(given, tools)))
         prompt, text = self._render_exchange(turns, tools, layout, thoughts)
         return Exchange(prompt, self._terminate(text, layout, bool(reply.calls)), layout.notes)
 
@@ -128,7 +137,7 @@ class ChatFormat:
         if layout.style.joins_system:
             notes.append("the template has no place for a system turn, so it joins the user's")
         if tools and tools[0]["function"]["name"] not in text:
-            notes.append("the template leaves out the list of tools")
+            notes.append(_UNLISTED)
         return replace(layout, notes=tuple(notes))
 
     def _checked_reply(self, turns: Sequence[Turn], tools: Tools, layout: _Layout) -> _Layout:
@@ -231,8 +240,8 @@ class ChatFormat:
         )
 
 
-def _noting_tools(exchange: Exchange) -> Exchange:
-    return exchange._replace(notes=(inline_tools.NOTE, *exchange.notes))
+def _noting(note: str, exchange: Exchange) -> Exchange:
+    return exchange._replace(notes=(note, *exchange.notes))
 
 
 def _common_start(first: str, second: str) -> str:

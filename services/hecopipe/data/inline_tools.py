@@ -9,10 +9,7 @@ from typing import Any
 from hecopipe.data.samples import Tools, Turn
 
 NOTE = "the template has no place for tools, so they are written as text, in <tool_call> tags"
-_INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\n"
-    'To call one, write <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>'
-)
+_HOW_TO_CALL = '\nTo call one, write <tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>'
 
 
 def uses_tools(turns: Sequence[Turn], tools: Tools) -> bool:
@@ -30,11 +27,13 @@ def with_tools_inline(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
             lines = [earlier, f"<tool_response>\n{turn.content}\n</tool_response>"]
         role = "user" if turn.role == "tool" else turn.role
         plain.append(turn._replace(role=role, content="\n".join(filter(None, lines)), calls=()))
-    if tools:
-        listed = _INSTRUCTIONS.format(tools="\n".join(_json(each["function"]) for each in tools))
-        own = [plain.pop(0).content] if plain[0].role == "system" else []
-        plain.insert(0, Turn("system", "\n\n".join([*own, listed])))
-    return plain
+    return with_tools_listed(plain, tools, _HOW_TO_CALL) if tools else plain
+
+
+def with_tools_listed(turns: Sequence[Turn], tools: Tools, after: str = "") -> list[Turn]:
+    listed = "\n".join(["You can call these tools:", *(_json(each["function"]) for each in tools)])
+    own = [turns[0].content] if turns[0].role == "system" else []
+    return [Turn("system", "\n\n".join([*own, listed + after])), *turns[len(own) :]]
 
 
 def _json(value: Any) -> str:

@@ -86,7 +86,11 @@ class TextProcessor:
             value = self._defaults.get(name)
             return float(value) if isinstance(value, int | float) and value > 0 else otherwise
 
-        temperature, top_k, top_p = float(bool(spec.top_k or spec.top_p)), 0, 1.0
+        temperature, top_k, top_p = (
+            float(bool(spec.top_k or spec.top_p) and not spec.uses_defaults),
+            0,
+            1.0,
+        )
         if spec.uses_defaults and self._defaults.get("do_sample"):
             temperature, top_k = default("temperature", 1), int(min(default("top_k", 0), 2**31))
             top_p = default("top_p", 1)

@@ -34,17 +34,20 @@ class CallFormat:
         *_, head, before, assign, between, _, closing = pieces = _MARKERS.split(reply)
         self._read = reader_for(Delimiters(before, assign, between, closing))
         self._opening, self._thoughtless = pieces[0], _THOUGHTS.sub("", pieces[0]).lstrip()
+        # What ends the name, or the model could go on to a longer one.
+        self._after_name = pieces[1].rpartition("{")[0].rstrip() or pieces[1][:1]
         tail = "".join(head.split())[-_HEAD_CHARACTERS:]
         # Python's calls follow each other with nothing that marks them.
         self._head = r"\b" if before == "(" else "".join(re.escape(each) + r"\s*" for each in tail)
 
     def start(self, name: str) -> str:
         """Return the text with which a reply must begin to call this tool, or any."""
-        return self._opening + name if name else self._opening.rstrip(" ")
+        return self._opening + name + self._after_name if name else self._opening.rstrip(" ")
 
     def reader(self, tools: Tools, special: re.Pattern[str], begun: str | None) -> CallReader:
         """Begin to read a reply. `begun` is the name that was given to `start`, if one was."""
         functions = {each["function"]["name"]: each["function"] for each in tools}
+        functions = {begun: functions[begun]} if begun else functions
         starts = self._thoughtless.split()[:1] or [*functions]
         reader = CallReader(self, functions, StopScanner(starts), special)
         if begun is not None:
@@ -54,9 +57,12 @@ class CallFormat:
     def parse(self, text: str, functions: Mapping[str, Any]) -> Iterator[ToolCall]:
         """Yield the well-formed calls to these functions, which are given by name."""
         names = "|".join(map(re.escape, sorted(functions, key=len, reverse=True)))
-        for found in re.finditer(f"{self._head}({names})(?![\\w-])", text):
+        head, position = re.compile(f"{self._head}({names})(?![\\w-])"), 0
+        while found := head.search(text, position):
+            position = found.end()
             with suppress(ValueError, TypeError, RecursionError):
-                arguments = self._read(text[found.end() :], _string_keys(functions[found[1]]))
+                arguments, length = self._read(text[position:], _string_keys(functions[found[1]]))
+                position += length
                 json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
                 yield ToolCall(found[1], arguments)
 
@@ -83,14 +89,25 @@ class CallReader:
         """Return the text to show. At the end, what holds no call is text after all."""
         shown = self._scanner.feed(text, is_last=is_last)
         if is_last:
-            self.calls = list(self._form.parse(self._scanner.held, self._functions))
-        return self._special.sub("", shown + self._scanner.held * (is_last and not self.calls))
+            held = self._scanner.held
+            answer = _THOUGHTS.sub("", held)  # a call that is only thought of is not made
+            self.calls = list(self._form.parse(answer, self._functions))
+            shown += held.removesuffix(answer) if self.calls else held
+        return self._special.sub("", shown)
 
 
 def _string_keys(function: Mapping[str, Any]) -> list[str]:
     with suppress(KeyError, TypeError, AttributeError):
-        properties = function["parameters"]["properties"].items()
         return [
-            key for key, each in properties if each is not True and each.get("type") == "string"
+            key for key, each in function["parameters"]["properties"].items() if _is_string(each)
         ]
     return []
+
+
+def _is_string(schema: Any) -> bool:
+    """Return whether a JSON schema allows strings."""
+    if not isinstance(schema, dict):
+        return False
+    has_words = any(isinstance(each, str) for each in schema.get("enum", ()))
+    choices = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
+    return has_words or "string" in schema.get("type", ()) or any(map(_is_string, choices))

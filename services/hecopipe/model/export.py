@@ -47,7 +47,8 @@ def export_model(
 ) -> None:
     """Write the weights of a `--full` run in fp32, since less would round a small update away.
 
-    `trained` maps each node to its safetensors file. A multimodal model's other parts are copied.
+    `trained` maps each node to its safetensors file; without any, the base is written.
+    A multimodal model's other parts are copied.
     """
     out.mkdir(parents=True)
     weights = count_weights(config, structure)
@@ -56,7 +57,8 @@ def export_model(
     count = len(shards) + bool(others)
     for number, segments in enumerate(shards, 1):
         model = load_segments(base, config, structure, segments, torch.device("cpu"))
-        _load_trained(model, structure, segments, trained[segments[0].node])
+        if trained:
+            _load_trained(model, structure, segments, trained[segments[0].node])
         _save_shard(model, structure, segments, out / shard_name(number, count))
         del model
         gc.collect()

@@ -30,6 +30,7 @@ class Evaluated:
     step: int
     seconds: float
     loss: float
+    accuracy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class EarlierPart:
     lr: float
     holds_out: bool
     evaluations: tuple[Evaluated, ...]
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Start:
     trained_tokens: tuple[int, ...] = ()
     taught_rows: FileRef | None = None
     earlier: EarlierPart | None = None
+    settings: tuple[FileRef, ...] = ()
 
     @property
     def step(self) -> int:
@@ -71,7 +74,7 @@ class JobRequest:
     def files(self) -> list[FileRef]:
         start = self.start or Start()
         own = self.data, self.eval_data, start.adapter, start.taught_rows
-        return list(filter(None, (*self.model.files, *own)))
+        return list(filter(None, (*self.model.files, *own, *start.settings)))
 
     def check_resumes(self, earlier: JobRequest) -> None:
         """Raise `InputError` unless this can resume `earlier`. Files may move or be renamed."""

@@ -189,6 +189,7 @@ class History:
     seconds: float = 0.0
     tokens_per_s: float = 0.0
     counts_images: bool = False
+    ended_at: float = 0.0
 
 
 @dataclass(frozen=True)

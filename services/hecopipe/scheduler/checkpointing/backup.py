@@ -27,7 +27,7 @@ class CheckpointBackup:
     def offer(self, checkpoint: Checkpoint) -> None:
         """Start copying the newest checkpoint in the background, if a copy is due."""
         self._newest, is_copying = checkpoint, self._copying and not self._copying.done()
-        if not (is_copying or checkpoint.is_final) and self._job.cadence.is_copy_due():
+        if not (is_copying or checkpoint.ends_plan) and self._job.cadence.is_copy_due():
             self._job.catalog.in_use.add(checkpoint.name)
             self._copying = self._group.failure.start(self._copy(checkpoint, BACKUP_RATE_SHARE))
 

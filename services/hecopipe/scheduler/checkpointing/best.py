@@ -31,15 +31,11 @@ async def fetch_best_weights(
         or last < best + _MIN_RISE_NATS
     ):
         return None
-    if manifest := job.catalog.of_step(totals.best_step):
-        for node in group.connected.values() if group else ():
-            assert group is not None
-            intact = await asyncio.to_thread(store.intact, manifest.files)
-            if held := await node.find_parts([f for f in manifest.files if f not in intact]):
-                await node.send_parts(group.plan_id, None, held)
-                await group.exchange.parts.settle()
+    if group:
+        await copy_best_checkpoint(job, group)
+    manifest = job.catalog.of_step(totals.best_step)
     files = manifest.files if manifest else []
-    if not files or len(await asyncio.to_thread(store.intact, files)) < len(files):
+    if not manifest or len(await asyncio.to_thread(store.intact, files)) < len(files):
         job.note(f"step {totals.best_step} had the lowest held-out loss, but its weights are lost")
         return None
     job.note(
@@ -50,3 +46,14 @@ async def fetch_best_weights(
     weights = [t for file in files for t in tensors_in(store.path(file)) if "/" not in t.name]
     await asyncio.to_thread(write_tensors, weights, path := job.folder / "best.safetensors")
     return path
+
+
+async def copy_best_checkpoint(job: Job, group: ReplicaGroup[StageClient]) -> None:
+    """Have the plan's nodes send the scheduler the parts that it lacks."""
+    if not (job.totals.best_step and (manifest := job.catalog.of_step(job.totals.best_step))):
+        return
+    for node in (group.nodes[member.name] for member in group.members):
+        intact = await asyncio.to_thread(job.catalog.checkpoint_store.intact, manifest.files)
+        if held := await node.find_parts([file for file in manifest.files if file not in intact]):
+            await node.send_parts(group.plan_id, None, held)
+            await group.exchange.parts.settle()

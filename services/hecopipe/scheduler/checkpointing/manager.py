@@ -21,6 +21,7 @@ class Checkpoint:
     name: str
     step: int
     is_final: bool = False  # no step follows that could show its weights to be bad
+    ends_plan: bool = False  # so no time is left to back it up in the background
     parts: dict[str, Sequence[Part]] = field(default_factory=dict)  # by holder
 
 
@@ -54,21 +55,26 @@ class CheckpointManager:
     def on_step(self) -> None:
         self._changed.notify()
 
-    async def save_now(self, snapshot: Callable[[str], Awaitable[None]]) -> None:
+    async def save_now(
+        self, snapshot: Callable[[str], Awaitable[None]], *, ends_plan: bool = True
+    ) -> None:
         """Commit a checkpoint of the last step, while no step is in flight.
 
         If there is none yet, `snapshot` is called to make the holders write one under that name.
         """
         job = self._job
         for checkpoint, task in list(self._pending.values()):
-            checkpoint.is_final = True
+            checkpoint.is_final, checkpoint.ends_plan = True, ends_plan
             if checkpoint.step > job.status.step:  # that step was given up
                 task.cancel()
                 del self._pending[checkpoint.name]
         self._changed.notify()
         await self._changed.wait_for(lambda: not self._pending)
         if job.cadence.checkpoint_step < (step := job.status.step):
-            await snapshot(self._begin(Checkpoint(job.catalog.begin(step), step, is_final=True)))
+            checkpoint = Checkpoint(
+                job.catalog.begin(step), step, is_final=True, ends_plan=ends_plan
+            )
+            await snapshot(self._begin(checkpoint))
             await self._changed.wait_for(lambda: not self._pending)
 
     def close(self) -> None:

@@ -46,6 +46,8 @@ class ServingService:
             with engine.used():
                 while not ((deployment := engine.deployment) and deployment.is_ready.is_set()):
                     engine.ended.check()
+                    if deployment:
+                        deployment.is_reload |= request.is_reload
                     if engine.progress != reported:
                         reported = engine.progress
                         await context.write(pb.LoadModelResponse(progress=reported))

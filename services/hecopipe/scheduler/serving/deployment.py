@@ -55,7 +55,7 @@ class Deployment:
         self.served, self._planning, self._report = served, served.planning(), report
         self._registry, self._store = registry, store
         self.plan: Plan | None = None
-        self.is_ready, self.lacks_nodes = asyncio.Event(), False
+        self.is_ready, self.lacks_nodes, self.is_reload = asyncio.Event(), False, False
         self._exchange: Exchange | None = None
         self._awaited: dict[tuple[int, int], asyncio.Future[Answer]] = {}  # by sequence and index
         self.sequence_ids, self._failures = count(1), 0  # failures since the last answer
@@ -92,7 +92,10 @@ class Deployment:
         await asyncio.wait([task := self._sending[variant.number]])
         if task.cancelled():
             raise Interrupted
-        task.result()
+        if error := task.exception():
+            if self._sending.get(variant.number) is task:  # so that the next request tries again
+                del self._sending[variant.number]
+            raise error
 
     def free(self, sequence: int) -> None:
         """Tell the stages to drop a sequence's KV cache."""
@@ -104,7 +107,9 @@ class Deployment:
         wanted, began = self.served.spec.stages, time.monotonic()
         needed = 1 if self.plan else wanted or 1  # after a loss, any that are left will do
         while len(idle := self._registry.idle("stage")) < needed:
-            if self.plan and time.monotonic() - began > self._registry.grace_s:
+            if (self.plan or self.is_reload) and time.monotonic() - began > self._registry.grace_s:
+                if idle:
+                    break
                 raise HecopipeError("all nodes are lost: start one, and load the model again")
             self._report(f"waiting for nodes: {len(idle)} of {needed} are here")
             self.lacks_nodes = True
@@ -141,7 +146,7 @@ class Deployment:
         served, report = self.served, self._report
         report("measuring the nodes and links")
         self._planning.use(group.nodes, group.members)
-        may_leave_out = bool(self.plan or not served.spec.stages)
+        may_leave_out = bool(self.plan or len(group.members) != served.spec.stages)
         plan = await self._planning.plan(self.plan, 0, may_leave_out=may_leave_out)
         group.connect(plan.nodes, served.spec.carrier, self._receive, self._store)
         frozen = self._planning.spec.frozen

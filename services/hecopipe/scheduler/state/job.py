@@ -142,10 +142,12 @@ class Job:
         """Count the steps of the run that this job lengthens, given each one's tokens."""
         await self._count_unrecorded(tokens)
         totals = self.totals
-        totals.evaluations, totals.earlier_steps = (
-            list(map(asdict, earlier.evaluations)),
-            earlier.step,
-        )
+        totals.evaluations = [
+            {name: value for name, value in asdict(each).items() if value is not None}
+            for each in earlier.evaluations
+        ]
+        # The new steps have to do better than the weights that they start from.
+        totals.earlier_steps = totals.best_step = self.catalog.kept_step = earlier.step
         totals.earlier_s = max((each.seconds for each in earlier.evaluations), default=0.0)
 
     def restore_step(self, step: int) -> None:
@@ -198,6 +200,7 @@ class Job:
             totals.earlier_s + totals.seconds,
             totals.tokens_per_s,
             is_packed_images(self.request.data.name),
+            totals.ended_at,
         )
 
     async def _count_unrecorded(self, tokens: Sequence[int]) -> None:

@@ -65,6 +65,7 @@ class Trainer:
         totals, workload = self._job.totals, self._workload
         # It is missing if the scheduler was restored from a copy made before the first step.
         loss_before = next((each["loss"] for each in totals.evaluations if not each["step"]), None)
+        earlier = workload.start.earlier
         step = totals.exported_step = totals.best_step if exports_best else totals.steps
         return self.recorder.summary() | {
             "eval_loss_before": loss_before,
@@ -77,7 +78,7 @@ class Trainer:
             "replicas": spec.workers or 1,
             "recoveries": totals.recoveries,
             "steps_redone": totals.steps_run + totals.earlier_steps - totals.steps,
-            "model": self._job.request.model.name,
+            "model": (earlier.model if earlier else "") or self._job.request.model.name,
             "spec": spec.model_dump(),
         }
 
@@ -109,7 +110,7 @@ class Trainer:
             if each["step"] == job.totals.best_step > 0
         )
         if self._workload.keeps_best and 0 < step < self._steps and loss < next(kept, math.inf):
-            await self._sync.checkpoints.save_now(self._sync.snapshot)
+            await self._sync.checkpoints.save_now(self._sync.snapshot, ends_plan=False)
             job.totals.best_step = job.catalog.kept_step = step
 
     def _is_evaluation_due(self) -> bool:

@@ -25,20 +25,24 @@ from hecopipe.data.recipe import Recipe, choose_recipe, for_added_rows
 from hecopipe.data.rows import TokenDataset, sample_evenly
 from hecopipe.model import merging
 from hecopipe.model.adapter_import import import_adapter
+from hecopipe.model.config import end_tokens
 from hecopipe.model.config_files import add_end_tokens, write_config
 from hecopipe.model.cut import CutModel
 from hecopipe.model.executor import StageExecutor
 from hecopipe.model.lora import adapter_skeleton
 from hecopipe.model.stored_changes import find_changes
 from hecopipe.model.token_rows import find_untrained
+from hecopipe.model.tokenizer import Tokenizer
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.workloads.language_model import LanguageModel
+from hecopipe.scheduler.workloads.model_source import settings_folder
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.plan import Plan
 from hecopipe.schema.request import ROWS_FILE, SAMPLES_FILE
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.storage.files import FileRef, FileStore
 from hecopipe.storage.model_files import ModelRef
+from hecopipe.storage.weight_files import tensors_in
 from hecopipe.training.coded.learner import Learner
 from hecopipe.training.coded.text import TextLearner
 from hecopipe.training.snapshot import Snapshot
@@ -153,9 +157,9 @@ class TextWorkload(Workload):
         self.export_file(path, out)
 
     def export_file(self, trained: Path, out: Path) -> None:
-        """Export the model, given one file with all of its trained tensors."""
+        """Export the model, given one file with all of its trained tensors, or with none."""
         plan = Plan.whole(self.model.blocks)
-        self.export(plan, {plan.nodes[0]: trained}, out)
+        self.export(plan, {plan.nodes[0]: trained} if tensors_in(trained) else {}, out)
 
     def export(self, plan: Plan, trained: Mapping[str, Path], out: Path) -> None:
         from hecopipe.model.export import export_adapter, export_model
@@ -176,12 +180,24 @@ class TextWorkload(Workload):
             else:
                 merging.write_merged(merge, self.model_folder, adapter, merged)
         write_config(self.model_folder, model.config, merged, widens=widens)
-        self._builder.tokenizer.save(merged, with_template=self._counts.uses_template)
-        add_end_tokens(merged, self._counts.closing_tokens)
+        self._save_tokenizer(merged)
         if prompts := self._counts.prompts:
             (out / SAMPLES_FILE).write_text(json.dumps(list(map(asdict, prompts))))
-        if not (spec.full or self.recipe.holds_out) and len(self._taught_rows) <= new_rows.MAX_ROWS:
+        is_by_heart = self._counts.dialogues or not self.recipe.holds_out
+        if is_by_heart and not spec.full and len(self._taught_rows) <= new_rows.MAX_ROWS:
             (out / ROWS_FILE).write_bytes(b"".join(sorted(new_rows.digests(self._taught_rows))))
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        """Save it with the template and the end tokens that this data or an earlier run's used."""
+        uses_template, ends = self._counts.uses_template, [*self._counts.closing_tokens]
+        if files := self.start.settings:
+            earlier = settings_folder(
+                ModelRef("", files=files), self._store, self._scratch / "start"
+            )
+            uses_template |= Tokenizer(earlier, 2**31).has_template
+            ends += end_tokens(earlier)
+        self._builder.tokenizer.save(folder, with_template=uses_template)
+        add_end_tokens(folder, tuple(dict.fromkeys(ends)))
 
     def _new_rows(self, corpus: Corpus) -> list[int]:
         """Return the rows that the job's adapter was not taught, if it is known which those are."""
@@ -198,7 +214,7 @@ class TextWorkload(Workload):
             width=self.model.config.get_text_config().hidden_size,
         )
         if earlier := self.start.earlier:
-            factor = earlier.lr / spec.peak_lr if spec.lr is None else 1.0
+            factor = earlier.lr / spec.peak_lr if earlier.lr and spec.lr is None else 1.0
             return replace(recipe, holds_out=earlier.holds_out, rate_factor=factor)
         if spec.steps or spec.epochs or recipe.holds_out:
             return recipe

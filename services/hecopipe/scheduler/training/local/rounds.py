@@ -96,7 +96,11 @@ class AveragingRounds:
             return
         # A change always begins one merge ago, since it is made while that merge is under way.
         changes = [
-            Change(each.stages, each.base.version if self.merges - each.base.merges > 1 else None)
+            Change(
+                each.stages,
+                len(each.shares),
+                each.base.version if self.merges - each.base.merges > 1 else None,
+            )
             for each in answers
         ]
         workers, bits = self._spec.workers or 1, min(self._bits, MAX_BITS)

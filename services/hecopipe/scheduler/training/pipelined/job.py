@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hecopipe.core.errors import HecopipeError
 from hecopipe.scheduler.adaptation.guard import pipeline_damage
-from hecopipe.scheduler.checkpointing.best import fetch_best_weights
+from hecopipe.scheduler.checkpointing.best import copy_best_checkpoint, fetch_best_weights
 from hecopipe.scheduler.checkpointing.restore import find_restore_point
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.placement.planning import Planning
@@ -60,6 +60,10 @@ class PipelineJob:
                 await trainer.save()
                 if self._must_pause() and job.cadence.transfer_s < _QUICK_COPY_S:
                     await sync.backup.copy_now()
+                if self._workload.keeps_best and job.cadence.transfer_s < _QUICK_COPY_S:
+                    await copy_best_checkpoint(
+                        job, group
+                    )  # its nodes may be left out of the next plan
                 job.totals.replans += not job.should_stop.is_set()
                 return None
         if job.request.spec.checkpoint_seconds and job.cadence.transfer_s > _QUICK_COPY_S:
