@@ -126,7 +126,7 @@ def test_how_jobs_went_and_what_a_run_answers(trapped, text_file, tmp_path):
         shows(page, "#cause", "9 stages")
         page.locator("#jobs tr", has_text="4 / 4").first.get_by_role("link").click()
         shows(page, "#state.good", "^done$")
-        shows(page, "#figures div", f"oss.* → {summary['eval_loss']:.3f}")
+        shows(page, "#figures div", f"oss.* → {summary['eval_loss']:.2f}")
         shows(page, "#figures div", f"Exportedstep {summary['best_step']}")
         assert page.locator("#loss circle").count() == 3
         assert page.locator("#events li").count() == page.locator("#events time").count() > 3

@@ -15,7 +15,7 @@ let lastState = null;
 function figuresOf(job) {
   const first = job.evaluations[0]?.[1];
   const evaluated = job.eval_loss === null ? "–" : job.evaluations.length < 2
-    ? number(job.eval_loss, 3) : `${number(first, 3)} → ${number(job.eval_loss, 3)}`;
+    ? number(job.eval_loss, 3) : `${number(first, 2)} → ${number(job.eval_loss, 2)}`;
   const time = job.has_ended
     ? ["Trained for", job.step ? duration(job.seconds) : "–"]
     : ["Time left", job.left_s ? duration(job.left_s) : "–"];

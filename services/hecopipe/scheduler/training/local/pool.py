@@ -15,10 +15,10 @@ from hecopipe.data.batches import Partitioning
 from hecopipe.gradcode.messages import Usage
 from hecopipe.link.link import GIVE_UP_S
 from hecopipe.pipeline.learning_rate import learning_rate
-from hecopipe.scheduler.cluster.registry import Member, Registry
+from hecopipe.scheduler.cluster.registry import Member
 from hecopipe.scheduler.cluster.stage_client import StageClient
 from hecopipe.scheduler.replicas.group import ReplicaGroup
-from hecopipe.scheduler.replicas.replacement import ReplacementPolicy, role_in_worker
+from hecopipe.scheduler.replicas.replacement import ReplacementPolicy
 from hecopipe.scheduler.replicas.supervisor import Supervisor
 from hecopipe.scheduler.state.job import Job
 from hecopipe.scheduler.training.coded.setup import WorkerSetup
@@ -33,8 +33,6 @@ from hecopipe.schema.status import HeldPartitions
 # A worker is sent this much work ahead. A longer outage stops it, as does the bound on its drift.
 _AHEAD_S = 150.0
 _MIN_AHEAD_STEPS = 3
-# A new worker takes a while to load, and the others have been sent their next shares already.
-_MIN_JOIN_S, _JOIN_POLL_S = 2 * _AHEAD_S, 1.0
 _MIN_GRACE_S, _POLL_S = 10.0, 0.1
 
 
@@ -61,16 +59,7 @@ class LocalPool:
         is_any_loaded = partial(bool, self.replicas)
         policy = ReplacementPolicy(self._job, supervisor.registry, first, is_any_loaded)
         keep = partial(supervisor.run, policy, StageClient, self._run_replica)
-        # Each change still counts 1/n, so many more than n workers would overshoot together.
-        extra = 0 if self._job.request.spec.has_layout else self._count // 2
-        since = time.monotonic()
-
-        async def keep_one(number: int) -> None:
-            while number >= 0 and not self._newcomers_pay(supervisor.registry, since, number):
-                await asyncio.sleep(_JOIN_POLL_S)
-            await keep()
-
-        await gather_or_cancel(map(keep_one, range(-self._count, extra)))
+        await gather_or_cancel(keep() for _ in range(self._count))
 
     async def wait_until_loaded(self) -> None:
         """Wait for one worker, and a while longer for the rest: a late one needs all weights."""
@@ -115,6 +104,12 @@ class LocalPool:
                 names = " and ".join(member.name for member in replica.members)
                 replica.pipeline.fail(RetryableError(f"a link between {names} has no answer"))
 
+    def rate_of(self, share: int) -> float:
+        spec, workload, (_, step) = self._spec, self._setup.workload, self.ledger.place_of(share)
+        # Adam's step on an n-th of a batch gains 1 / sqrt(n) as much: see docs/design/replicas.md.
+        peak_lr = spec.peak_lr * math.sqrt(self._count)
+        return learning_rate(step, workload.steps, peak_lr, spec.warmup_steps, workload.start.step)
+
     def holdings(self) -> tuple[HeldPartitions, ...]:
         plans = (replica.pipeline.plan for replica in self.replicas)
         return tuple(
@@ -125,13 +120,6 @@ class LocalPool:
 
     def usage_by_node(self) -> Iterator[tuple[str, Usage]]:
         return (each for usage in self._usage for each in usage.items())
-
-    def _newcomers_pay(self, registry: Registry, since: float, extra: int) -> bool:
-        """Return whether nodes that have joined `since` then should make one more worker."""
-        idle = registry.idle(role_in_worker(self._spec))
-        are_enough = sum(each.joined_at > since for each in idle) >= (self._spec.wanted_stages or 1)
-        is_next = len(self.replicas) == self._count + extra
-        return are_enough and is_next and self._left_s(self._setup.workload.steps) > _MIN_JOIN_S
 
     def _left_s(self, last_step: int) -> float:
         """Return when the shares would all be done, if workers that are cut off come back."""
@@ -145,12 +133,10 @@ class LocalPool:
         return steps / sum(1 / replica.step_s for replica in timed) if timed else 0.0
 
     def _give_share(self, replica: LocalReplica) -> None:
-        spec, workload, share = self._spec, replica.pipeline.workload, self.ledger.take()
+        workload, share = replica.pipeline.workload, self.ledger.take()
         partition, step = self.ledger.place_of(share)
         rows = [workload.train_rows[index] for index in self._partitioning.rows(partition, step)]
-        # Adam's step on an n-th of a batch gains 1 / sqrt(n) as much: see docs/design/replicas.md.
-        peak_lr = spec.peak_lr * math.sqrt(self._count)
-        lr = learning_rate(step, workload.steps, peak_lr, spec.warmup_steps, workload.start.step)
+        lr = self.rate_of(share)
 
         def on_outcome(outcome: Outcome) -> None:
             grad_norm = next(iter(outcome.reports.values())).grad_norm
