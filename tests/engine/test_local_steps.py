@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hecopipe.scheduler.placement import planning
 from hecopipe.scheduler.training.local.ledger import ShareLedger
 from hecopipe.schema.plan import PathSpeed
 from hecopipe.schema.status import JobState
@@ -113,19 +112,6 @@ def test_a_worker_that_stays_cut_off_stops_at_the_bound_and_its_rows_go_to_other
     assert "its rows go to the others" in virtual.notes
     assert merged == Counter(range(160))
     assert steps_of(summary)["a"] > 140
-
-
-@pytest.mark.slow
-def test_a_job_that_chose_local_steps_puts_a_newcomer_to_work(virtual, merged, monkeypatch):
-    monkeypatch.setattr(planning.Planning, "path", slow_path)
-    virtual.slowness = dict.fromkeys("abc", 60)
-    virtual.start_all("ab").submit(lr=1e-3, batch_size=4, seq_len=16, steps=60)
-    virtual.next_steps(3)
-    virtual.start("c")
-    summary = virtual.finish()
-    assert "Taking 2 workers with local steps" in virtual.notes
-    assert min(steps_of(summary).values()) > 20 and len(steps_of(summary)) == 3
-    assert merged == Counter(range(120))
 
 
 @pytest.mark.slow

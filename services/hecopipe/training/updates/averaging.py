@@ -19,13 +19,13 @@ _LEDGER = "(local steps)"
 
 class Change(NamedTuple):
     stages: StageParts
-    steps: int
+    rates: float  # the sum of its steps' learning rates
     missed_since: WeightVersion | None  # the weights that it began from, if it has missed a merge
 
 
 class AveragingServer(ParameterServer):
     ledger: Sequence[Sequence[float]] = ()  # rows of numbers that are saved with the weights
-    _last_merge: tuple[torch.Tensor, float] | None = None  # its sum, and a worker's steps for that
+    _last_merge: tuple[torch.Tensor, float] | None = None  # its sum, and the `rates` for that
 
     def snapshot(self, checkpoint: str) -> Snapshot:
         rows = torch.tensor(self.ledger, dtype=torch.float64)
@@ -50,7 +50,7 @@ class AveragingServer(ParameterServer):
             if change.missed_since:
                 moved = change.missed_since.moved_to(self._weights)
                 _limit_overshoot(
-                    vector, moved, workers, self._still_wanted(vector, change.steps, moved)
+                    vector, moved, workers, self._still_wanted(vector, change.rates, moved)
                 )
             total.add_(vector, alpha=1 / workers)
         if not total.isfinite().all():
@@ -60,19 +60,19 @@ class AveragingServer(ParameterServer):
         if self._snapshot:
             self._snapshot.is_free.wait()
         self._weights.add_(total)
-        self._last_merge = total.clone(), sum(each.steps for each in changes) / workers
+        self._last_merge = total.clone(), sum(each.rates for each in changes) / workers
         if not self._is_lossless and total.any():
             self._choose_lattice(total, bits)
         self.version = WeightVersion(self._weights, self.statistics, self._lattice_step)
 
-    def _still_wanted(self, change: torch.Tensor, steps: int, moved: torch.Tensor) -> float:
+    def _still_wanted(self, change: torch.Tensor, rates: float, moved: torch.Tensor) -> float:
         """Return how fast the others still go the way they have `moved`, over how fast this did."""
         if not self._last_merge:
             return 0.0
-        last, last_steps = self._last_merge
+        last, last_rates = self._last_merge
         way = moved - last  # or the last merge's own noise would count as speed
-        own = float(change @ way) * last_steps
-        return min(max(float(last @ way) * steps / own, 0.0), 1.0) if own > 0 else 0.0
+        own = float(change @ way) * last_rates
+        return min(max(float(last @ way) * rates / own, 0.0), 1.0) if own > 0 else 0.0
 
     def _decode(self, change: Change) -> torch.Tensor:
         vector = torch.zeros_like(self._weights)

@@ -98,7 +98,7 @@ class AveragingRounds:
         changes = [
             Change(
                 each.stages,
-                len(each.shares),
+                sum(map(self._pool.rate_of, each.shares)),
                 each.base.version if self.merges - each.base.merges > 1 else None,
             )
             for each in answers
