@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+
+from pydantic import AliasPath, BaseModel, Field
 
 from hecopipe.client.model_names import find_model
 from hecopipe.client.run_folder import RunRecord
@@ -62,7 +62,7 @@ class Origin:
                 earlier.spec.steps,
                 earlier.spec.epochs,
             )
-            if not is_as_before and spec.steps != summary["steps"]:
+            if not is_as_before and spec.steps != summary.steps:
                 if earlier and not is_same_model:
                     raise InputError("cannot lengthen a run with another --model: leave that out")
                 return cls._of_lengthened(out, spec, summary)
@@ -86,9 +86,9 @@ class Origin:
         return cls(tuned.base, start, known | tuned.paths)
 
     @classmethod
-    def _of_lengthened(cls, out: Path, spec: TrainSpec, summary: dict[str, Any]) -> Origin:
-        if spec.steps and spec.steps < summary["steps"]:
-            cause = f"{summary['steps']:,} steps are done, more than the {spec.steps:,} asked for"
+    def _of_lengthened(cls, out: Path, spec: TrainSpec, summary: _Summary) -> Origin:
+        if spec.steps and spec.steps < summary.steps:
+            cause = f"{summary.steps:,} steps are done, more than the {spec.steps:,} asked for"
             raise InputError(f"cannot resume: {cause}")
         if not (out / "adapter").exists():
             origin = cls(find_model(str(out))[0], Start())
@@ -96,31 +96,31 @@ class Origin:
             origin = cls._of_adapter(tuned, None)
         else:
             raise InputError(
-                "cannot lengthen the run: its base is gone or has changed. To train on, give its "
-                "model/ as the --model of a new run"
+                "cannot lengthen the run: its base is gone or has changed, or its adapter/ is "
+                "damaged. To train on, give its model/ as the --model of a new run"
             )
-        step, rows = summary.get("best_step", summary["steps"]), summary.get("eval_rows", 1)
-        evaluated = tuple(
-            Evaluated(each["step"], each["seconds"], each["loss"], each.get("accuracy"))
-            for each in summary["evaluations"]
-            if each["step"] <= step
-        )
-        holds_out = summary.get("eval_rows_seen", 0) < rows
-        part = EarlierPart(
-            step,
-            summary["steps"],
-            summary["spec"]["lr"] or 0,
-            holds_out,
-            evaluated,
-            summary["model"],
-        )
+        step = summary.best_step or summary.steps
+        evaluated = tuple(each for each in summary.evaluations if each.step <= step)
+        lr, holds_out = summary.lr or 0, summary.eval_rows_seen < summary.eval_rows
+        part = EarlierPart(step, summary.steps, lr, holds_out, evaluated, summary.model)
         assert origin.start is not None
         return replace(origin, start=replace(origin.start, earlier=part), lengthens=True)
 
 
-def _read_summary(out: Path) -> dict[str, Any]:
+class _Summary(BaseModel):
+    """What lengthening needs of summary.json. The defaults are for runs of release 0.1.0."""
+
+    model: str
+    steps: int
+    evaluations: list[Evaluated]
+    lr: float | None = Field(validation_alias=AliasPath("spec", "lr"))
+    best_step: int = 0
+    eval_rows: int = 1
+    eval_rows_seen: int = 0
+
+
+def _read_summary(out: Path) -> _Summary:
     try:
-        summary: dict[str, Any] = json.loads((out / "summary.json").read_bytes())
-        return {"steps": summary["steps"], "evaluations": summary["evaluations"], **summary}
-    except (OSError, ValueError, KeyError, TypeError):
+        return _Summary.model_validate_json((out / "summary.json").read_text("utf-8-sig"))
+    except (OSError, ValueError):
         raise InputError(f"{out / 'summary.json'} is missing or damaged") from None

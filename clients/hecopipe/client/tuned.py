@@ -34,11 +34,11 @@ class Tuned:
             base = ModelRef(config["base_model_name_or_path"], config["revision"] or "", files)
             settings = {FileRef.of(p): p for p in matching_files(run / "model", SETTINGS_PATTERNS)}
             adapter, rank = FileRef.of(weights), int(config["r"])
+            tuning = AdapterRef(adapter, tuple(settings), tuple(map(int, tokens)))
         except (InputError, OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         if not (settings and (base.files or base.revision)):
             return None
-        tuning = AdapterRef(adapter, tuple(settings), tuple(tokens))
         return cls(base, tuning, settings | {adapter: weights}, rank)
 
     def base_paths(self) -> dict[FileRef, Path] | None:
