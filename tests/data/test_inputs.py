@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from hecopipe.client.inputs import Inputs
+from hecopipe.client.origin import Origin
 from hecopipe.core.errors import InputError
 from hecopipe.data.builder import DatasetBuilder
 from hecopipe.data.corpus import SKIPPED
@@ -322,8 +323,12 @@ def test_a_chat_that_calls_tools(read, tmp_path, form):
         f"Tools:\n{tools}\n\nUser:\nBins?\n\nAssistant:\n[Call: {json.dumps(CALL)}<|end|>]\n\n"
         "Tool:\ntue\n\nAssistant:\n[Tuesday.<|end|>]"
     ]
-    with pytest.raises(InputError, match="line 1: the model's chat template has no place for tool"):
-        read([TOOL_CHATS[form]])
+    (row,) = read(
+        [TOOL_CHATS[form]], write_chat_model(tmp_path / "n", max_position_embeddings=900)
+    ).rows
+    assert json.dumps(SCHEMA) in row
+    assert f"[<tool_call>\n{json.dumps(CALL)}\n</tool_call><|end|>]" in row
+    assert "user\n<tool_response>\ntue\n</tool_response>" in row
 
 
 def test_parquet_does_not_add_one_calls_arguments_to_another(read, tmp_path):
@@ -374,4 +379,7 @@ def test_the_model_says_whether_a_folder_is_text_or_images(notes, model, tmp_pat
     (classifier / "model.safetensors").touch()
     for folder, unit in ((model("plain"), "tokens"), (classifier, "images")):
         spec = parse_spec({"workers": 2})
-        assert Inputs.find(str(folder), notes, None, spec, tmp_path).unit == unit
+        assert (
+            Inputs.find(Origin.of_new_run(str(folder), spec), notes, None, spec, tmp_path).unit
+            == unit
+        )

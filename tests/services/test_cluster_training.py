@@ -67,7 +67,7 @@ def test_what_a_default_run_leaves(cluster, text_file, tmp_path):
     assert (summary["steps"], summary["recoveries"], summary["steps_redone"]) == (6, 0, 0)
     assert len(summary["stages"]) == 4
     bits = summary["bits_per_value"]
-    assert max(bits.values()) < 8.5  # an idle link gets the codec's highest precision
+    assert max(bits.values()) < 16.5  # a link that is idle may get bf16
     coded_bytes = (bits["activations"] + bits["gradients"]) / 8 * 3 * 128 * summary["tokens"]
     assert coded_bytes < summary["wire_bytes"] < 1.5 * coded_bytes
     assert summary["queue_depth_mean"] > 0

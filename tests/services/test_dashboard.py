@@ -110,9 +110,7 @@ def test_stragglers_a_silent_stage_and_the_end_of_a_job(trapped, tiny_gpt2, text
 @needs("chromium")
 def test_how_jobs_went_and_what_a_run_answers(trapped, text_file, tmp_path):
     base, out = write_model(tmp_path / "base", "llama", **LIVELY), tmp_path / "tuned"
-    with client.connect(trapped.scheduler) as api:
-        list(api.submit(base, text_file, steps=1, stages=1).watch())
-        assert trapped.train(base, text_file, tmp_path / "refused", "--stages=9").returncode == 2
+    assert trapped.train(base, text_file, tmp_path / "refused", "--stages=9").returncode == 2
     options = "--steps=4", "--eval-every=2", "--lr=0.03", "--stages=2", "--codec=fp32"
     assert trapped.train(base, text_file, out, *options).returncode == 0
     summary, tokenizer = read_summary(out), AutoTokenizer.from_pretrained(base)

@@ -20,7 +20,7 @@ from hecopipe.scheduler.state.recorder import MetricsRecorder, StepResult
 from hecopipe.scheduler.state.store import JobStore, StoredJob
 from hecopipe.scheduler.state.totals import Totals
 from hecopipe.scheduler.training.trainer import Trainer
-from hecopipe.schema.request import JobRequest
+from hecopipe.schema.request import JobRequest, Start
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import JobStatus, LinkStats, WorkAtRisk
 from hecopipe.storage.files import FileRef
@@ -109,7 +109,7 @@ async def test_a_pause_that_keeps_the_plan_counts_no_queue_time_twice(tmp_path):
 
     checkpoints = CheckpointManager(job, ["a"], FailureSignal())
     sync = SimpleNamespace(checkpoints=checkpoints, wire_bytes=0, train=one_step)
-    workload = SimpleNamespace(steps=9, spec=TrainSpec())
+    workload = SimpleNamespace(steps=9, eval_every=9, spec=TrainSpec(), start=Start())
     trainer = Trainer(job, workload, MetricsRecorder(totals, "activations", lambda _: 0.0), sync)
     for _ in range(3):
         assert not await trainer.run()

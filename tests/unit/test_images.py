@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 from hecopipe.client.inputs import Inputs
+from hecopipe.client.model_names import find_model
+from hecopipe.client.origin import Origin
 from hecopipe.core.errors import InputError
 from hecopipe.data import pictures
 from hecopipe.data.examples import read_labelled_image
@@ -40,7 +42,9 @@ def read(path):
     scratch.mkdir()
     classifier = {"config.json": b'{"model_type": "resnet"}', "model.safetensors": b""}
     model = lay_out(scratch / "model", classifier)
-    inputs = Inputs.find(str(model), path, None, TrainSpec(workers=2), scratch)
+    inputs = Inputs.find(
+        Origin(find_model(str(model))[0]), path, None, TrainSpec(workers=2), scratch
+    )
     return ImageSet(inputs.paths[inputs.data], inputs.data.name, 32, scratch / "images")
 
 

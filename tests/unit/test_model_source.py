@@ -25,7 +25,7 @@ def test_a_run_fetched_from_elsewhere_names_its_base(tmp_path):
     folder = RunFolder(tmp_path)
     folder.write_record(RunRecord("job", is_complete=True))
     folder.close()
-    config = {"base_model_name_or_path": BASE.name, "revision": BASE.revision}
+    config = {"base_model_name_or_path": BASE.name, "revision": BASE.revision, "r": 8}
     for name in (
         "adapter/adapter_config.json",
         "adapter/adapter_model.safetensors",

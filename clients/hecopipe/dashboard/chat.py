@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from hecopipe.client.cluster import Cluster
@@ -48,6 +48,12 @@ class Comparison:
             yield {"error": str(error)}
         finally:
             self._turn.release()
+
+    def close(self) -> None:
+        """Free the nodes."""
+        with suppress(HecopipeError):
+            for model in self._models.values():
+                model.unload()
 
     def _model(self, side: str) -> Model:
         if side not in self._models:

@@ -89,6 +89,8 @@ class Dashboard(socketserver.ThreadingTCPServer):
         self.server_close()
         self._following.join()
         self._client.close()
+        if self.chat:
+            self.chat.close()
 
     def _follow(self) -> None:
         while not self._closing.is_set():
