@@ -16,7 +16,9 @@ from hecopipe.schema.plan import PathSpeed
 from hecopipe.schema.spec import TrainSpec
 
 # A smaller speed-up is within the forecast's error, so the simpler layout is kept.
-_GAIN = 1.15
+_GAIN = 1.05
+# Overlapped steps have needed more tokens for the same loss: docs/benchmarks/pipelines.md.
+_STALE_TOKEN_WORTH = 0.9
 _SHORT_PIPELINE = 4
 _WEAK_TIMES = 1.5  # the median node's time for a block
 _MAX_STAGE_COUNTS = 2  # for replicas: longer pipelines than the first few that fit only lose
@@ -131,4 +133,5 @@ def _pipeline(problem: Problem, spec: TrainSpec, names: Sequence[str], kind: str
     needs = {name: problem.memory_bytes(plan, name) for name in plan.nodes}
     places = tuple(place(problem, name, plan.layers_of(name), needs[name]) for name in needs)
     tokens_per_s = problem.step_tokens / step_seconds(problem, plan)
-    return LayoutForecast(kind, tokens_per_s, places, plan=plan)
+    worth = _STALE_TOKEN_WORTH if plan.staleness else 1.0
+    return LayoutForecast(kind, tokens_per_s, places, plan=plan, token_worth=worth)
