@@ -165,6 +165,15 @@ def test_levels_are_coded_exactly(rows, columns, octave, is_dithered, seed):
     reader.finish()
 
 
+@pytest.mark.parametrize("is_dithered", [False, True])
+def test_levels_of_every_size_cross_between_a_device_and_the_cpu(is_dithered, device):
+    levels = (noise(90, 70) * 2 ** torch.linspace(-4, 22, 70)).round()
+    dither = noise(90, 70, seed=1).numpy() % 1 - 0.5 if is_dithered else None
+    for source, target in ((device, CPU), (CPU, device)):
+        reader = Reader(contexts.write_matrix(levels.to(source), dither))
+        assert torch.equal(contexts.read_matrix(reader, 90, 70, target, dither), levels.to(target))
+
+
 @pytest.mark.parametrize("size", [0.2, 0.4, 1, 5])
 def test_levels_cost_little_more_than_their_entropy_even_far_below_a_bit(size):
     levels = (size * noise(256, 256)).round()

@@ -10,6 +10,7 @@ import platform
 import tempfile
 import traceback
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -32,6 +33,8 @@ _CASES: Mapping[str, Mapping[str, Any]] = {
     "int8-frozen": {"stages": 2, "frozen": "int8", "recompute": True},
     "int4-frozen": {"stages": 2, "frozen": "int4"},
     "workers": {"workers": 2, "full": True},
+    "replicas": {"workers": 2, "stages": 2},
+    "local-steps": {"workers": 2, "stages": 2, "local_steps": 2},
 }
 _MAX_LOSS_ERROR = 0.005  # nats
 _MAX_INT4_LOSS_ERROR = 0.05  # the export is of the base's own weights, not of their rounding
@@ -51,7 +54,7 @@ def main(out: Path, device: str = "cuda", steps: int = 12) -> None:
         reference = "\n".join(topics.values())
         text.write_text(reference[:100_000], "utf-8")
         held_out.write_text(reference[-120:], "utf-8")  # one row
-        cluster = stack.enter_context(client.local(2, model=model, device=device))
+        cluster = stack.enter_context(client.local(4, model=model, device=device))
         print_header("Case", "Result")
         for name, options in _CASES.items():
             try:
@@ -76,15 +79,24 @@ def _check(cluster: Any, summary: Mapping[str, Any], run: Path, held_out: Path) 
     ids = tokenizer.encode(held_out.read_text("utf-8"))
     row = torch.tensor([ids])
     exported_loss = exported(row, labels=row).loss.item()
-    expected = exported.generate(row[:, :16], max_new_tokens=16, do_sample=False)[0, 16:].tolist()
+    prompts = [ids[:length] for length in (5, 16, 41, 90)]
+    expected = [
+        exported.generate(row[:, : len(each)], max_new_tokens=16, do_sample=False)[0, len(each) :]
+        for each in prompts
+    ]
     loaded = cluster.load(run, stages=2)
-    generated = [token.id for token in loaded.stream(ids[:16], max_new_tokens=16)]
+
+    def answer(prompt: list[int]) -> list[int]:
+        return [token.id for token in loaded.stream(prompt, max_new_tokens=16)]
+
+    with ThreadPoolExecutor(len(prompts)) as pool:  # at once, so that the stages batch them
+        generated = list(pool.map(answer, prompts))
     loaded.unload()
     max_error = _MAX_INT4_LOSS_ERROR if summary["spec"]["frozen"] == "int4" else _MAX_LOSS_ERROR
     checks = {
         "loss_fell": summary["eval_loss"] < summary["eval_loss_before"],
         "export_has_that_loss": abs(exported_loss - summary["eval_loss"]) < max_error,
-        "generates_as_transformers": generated == expected,
+        "generates_as_transformers": generated == [each.tolist() for each in expected],
     }
     figures = {key: summary[key] for key in ("eval_loss_before", "eval_loss", "tokens_per_s")}
     return {"passed": all(checks.values()), **checks, **figures, "exported_loss": exported_loss}

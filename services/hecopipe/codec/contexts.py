@@ -2,6 +2,7 @@
 
 That size is the product of a scale for its row and one for its column, both in octaves. A
 dithered level is also far likelier to be off zero where the dither is large, and in its direction.
+Levels are sorted by context on the GPU if they are there, and otherwise by NumPy.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from hecopipe.codec.payload import Reader
 from hecopipe.codec.rice import read_groups, write_groups
 
 Floats = NDArray[np.float32]
+_CPU = torch.device("cpu")
 _LOWEST, _HIGHEST = -7, 20  # octaves
 _DITHER_EDGES = (0.25, 0.4)
 _CLASSES = len(_DITHER_EDGES) + 1
@@ -27,12 +29,14 @@ _RAW_BITS = np.arange(_LOWEST, _HIGHEST + 1).clip(0).repeat(_CLASSES)
 
 
 def write_matrix(matrix: torch.Tensor, dither: Floats | None = None) -> bytes:
-    levels, out = matrix.to(torch.int32).cpu().numpy(), BitWriter()
+    levels, out, device = _array(matrix.to(torch.int32), matrix.device), BitWriter(), matrix.device
     usual, rows, columns = _octaves(matrix)
     sides = np.concatenate(([usual], rows, columns))
     write_groups(out, _zigzag(sides), np.array([1 + len(rows), len(columns)]))
-    order, sizes = _grouped(usual, rows, columns, dither)
-    numbers = _zigzag(levels if dither is None else levels * _signs(dither)).reshape(-1)[order]
+    order, sizes = _grouped(usual, rows, columns, dither, device)
+    if dither is not None:
+        levels = levels * _array(_signs(dither), device)
+    numbers = _array(_zigzag(levels).reshape(-1)[order], _CPU)
     widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
     large = numbers[len(numbers) - len(widths) :]
     out.fields(large, widths)
@@ -46,16 +50,23 @@ def read_matrix(
 ) -> torch.Tensor:
     source = BitReader(reader)
     sides = _unzigzag(read_groups(source, np.array([1 + rows, columns])))
-    order, sizes = _grouped(sides[0], sides[1 : 1 + rows], sides[1 + rows :], dither)
+    order, sizes = _grouped(sides[0], sides[1 : 1 + rows], sides[1 + rows :], dither, device)
     widths = _RAW_BITS[_RAW_BITS > 0].repeat(sizes[_RAW_BITS > 0])
     low_bits, numbers = source.fields(widths), read_groups(source, sizes)
     large = numbers[len(numbers) - len(widths) :]
     large[:] = large << widths | low_bits
-    levels = np.empty((rows, columns), np.int32)
-    levels.reshape(-1)[order] = _unzigzag(numbers)
+    levels = _array(torch.empty((rows, columns), dtype=torch.int32, device=device), device)
+    levels.reshape(-1)[order] = _unzigzag(_array(numbers, device))
     if dither is not None:
-        levels *= _signs(dither)
-    return torch.from_numpy(levels).to(device, torch.float32)
+        levels *= _array(_signs(dither), device)
+    return torch.as_tensor(levels).to(device, torch.float32)
+
+
+def _array(values: NDArray[Any] | torch.Tensor, device: torch.device) -> Any:
+    """Return a tensor for CUDA, and for any other device a NumPy array, which is faster there."""
+    if device.type == "cuda":
+        return torch.as_tensor(values, device=device)
+    return values.cpu().numpy() if isinstance(values, torch.Tensor) else values
 
 
 def _octaves(matrix: torch.Tensor) -> tuple[int, NDArray[np.int32], NDArray[np.int32]]:
@@ -76,19 +87,28 @@ def _octaves(matrix: torch.Tensor) -> tuple[int, NDArray[np.int32], NDArray[np.i
 
 
 def _grouped(
-    usual: int, rows: NDArray[np.int32], columns: NDArray[np.int32], dither: Floats | None
-) -> tuple[Integers, Integers]:
+    usual: int,
+    rows: NDArray[np.int32],
+    columns: NDArray[np.int32],
+    dither: Floats | None,
+    device: torch.device,
+) -> tuple[Any, Integers]:
     """Return the order that sorts the levels by context, and the size of each context."""
-    by_row, by_column = (each.clip(-60, 60).astype(np.int8) for each in (rows + usual, columns))
+    by_row, by_column = (
+        _array(each.clip(-60, 60).astype(np.int8), device) for each in (rows + usual, columns)
+    )
     octaves = (by_row[:, None] + by_column).clip(_LOWEST, _HIGHEST)
-    contexts = (octaves - _LOWEST).view(np.uint8) * np.uint8(_CLASSES)
+    contexts = (octaves - _LOWEST) * _CLASSES
     if dither is not None:
-        magnitudes = np.abs(dither) * (octaves < 0)  # it says little about larger levels
+        magnitudes = abs(_array(dither, device)) * (octaves < 0)  # it says little of larger levels
         for edge in _DITHER_EDGES:
             contexts += magnitudes > edge
-    order = contexts.reshape(-1).argsort(kind="stable")
-    edges = np.arange(len(_RAW_BITS) + 1, dtype=np.uint8)
-    return order, np.diff(contexts.reshape(-1).searchsorted(edges, sorter=order))
+    contexts, edges = contexts.reshape(-1), np.arange(len(_RAW_BITS) + 1, dtype=np.int8)
+    if isinstance(contexts, torch.Tensor):
+        contexts, order = contexts.sort(stable=True)
+        return order, np.diff(_array(torch.searchsorted(contexts, _array(edges, device)), _CPU))
+    order = contexts.argsort(kind="stable")
+    return order, np.diff(contexts.searchsorted(edges, sorter=order))
 
 
 def _signs(dither: Floats) -> NDArray[np.int8]:
