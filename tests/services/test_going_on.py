@@ -77,8 +77,9 @@ def test_more_steps_lengthen_a_complete_run(train, tmp_path, full):
 @pytest.mark.parametrize("full", [False, True])
 def test_a_lengthened_run_that_gets_worse_keeps_its_weights(train, tmp_path, full):
     base, unseen = write_chat_model(tmp_path / "base"), tmp_path / "unseen.csv"
-    unseen.write_text("question,answer\nWhy?,zzz yyy xxx www\n")
-    first = train("run", range(8), model=base, eval_data=unseen, steps=2, lr=0.02, full=full)
+    # Long, so that the end token, which training does teach, hardly counts.
+    unseen.write_text(f"question,answer\nWhy?,{'zyxwvutsrqponmlkjihgfedcb' * 2}\n")
+    first = train("run", range(8), model=base, eval_data=unseen, steps=2, lr=0.002, full=full)
     before = load(tmp_path / "run/model")
     longer = train("run", resume=True, steps=9, lr=0.2)
     assert (longer["best_step"], longer["eval_loss"]) == (2, first["eval_loss"])

@@ -48,7 +48,7 @@ def test_ctrl_c_saves_and_four_stages_resume_on_three_devices(
     assert_same_run(out, undisturbed_run(*JOB))
     assert (len(read_summary(out)["stages"]), read_summary(out)["steps_redone"]) == (3, 0)
     assert resume(out).stdout == result.stdout
-    assert_refused(resume(out, "--steps=50"), "complete")
+    assert_refused(resume(out, "--steps=30"), "40 steps are done")
     assert_refused(resume(tmp_path / "nowhere"), "no run to resume")
 
 

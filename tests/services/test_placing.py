@@ -28,12 +28,11 @@ def plan(cluster, model, *options):
 
 def test_plan_compares_the_ways_and_a_job_takes_the_best(cluster, tiny_gpt2, text_file, tmp_path):
     ways = json.loads(plan(cluster, tiny_gpt2, "--seq-len=16", "--json").stdout)["ways"]
-    assert [(way["kind"], len(way["places"])) for way in ways] == [
-        ("one device", 1),
-        ("pipeline", 4),
-        ("workers", 4),
-        ("replicas", 4),
-    ]
+    nodes = {way["kind"]: len(way["places"]) for way in ways}
+    assert list(nodes) == ["one device", "pipeline", "workers", "replicas"]
+    assert (nodes["one device"], nodes["replicas"]) == (1, 4)
+    # On a busy machine a node may be timed as weak, and is then left out of these two.
+    assert {nodes["pipeline"], nodes["workers"]} <= {2, 3, 4}
     verdict = plan(cluster, tiny_gpt2, "--seq-len=16").stdout.splitlines()[-1]
     assert "One device would be" in verdict
     assert "neither --stages nor --workers" in verdict

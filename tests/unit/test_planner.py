@@ -108,6 +108,12 @@ def test_a_model_that_needs_two_devices_gets_replicas_of_two_stages():
     assert all(place.need_bytes <= place.room_bytes for place in way.places)
 
 
+def test_every_layout_of_like_devices_uses_them_all():
+    posed = problem(*[node()] * 4)
+    ways = compare(posed, TrainSpec(), list(posed.nodes), dict.fromkeys(posed.nodes, WIRE), 2**40)
+    assert [len(way.places) for way in ways.ways] == [1, 4, 4, 4]
+
+
 def test_a_weak_device_is_left_out():
     way = chosen_layout(node(), node(), node(40), node(), path=WIRE, rows=12)
     assert sorted(place.node for place in way.places) == ["a", "b", "d"]
