@@ -12,6 +12,8 @@ from support.models import assert_same_weights, load, write_model
 from support.outcomes import LOSSLESS
 
 DEAF_TO_UDP = "from hecopipe.link.endpoint import *\nEndpoint._on_datagrams = lambda *_: None"
+# On a busy machine one of several like nodes may be timed as weak, and left out.
+TIMED_ALIKE = "from hecopipe.model import cost\ncost._seconds = lambda *_: 0.001"
 
 
 @pytest.fixture
@@ -26,24 +28,26 @@ def plan(cluster, model, *options):
     return hecopipe("plan", f"--scheduler={cluster.scheduler}", f"--model={model}", *options)
 
 
-def test_plan_compares_the_ways_and_a_job_takes_the_best(cluster, tiny_gpt2, text_file, tmp_path):
-    ways = json.loads(plan(cluster, tiny_gpt2, "--seq-len=16", "--json").stdout)["ways"]
-    nodes = {way["kind"]: len(way["places"]) for way in ways}
-    assert list(nodes) == ["one device", "pipeline", "workers", "replicas"]
-    assert (nodes["one device"], nodes["replicas"]) == (1, 4)
-    # On a busy machine a node may be timed as weak, and is then left out of these two.
-    assert {nodes["pipeline"], nodes["workers"]} <= {2, 3, 4}
-    verdict = plan(cluster, tiny_gpt2, "--seq-len=16").stdout.splitlines()[-1]
+def test_plan_compares_the_ways_and_a_job_takes_the_best(own, tiny_gpt2, text_file, tmp_path):
+    for name in "abcd":
+        own.start_node(name, patch=TIMED_ALIKE)
+    own.wait_for_nodes(4)
+    ways = json.loads(plan(own, tiny_gpt2, "--seq-len=16", "--json").stdout)["ways"]
+    assert [(way["kind"], len(way["places"])) for way in ways] == [
+        ("one device", 1),
+        ("pipeline", 4),
+        ("workers", 4),
+        ("replicas", 4),
+    ]
+    verdict = plan(own, tiny_gpt2, "--seq-len=16").stdout.splitlines()[-1]
     assert "One device would be" in verdict
     assert "neither --stages nor --workers" in verdict
-    assert_refused(plan(cluster, tiny_gpt2, "--workers=5"), "5 are needed")
+    assert_refused(plan(own, tiny_gpt2, "--workers=5"), "5 are needed")
 
-    files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={tmp_path}"
-    result = hecopipe(
-        "train", f"--scheduler={cluster.scheduler}", *files, "--seq-len=16", "--steps=2"
-    )
+    files = f"--model={tiny_gpt2}", f"--data={text_file}", f"--out={tmp_path / 'out'}"
+    result = hecopipe("train", f"--scheduler={own.scheduler}", *files, "--seq-len=16", "--steps=2")
     assert "Taking one device" in result.stderr
-    assert len(read_summary(tmp_path)["stages"]) == 1
+    assert len(read_summary(tmp_path / "out")["stages"]) == 1
 
 
 def test_a_job_keeps_to_the_workers_that_it_chose(
