@@ -30,7 +30,8 @@ def test_a_scheme_that_depends_on_the_order_of_arrival_ends_near_its_undisturbed
     options = LOSSLESS | OFTEN | {"workers": 4, "scheme": scheme, "full": True, "lr": 1e-2}
     virtual.start_all("abcd").submit(**options, steps=40)
     undisturbed = virtual.finish()
-    virtual.start("scheduler", keeps_disk=False)
+    virtual.delete()
+    virtual.job_id = "4567abcd"
     virtual.submit(**options, steps=40)
     for name, point in (("b", "gradient"), ("scheduler", "stepped")):
         virtual.next_steps(4)

@@ -39,6 +39,7 @@ def test_a_death_at_any_point_changes_no_weight(virtual, finish_exactly, deaths,
     assert summary["recoveries"] == len(deaths)
     assert summary["staleness"] == (staleness == "1")
     assert [each["step"] for each in summary["evaluations"]] == [0, 10, 20, 24]
+    virtual.delete()
     virtual.wait(3)
     assert not list(virtual.folder.glob("*/checkpoints/*"))
 

@@ -112,7 +112,7 @@ def jobs_table(jobs: Sequence[JobStatus]) -> str:
             job.state.name.lower(),
             f"{job.step}/{job.steps}",
             "" if job.state is JobState.DONE else str(job.exposure.checkpoint_step or ""),
-            job.detail,
+            f"waiting for {job.waits_for}" if job.waits_for else job.detail,
         )
         for job in jobs
     ]

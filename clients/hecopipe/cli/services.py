@@ -64,8 +64,9 @@ def scheduler(
     log_format: LogFormat = "text",
     route: Routes = None,
     exit_with_parent: ExitWithParent = False,
+    no_mirror: Annotated[bool, typer.Option("--no-mirror", hidden=True)] = False,
 ) -> None:
-    """Run the scheduler, which plans and drives jobs. A cluster has exactly one."""
+    """Run the scheduler, which plans and drives jobs. An empty one takes over from the nodes."""
     from hecopipe.cli.service_process import serve
     from hecopipe.scheduler.server.service import Scheduler, SchedulerSettings
 
@@ -79,6 +80,7 @@ def scheduler(
         health_listen=trust.parse(health_listen) if health_listen else None,
         metrics_listen=trust.parse(metrics_listen) if metrics_listen else None,
         grace_s=grace_seconds,
+        mirrors=not no_mirror,
     )
     serve(
         lambda: Scheduler(settings), settings.state, log_format, exit_with_parent=exit_with_parent

@@ -106,4 +106,8 @@ def _work_at_risk(job: JobStatus) -> str:
 
     now = job.exposure
     restart, loss = cost(now.checkpoint_step, now.restart_s), cost(now.replica_step, now.loss_s)
-    return f"A restart would now cost job {job.id} {restart}, and a lost node {loss}."
+    steps = max(0, job.step - now.mirror_step)
+    return (
+        f"A restart would now cost job {job.id} {restart}, and a lost node {loss}. "
+        f"The scheduler's disk would cost it {steps:,} step{'s' * (steps != 1)}."
+    )

@@ -153,6 +153,10 @@ def train(
             "600",
         ),
     ] = None,
+    wait_seconds: Annotated[
+        float | None,
+        option("Fail after waiting S seconds for nodes or the network.", "S", "no limit"),
+    ] = None,
     scenario: shared.Scenario = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,

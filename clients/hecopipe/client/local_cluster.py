@@ -129,7 +129,7 @@ class LocalCluster:
             threading.Thread(target=self._keep_alive, args=[host], daemon=True).start()
 
     def _start(self, host: str) -> Service | Container:
-        name, arguments, scheduler = "scheduler", ["scheduler"], None
+        name, arguments, scheduler = "scheduler", ["scheduler", "--no-mirror"], None
         if host != SCHEDULER:
             threads = self._local.threads or max(1, machine.cores() // len(self._nodes))
             name, scheduler = host, self._addresses[SCHEDULER]

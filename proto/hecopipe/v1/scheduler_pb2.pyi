@@ -8,7 +8,7 @@ The scheduler owns jobs and knows the nodes. To train, a client:
   3. reads WatchJob until the stream ends, calling again whenever the connection breaks;
   4. if the job is done, calls DownloadFile for each of its `results`, then DeleteJob.
 
-Jobs outlive the scheduler's process. Past a limit of docs/deployment/security.md, a call gets
+Jobs outlive the scheduler's process and its disk. Past a limit of docs/deployment/security.md, a call gets
 RESOURCE_EXHAUSTED.
 
 The server also answers grpc.health.v1.Health and server reflection.
@@ -347,6 +347,7 @@ class Job(google.protobuf.message.Message):
     HOLDINGS_FIELD_NUMBER: builtins.int
     EXPOSURE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
     id: builtins.str
     model: builtins.str
     state: global___JobState.ValueType
@@ -359,6 +360,8 @@ class Job(google.protobuf.message.Message):
     steps: builtins.int
     data: builtins.str
     """The name of its data's file."""
+    waits_for: builtins.str
+    """What it is waiting for while it is cut off from its nodes, in words for a person."""
     @property
     def plan(self) -> hecopipe.v1.common_pb2.Plan:
         """Unset until the job has been planned."""
@@ -388,9 +391,10 @@ class Job(google.protobuf.message.Message):
         holdings: collections.abc.Iterable[global___Holding] | None = ...,
         exposure: global___Exposure | None = ...,
         data: builtins.str = ...,
+        waits_for: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exposure", b"exposure", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "data", b"data", "detail", b"detail", "exposure", b"exposure", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bad_input", b"bad_input", "data", b"data", "detail", b"detail", "exposure", b"exposure", "holdings", b"holdings", "id", b"id", "model", b"model", "plan", b"plan", "results", b"results", "state", b"state", "step", b"step", "steps", b"steps", "waits_for", b"waits_for"]) -> None: ...
 
 global___Job = Job
 
@@ -404,12 +408,15 @@ class Exposure(google.protobuf.message.Message):
     REPLICA_STEP_FIELD_NUMBER: builtins.int
     RESTART_S_FIELD_NUMBER: builtins.int
     LOSS_S_FIELD_NUMBER: builtins.int
+    MIRROR_STEP_FIELD_NUMBER: builtins.int
     checkpoint_step: builtins.int
     """The step that the job would go back to if a service restarted, and if a node was lost for good."""
     replica_step: builtins.int
     restart_s: builtins.float
     """The seconds of training since each of those steps."""
     loss_s: builtins.float
+    mirror_step: builtins.int
+    """The step that it would go back to if the scheduler's device was lost with its disk."""
     def __init__(
         self,
         *,
@@ -417,8 +424,9 @@ class Exposure(google.protobuf.message.Message):
         replica_step: builtins.int = ...,
         restart_s: builtins.float = ...,
         loss_s: builtins.float = ...,
+        mirror_step: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "loss_s", b"loss_s", "replica_step", b"replica_step", "restart_s", b"restart_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_step", b"checkpoint_step", "loss_s", b"loss_s", "mirror_step", b"mirror_step", "replica_step", b"replica_step", "restart_s", b"restart_s"]) -> None: ...
 
 global___Exposure = Exposure
 
@@ -1271,15 +1279,21 @@ class HeartbeatRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NODE_FIELD_NUMBER: builtins.int
+    REPLACED_SCHEDULER_FIELD_NUMBER: builtins.int
+    replaced_scheduler: builtins.int
+    """The `scheduler` of the last response, if the node has followed another one since it followed
+    that. The scheduler then ends, since it has been replaced.
+    """
     @property
     def node(self) -> global___NodeInfo: ...
     def __init__(
         self,
         *,
         node: global___NodeInfo | None = ...,
+        replaced_scheduler: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "replaced_scheduler", b"replaced_scheduler"]) -> None: ...
 
 global___HeartbeatRequest = HeartbeatRequest
 
@@ -1291,10 +1305,13 @@ class HeartbeatResponse(google.protobuf.message.Message):
     DISCARD_FIELD_NUMBER: builtins.int
     IS_STUCK_FIELD_NUMBER: builtins.int
     MANIFESTS_FIELD_NUMBER: builtins.int
+    SCHEDULER_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The ID of the plan that this node is part of, or 0. A node unloads any other."""
     is_stuck: builtins.bool
     """The node should fail its liveness check."""
+    scheduler: builtins.int
+    """The ID of this scheduler process. Its plans' IDs have it above their lowest 24 bits."""
     @property
     def discard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of its checkpoints that are no longer needed."""
@@ -1310,7 +1327,8 @@ class HeartbeatResponse(google.protobuf.message.Message):
         discard: collections.abc.Iterable[builtins.str] | None = ...,
         is_stuck: builtins.bool = ...,
         manifests: collections.abc.Iterable[builtins.bytes] | None = ...,
+        scheduler: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["discard", b"discard", "epoch", b"epoch", "is_stuck", b"is_stuck", "manifests", b"manifests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard", b"discard", "epoch", b"epoch", "is_stuck", b"is_stuck", "manifests", b"manifests", "scheduler", b"scheduler"]) -> None: ...
 
 global___HeartbeatResponse = HeartbeatResponse

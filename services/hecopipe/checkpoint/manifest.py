@@ -7,16 +7,13 @@ import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import zstandard
-
 from hecopipe.core.errors import PeerError
 from hecopipe.schema.request import JOB_ID_PATTERN, JobRequest
 from hecopipe.storage.files import FileRef
-from hecopipe.storage.stored import from_json, to_json
+from hecopipe.storage.stored import pack, unpack
 
 FORMAT_VERSION = 1
 
-_MAX_MANIFEST_BYTES = 16 << 20
 _NAME = re.compile(rf"({JOB_ID_PATTERN})-step-(\d{{8,10}})-[0-9a-f]{{6}}", re.ASCII)
 
 
@@ -55,16 +52,11 @@ class Manifest:
         return [part.file for part in self.parts]
 
     def packed(self) -> bytes:
-        """Return the manifest as compressed JSON; its parameter names would crowd a slow link."""
-        return zstandard.compress(to_json(self).encode())
+        return pack(self)
 
     @classmethod
     def unpacked(cls, packed: bytes) -> Manifest:
-        try:
-            if 0 <= zstandard.frame_content_size(packed) <= _MAX_MANIFEST_BYTES:
-                manifest = from_json(cls, zstandard.decompress(packed).decode())
-                if (name := Name.parse(manifest.name)) and name.step == manifest.step:
-                    return manifest
-        except (zstandard.ZstdError, ValueError):
-            pass
-        raise PeerError("a checkpoint's manifest is damaged")
+        manifest = unpack(cls, packed)
+        if not ((name := Name.parse(manifest.name)) and name.step == manifest.step):
+            raise PeerError("a manifest from a peer is damaged")
+        return manifest

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 SERVICE = "hecopipe.v1.Link"
 _MAX_SESSIONS, _MAX_STREAMS = 4096, 1024
 _MAX_HELD_BYTES = 16 << 30
-_EXPIRE_S = 10 * GIVE_UP_S
+_EXPIRE_S, _KEPT_PER_SENDER = 10 * GIVE_UP_S, 4
 
 # Gets the sender's name, the message, and a thread-safe callback that frees its buffer space.
 OnMessage = Callable[[str, bytearray, Callable[[], None]], None]
@@ -175,8 +175,12 @@ class Endpoint:
                 raise PeerError(f"over {_MAX_HELD_BYTES >> 30} GiB would be queued at the receiver")
 
     def _expire_sessions(self) -> None:
-        for session in list(self._sessions.values()):
-            if not session.streams and self._loop.time() - session.heard_at > _EXPIRE_S:
+        """Drop idle sessions, but for each sender's newest while a plan may wait out an outage."""
+        newer, kept = Counter[str](), _KEPT_PER_SENDER if self.router.recipients else 0
+        for session in sorted(self._sessions.values(), key=lambda each: -each.heard_at):
+            newer[session.sender] += 1
+            is_idle = not session.streams and self._loop.time() - session.heard_at > _EXPIRE_S
+            if is_idle and newer[session.sender] > kept:
                 self._drop(session)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
 

@@ -43,12 +43,11 @@ class Exchange:
         checkpoint_store: CheckpointStore | None,
         on_message: Callable[[str, Body, Callable[[], None]], None],
         on_error: Callable[[BaseException], None],
-        patience_s: float = 0.0,
     ) -> None:
-        """Its links outlast an outage of `patience_s`, if that is longer than they usually do."""
+        """Its links outlast any outage: the scheduler decides when one has failed."""
         self._endpoint, self._plan_id = endpoint, plan_id
         self._addresses, self._carrier = addresses, carrier
-        self._on_message, self._patience_s = on_message, patience_s
+        self._on_message = on_message
         self._links: dict[str, Link] = {}
         self._checkpoint_store, self._on_error = checkpoint_store, on_error
         self.files = FileInbox(store, on_error)
@@ -66,7 +65,7 @@ class Exchange:
     def connect(self, peer: str) -> Link:
         if peer not in self._links:
             self._links[peer] = self._endpoint.open(peer, self._addresses[peer], self._carrier)
-            self._links[peer].patience_s = self._patience_s
+            self._links[peer].gives_up = False
         return self._links[peer]
 
     def send(self, peer: str, body: Body) -> asyncio.Future[None]:

@@ -44,7 +44,7 @@ class Link:
         coded: bool = True,
     ) -> None:
         self._peer, self._address = peer, address
-        self.patience_s = 0.0  # counts if it is over GIVE_UP_S
+        self.gives_up = True  # after GIVE_UP_S without an answer
         self._loop = asyncio.get_running_loop()
         hello = link_pb2.Hello(
             sender=sender,
@@ -172,9 +172,9 @@ class Link:
         return self._sender.flight.silent_s(now)
 
     def _check_silence(self) -> None:
-        if self._silent_s() > (limit_s := max(GIVE_UP_S, self.patience_s)):
-            self._fail(f"no answer for {limit_s:.0f} s; is that address reachable from here?")
-        else:
+        if self.gives_up and self._silent_s() > GIVE_UP_S:
+            self._fail(f"no answer for {GIVE_UP_S:.0f} s; is that address reachable from here?")
+        elif self.gives_up:
             self._watchdog = self._loop.call_later(1, self._check_silence)
 
     def _fail(self, cause: str) -> None:

@@ -13,6 +13,7 @@ import grpc
 
 from hecopipe.core.errors import HecopipeError, describe
 from hecopipe.link.endpoint import Endpoint
+from hecopipe.node.fence import Fence
 from hecopipe.rpc.address import Address
 from hecopipe.rpc.channel import hints_at_certs, open_channel
 from hecopipe.rpc.convert import to_fields
@@ -39,6 +40,7 @@ class Heartbeat:
         advertise: Address | None,
         server: Server,
         endpoint: Endpoint,
+        fence: Fence,
         describe_node: Callable[[Address], NodeInfo],
         on_response: Callable[[NodeInfo, scheduler_pb2.HeartbeatResponse], None],
     ) -> None:
@@ -46,7 +48,7 @@ class Heartbeat:
         self._server, self._endpoint = server, endpoint
         self._describe_node, self._on_response = describe_node, on_response
         self.is_registered: bool | None = None  # until the first try
-        self._is_stuck = False
+        self._is_stuck, self._fence, self._replaced = False, fence, 0
         self._scheduler_socket: tuple[socket.AddressFamily, Where] | None = None
 
     async def run(self) -> NoReturn:
@@ -80,7 +82,9 @@ class Heartbeat:
         """Send one heartbeat. Return None, or what went wrong if another try may succeed."""
         try:
             info = self._describe_node(await self._advertised())
-            request = scheduler_pb2.HeartbeatRequest(node=to_fields(info))
+            request = scheduler_pb2.HeartbeatRequest(
+                node=to_fields(info), replaced_scheduler=self._replaced
+            )
             response = await stub.Heartbeat(request, timeout=_TIMEOUT_S)
         except OSError as error:
             return describe(error)
@@ -90,6 +94,10 @@ class Heartbeat:
             if hints_at_certs(error) and not self.is_registered:
                 return "the connection is not accepted: do both use the same --certs?"
             return error.code().name.lower().replace("_", " ")
+        if not await self._fence.follow(response.scheduler):
+            self._replaced = response.scheduler
+            return "the one that answers has been replaced"
+        self._replaced = 0
         self._is_stuck = response.is_stuck
         self._on_response(info, response)
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,19 +11,18 @@ from hecopipe.checkpoint.store import CheckpointStore
 from hecopipe.core.errors import RetryableError
 from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
+from hecopipe.node.fence import Fence
+from hecopipe.node.records import RecordStore
 from hecopipe.node.session import Assignment, Session
 from hecopipe.node.watchdog import ComputeWatchdog
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.schema.status import SCHEDULER
+from hecopipe.schema.status import PLAN_COUNT_BITS, SCHEDULER
 from hecopipe.storage.files import FileStore
 
 if TYPE_CHECKING:
     from hecopipe.node.hardware import Hardware
 
 S = TypeVar("S", bound=Session[Any])
-
-# Plan IDs count up from a random number, so a far lower one comes from another scheduler.
-_MAX_PLANS_PER_SCHEDULER = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,8 @@ class SessionHost:
         self.settings, self.endpoint = settings, endpoint
         self.store = FileStore(settings.state / "files", settings.model_dirs)
         self.checkpoint_store, self.watchdog = CheckpointStore(settings.state), ComputeWatchdog()
+        self.fence = Fence(settings.state, str(settings.scheduler))
+        self.records = RecordStore(settings.state, settings.trust.scope)
         self._newest_plan_id = self.progress = 0
         self._hardware: Hardware | None = None
         self.current: Session[Any] | None = None
@@ -63,11 +64,19 @@ class SessionHost:
         return self._hardware
 
     def address_of(self, peer: str, text: str) -> Address:
-        return self.settings.scheduler if peer == SCHEDULER else self.settings.trust.parse(text)
+        scheduler = self.settings.scheduler
+        if peer == SCHEDULER:
+            return scheduler
+        address = self.settings.trust.parse(text)
+        # A node that the scheduler reaches by loopback is on the scheduler's device.
+        is_beside = address.is_loopback and not scheduler.is_loopback
+        return replace(address, host=scheduler.host) if is_beside else address
 
-    def join(self, assignment: Assignment, begin: Callable[[], Session[Any]]) -> Session[Any]:
+    async def join(self, assignment: Assignment, begin: Callable[[], Session[Any]]) -> Session[Any]:
         plan_id = assignment.plan_id
-        if 0 < self._newest_plan_id - plan_id < _MAX_PLANS_PER_SCHEDULER:
+        await self.fence.check(scheduler := plan_id >> PLAN_COUNT_BITS)
+        newest = self._newest_plan_id
+        if scheduler == newest >> PLAN_COUNT_BITS and plan_id < newest:
             raise RetryableError(f"plan {plan_id} is over: this node has joined a later one")
         if self.current is None or self.current.plan_id != plan_id:
             self.leave()

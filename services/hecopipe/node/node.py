@@ -8,6 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from hecopipe.checkpoint.manifest import Manifest
@@ -17,6 +18,7 @@ from hecopipe.core.tasks import run_guarded
 from hecopipe.link import endpoint
 from hecopipe.node.heartbeat import Heartbeat
 from hecopipe.node.host import NodeSettings, SessionHost
+from hecopipe.node.mirror_service import MirrorService
 from hecopipe.node.node_service import NodeService
 from hecopipe.node.stage_service import StageService
 from hecopipe.node.worker_service import WorkerService
@@ -36,11 +38,12 @@ class Node:
         self._server = server = Server(settings.listen, settings.health_listen)
         name = check_node_name(settings.name or f"{socket.gethostname()}-{server.address.port}")
         self._host = host = SessionHost(settings, endpoint.Endpoint(name, server, settings.routes))
-        ends = settings.scheduler, settings.advertise, server, host.endpoint
+        ends = settings.scheduler, settings.advertise, server, host.endpoint, host.fence
         self._heartbeat = Heartbeat(*ends, self._info, self._on_response)
         self._pruning: asyncio.Future[None] | None = None
         self._incarnation, self._is_leaving = secrets.randbits(53), False
         self._services = [endpoint.SERVICE, NodeService(host, server).NAME]
+        self._services.append(MirrorService(host, server).NAME)
         stage_service = StageService(host, server)  # a worker is measured through it too
         if settings.role != "worker":
             self._services.append(stage_service.NAME)
@@ -67,7 +70,9 @@ class Node:
     async def _clear_files(self) -> NoReturn:
         while True:
             if self._host.current is None:
-                await asyncio.to_thread(self._host.store.clear_unused, time.time())
+                with suppress(HecopipeError, OSError):  # without the records, all may be wanted
+                    wanted = await asyncio.to_thread(self._host.records.inputs)
+                    await asyncio.to_thread(self._host.store.clear_unused, time.time(), wanted)
             await asyncio.sleep(CLEAR_EVERY_S)
 
     async def wind_down(self) -> None:

@@ -78,7 +78,6 @@ class Session(ABC, Generic[Runner]):
             node.checkpoint_store,
             self._receive,
             self._fail,
-            assignment.spec.patience_s,
         )
         self.weight_bytes, self.state_bytes, self.failure = 0, 0, Failure("")
         self.checksum = 0  # of the trainable weights as loaded, where the scheduler updates them

@@ -73,7 +73,7 @@ class StageService:
             spec = from_message(TrainSpec, request.spec)
             if settings.role == "worker" and (spec.has_pipelined_workers or not spec.workers):
                 raise HecopipeError("it has --role worker: start it without that to use it here")
-            peers = {name: settings.trust.parse(text) for name, text in request.addresses.items()}
+            peers = {name: host.address_of(name, text) for name, text in request.addresses.items()}
             assignment = Assignment(
                 request.epoch,
                 from_message(ModelRef, request.model),
@@ -84,7 +84,7 @@ class StageService:
             parts = [from_message(FileRef, each) for each in request.parts]
             serve = partial(ServingSession, assignment, host, plan)
             train = partial(StageSession, assignment, host, plan, parts)
-            session = host.join(assignment, serve if request.serves else train)
+            session = await host.join(assignment, serve if request.serves else train)
             if layers := [from_message(FileRef, each) for each in request.layers]:
                 return pb.OpenResponse(missing=to_fields(await session.take_layers(layers)))
             missing = await session.find_files()

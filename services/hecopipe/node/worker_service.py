@@ -32,7 +32,7 @@ class WorkerService:
                 {SCHEDULER: self._host.settings.scheduler},
             )
             host, dataset = self._host, from_message(DatasetInfo, request.lesson)
-            session = host.join(assignment, lambda: WorkerSession(assignment, host, dataset))
+            session = await host.join(assignment, lambda: WorkerSession(assignment, host, dataset))
             return pb.WorkerOpenResponse(missing=to_fields(await session.find_files()))
 
     async def Load(self, request: pb.WorkerLoadRequest, context: Context) -> pb.WorkerLoadResponse:

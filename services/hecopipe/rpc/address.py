@@ -70,6 +70,11 @@ class Trust:
 
         return cls(read_certs(folder))
 
+    @property
+    def scope(self) -> str:
+        """A name that all services with these credentials share."""
+        return self.certs.scope if self.certs else "plaintext"
+
     def parse(self, text: str) -> Address:
         address = Address.parse(text, insecure=self.insecure or self.certs is not None)
         return replace(address, certs=self.certs)

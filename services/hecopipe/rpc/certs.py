@@ -41,6 +41,7 @@ class Certs:
     certificate: bytes
     key: bytes = field(repr=False)
     peer_name: str
+    scope: str  # the same throughout a cluster, and in no other
 
 
 def has_certs(folder: Path) -> bool:
@@ -93,6 +94,7 @@ def read_certs(folder: Path) -> Certs:
         b"".join(each.public_bytes(_PEM) for each in chain),
         key.private_bytes(*_PLAIN_KEY),
         SHARED_NAME if SHARED_NAME in names else names[0].replace("*", SHARED_NAME),
+        authorities[0].fingerprint(hashes.SHA256()).hex()[:16],
     )
 
 

@@ -26,7 +26,7 @@ Bits = Annotated[float, Field(ge=0.5, le=MAX_BITS)]
 
 MAX_WORKERS = 64
 _MIN_DRIFT_STEPS = 64
-_LOCAL_STEPS_PATIENCE_S = 540.0  # a link's receiving end forgets it after ten minutes
+_LOCAL_STEPS_PATIENCE_S = 540.0
 WORKER_PASS_TOKENS = 512
 # With fewer rows, batch statistics are too noisy, so batch norm uses its running ones.
 MIN_NORMALISED_ROWS = 4
@@ -120,6 +120,7 @@ class TrainSpec(DataSpec):
     trains_experts: bool = True
     local_steps: str | None = None
     keep_last: bool = False
+    wait_seconds: Annotated[float, Field(ge=1)] | None = None
 
     @field_validator("local_steps")
     @classmethod

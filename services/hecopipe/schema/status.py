@@ -16,6 +16,10 @@ DEFAULT_GRACE_S = 45.0
 LOCAL_STEPS_REASON = "local steps send their changes at a fixed precision"
 # Not a valid node name, so it can stand beside them.
 SCHEDULER = "(scheduler)"
+# Ends the `detail` of a job that lacks an input. The client that follows it then uploads that.
+AWAITS_UPLOAD = "no node here has it, but `hecopipe train --resume` uploads it again"
+# A plan's ID is its scheduler's ID, and then a count in this many bits.
+PLAN_COUNT_BITS = 24
 
 
 def duration(seconds: float) -> str:
@@ -137,6 +141,7 @@ class WorkAtRisk:
     replica_step: int = 0  # of the newest backup
     restart_s: float = 0.0
     loss_s: float = 0.0
+    mirror_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,7 @@ class JobStatus:
     holdings: tuple[HeldPartitions, ...] = ()
     exposure: WorkAtRisk = WorkAtRisk()
     data: str = ""
+    waits_for: str = ""
 
     @property
     def nodes(self) -> list[str]:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import zstandard
 from pydantic import TypeAdapter
 
-from hecopipe.core.errors import InputError
+from hecopipe.core.errors import InputError, PeerError
 from hecopipe.storage.files import replacing
 
 T = TypeVar("T")
 
+_MAX_PACKED_BYTES = 16 << 20
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -33,6 +36,18 @@ def from_fields(kind: type[T], fields: object) -> T:
 
 def from_json(kind: type[T], text: str) -> T:
     return from_fields(kind, json.loads(text))
+
+
+def pack(value: object) -> bytes:
+    """Return a value as compressed JSON, for a slow link."""
+    return zstandard.compress(to_json(value).encode())
+
+
+def unpack(kind: type[T], packed: bytes) -> T:
+    with suppress(zstandard.ZstdError, ValueError, InputError):
+        if 0 <= zstandard.frame_content_size(packed) <= _MAX_PACKED_BYTES:
+            return from_json(kind, zstandard.decompress(packed).decode())
+    raise PeerError(f"a {kind.__name__.lower()} from a peer is damaged")
 
 
 def write_versioned(path: Path, version: int, value: object) -> None:

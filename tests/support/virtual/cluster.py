@@ -1,11 +1,16 @@
 """A scheduler and nodes that run their real code, and whose minutes take milliseconds."""
 
 import asyncio
+import errno
 import json
+import os
 import shutil
+import sqlite3
 import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import grpc
 
@@ -21,7 +26,7 @@ from hecopipe.schema.plan import Capacity
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import DEFAULT_GRACE_S, JobState
-from hecopipe.storage.files import FileRef
+from hecopipe.storage.files import FileRef, FileStore
 from hecopipe.storage.model_files import ModelRef, list_model_files
 from hecopipe.training import base_stage
 from hecopipe.training.coding_cost import CodingCost
@@ -38,6 +43,7 @@ from support.virtual.loop import (
 from support.virtual.network import Network
 
 JOB_ID = "0123abcd"
+_BEGAN_AT = time.time()
 _COSTS = Capacity(embedding_s=1e-5, block_s=1e-3, head_s=1e-4, kept_bytes=100)
 
 
@@ -52,10 +58,16 @@ class VirtualCluster:
         self.processes, self.services, self._settings, self._every = {}, {}, {}, []
         self.memory_bytes = {}  # by node, for those that are short of it
         self.slowness = {}  # by node, for those whose passes take that many times as long
+        self.lends_inputs = True  # to the scheduler, so that none has to be uploaded
+        self.own_node = ""  # the node on the scheduler's device
+        self.full_disks, self.clock_errors_s = set(), {}  # by service
         self._address = Address("127.0.0.1", 0)
         for owner, name, value in (
             (time, "monotonic", self.loop.time),
             (time, "perf_counter", self.loop.time),
+            (time, "time", self._wall_clock),
+            (os, "fsync", lambda _: self._check_disk(OSError(errno.ENOSPC, "No space left"))),
+            (sqlite3, "connect", partial(sqlite3.connect, factory=self._database_class())),
             (asyncio.Handle, "_run", run_unless_paused),
             (asyncio, "open_connection", self.network.open_connection),
             (grpc.aio, "server", self.network.server),
@@ -90,7 +102,7 @@ class VirtualCluster:
         if name in self.processes:
             self.kill(name)
         if not keeps_disk:
-            shutil.rmtree(self.folder / name)
+            self.empty_disk(name)
         (self.folder / name).mkdir(exist_ok=True)
         settings = self._settings[name] = self._settings.get(name, {}) | settings
         settings |= {"state": self.folder / name}
@@ -99,8 +111,10 @@ class VirtualCluster:
 
         async def serve():
             if name == "scheduler":
-                folders = self._model, self.data.parent
-                given = service.SchedulerSettings(self._address, model_dirs=folders, **settings)
+                folders = (self._model, self.data.parent) * self.lends_inputs
+                given = service.SchedulerSettings(
+                    self._address, model_dirs=folders, own_node=self.own_node, **settings
+                )
                 self.services[name] = service.Scheduler(given)
                 self._address = self.services[name]._server.address
             else:
@@ -111,8 +125,19 @@ class VirtualCluster:
                 self.services[name] = Node(given)
             await self.services[name].run(lambda _: None)
 
-        self.processes[name].start(serve())
+        self.processes[name].main = self.processes[name].start(serve())
         self.wait(0.01)
+
+    def empty_disk(self, name):
+        shutil.rmtree(self.folder / name)
+        (self.folder / name).mkdir()
+
+    def remount(self, name):
+        """Give a dead service's files new inodes, since this process still has some open."""
+        folder, copy = self.folder / name, self.folder / "copy"
+        shutil.copytree(folder, copy, symlinks=True, ignore=shutil.ignore_patterns("*-shm"))
+        shutil.rmtree(folder)
+        copy.rename(folder)
 
     def kill(self, name):
         victim = self.processes[name]
@@ -134,9 +159,9 @@ class VirtualCluster:
 
     @contextmanager
     def cut(self, *pairs):
-        self.network.cuts.update(map(frozenset, pairs))
+        self.network.cuts += (cuts := Counter(map(frozenset, pairs)))
         yield
-        self.network.cuts.difference_update(map(frozenset, pairs))
+        self.network.cuts -= cuts
 
     def trap(self, name, point, error=None, *, when=lambda *_: True, times=1):
         """Make a service die at a point, or raise `error` there. The list is empty once it has."""
@@ -156,7 +181,16 @@ class VirtualCluster:
         self._patch(owner, attribute, trapped)
         return remaining
 
+    def upload(self):
+        store = FileStore(self.folder / "scheduler/files")
+        for path in (*self._model.iterdir(), self.data):
+            target = store.path(FileRef.of(path))
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+
     def submit(self, **options):
+        if not self.lends_inputs:
+            self.upload()
         self.run(self._on_scheduler(self._jobs.submit(self._request(options), self.job_id)))
 
     def resume(self, **options):
@@ -164,6 +198,14 @@ class VirtualCluster:
 
     def stop(self):
         self.run(self._on_scheduler(self._jobs.stop(self.job_id)))
+
+    def delete(self):
+        self.run(self._on_scheduler(self._jobs.delete(self.job_id)))
+
+    @property
+    def known_job(self):
+        """The job, or None while the scheduler has not heard of it."""
+        return next((each for each in self._jobs.all() if each.status.id == self.job_id), None)
 
     @property
     def job(self):
@@ -242,6 +284,25 @@ class VirtualCluster:
             spec,
             start=self.start_from,
         )
+
+    def _wall_clock(self):
+        running = current_process.get()
+        return _BEGAN_AT + self.loop.time() + self.clock_errors_s.get(running and running.name, 0)
+
+    def _check_disk(self, error):
+        if (running := current_process.get()) and running.name in self.full_disks:
+            raise error
+
+    def _database_class(self):
+        check = partial(self._check_disk, sqlite3.OperationalError("database or disk is full"))
+
+        class Database(sqlite3.Connection):
+            def execute(self, statement, *fields):
+                if statement.startswith(("INSERT", "REPLACE", "UPDATE")):
+                    check()
+                return super().execute(statement.replace("= FULL", "= OFF"), *fields)
+
+        return Database
 
     def _costs(self, *_):
         return replace(_COSTS, block_s=_COSTS.block_s * current_process.get().slowness)

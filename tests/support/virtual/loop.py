@@ -22,8 +22,13 @@ class Process:
     def __init__(self, name, slowness=1):
         self.slowness = slowness  # how many times as long its operations take
         self.name, self.is_paused, self.is_dead, self.parked = name, False, False, []
+        self.main = None  # the task that serves
         self.context = contextvars.copy_context()
         self.context.run(current_process.set, self)
+
+    @property
+    def has_ended(self):
+        return self.is_dead or self.main.done()
 
     def start(self, coroutine):
         return self.context.copy().run(asyncio.get_event_loop().create_task, coroutine)

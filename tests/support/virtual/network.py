@@ -1,6 +1,7 @@
 """As much of grpc.aio as the services use, in memory. Messages are still serialized."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 from functools import partial, partialmethod
 from types import SimpleNamespace
@@ -20,8 +21,8 @@ def _error(code, details=""):
 
 class Network:
     def __init__(self):
-        self.cuts = set()  # pairs of names, as frozensets
-        self._servers, self._calls = {}, set()
+        self.cuts = Counter()  # by pair of names, as a frozenset
+        self._servers, self._calls = {}, {}  # the calls are keys, so that they keep their order
 
     def server(self, **_):
         return _Server(self._servers)
@@ -120,7 +121,7 @@ class _Call:
         if server is None or server.process.is_dead:
             self.reset(details="connection refused")
         else:
-            network._calls.add(self)
+            network._calls[self] = None
             self._task = server.process.start(self._serve(server.handler(path)))
 
     def send(self, request):
@@ -131,7 +132,7 @@ class _Call:
         await asyncio.sleep(0)
 
     def reset(self, code=grpc.StatusCode.UNAVAILABLE, details="connection reset"):
-        self._network._calls.discard(self)
+        self._network._calls.pop(self, None)
         self._down.put_nowait((0, _error(code, details)))
         if self._task:
             self._task.cancel()

@@ -31,13 +31,14 @@ _QUICK_BYTES = 5_000_000
 class NodeClient(ABC):
     _stub: Any
 
-    def __init__(self, name: str, address: Address, route: Address) -> None:
-        """Call the node at `route`, which differs from its `address` under the link emulator."""
-        self.name, self.address, self._route = name, address, route
+    def __init__(self, member: Member, route: Address) -> None:
+        """Call the node at `route`, which differs from its address under the link emulator."""
+        self.name, self.address, self._route = member.name, member.address, route
+        self._member = member
 
     @classmethod
     def of(cls: type[Client], member: Member, endpoint: Endpoint) -> Client:
-        return cls(member.name, member.address, endpoint.route(member.name, member.address))
+        return cls(member, endpoint.route(member.name, member.address))
 
     async def send_model(
         self,
@@ -70,6 +71,8 @@ class NodeClient(ABC):
                     problem = error_from_status(error, f"node {self.name}: ")
                     problem.node = self.name
                     raise problem from None
+            if self._member.state == "silent":  # the registry decides how long that may last
+                budget.on_answer()
             if not budget.allows_another_try():
                 raise RetryableError(
                     f"the scheduler cannot reach node {self.name} at {self.address}: "

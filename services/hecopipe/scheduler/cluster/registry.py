@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import re
 import secrets
 import time
@@ -15,7 +16,7 @@ from typing import NoReturn
 from hecopipe.core.errors import InputError, LimitError, RetryableError
 from hecopipe.pipeline.messages import Failure
 from hecopipe.rpc.address import Address, Trust
-from hecopipe.schema.status import NodeInfo, NodeStatus, check_node_name, duration
+from hecopipe.schema.status import PLAN_COUNT_BITS, NodeInfo, NodeStatus, check_node_name, duration
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ class NodeLostError(RetryableError):
     """A node has stopped, has restarted, or has been silent or stuck for too long."""
 
 
+class NodeSilentError(NodeLostError):
+    """A node is out of reach. However often that happens, it fails no job."""
+
+
 @dataclass(eq=False)
 class Member:
     """One process of a registered node. A node that restarts becomes a new member."""
@@ -42,6 +47,7 @@ class Member:
     address: Address
     heard_at: float
     joined_at: float
+    known_since: float  # when a node of this name first registered
     plan_id: int = 0
     patience_s: float = 0.0  # its plan's own grace period, which counts if it is the longer
     is_stuck: bool = False
@@ -68,10 +74,13 @@ class Member:
 class Registry:
     """Tracks heartbeats. A node is lost if it refuses a connection, or is silent for `grace_s`."""
 
-    def __init__(self, trust: Trust, grace_s: float) -> None:
-        self._trust, self.grace_s = trust, grace_s
+    def __init__(self, trust: Trust, grace_s: float, own_node: str = "") -> None:
+        """`own_node` names the node that shares the scheduler's disk, on a paired device."""
+        self._trust, self.grace_s, self.own_node = trust, grace_s, own_node
+        self.id = secrets.randbits(28) + 1  # by which nodes tell this process from its successors
+        self.cut_off_at = -math.inf  # silence counts only from then on
         self._members: dict[str, Member] = {}
-        self._plan_ids = count(secrets.randbits(48) + 1)
+        self._plan_ids = count(self.id << PLAN_COUNT_BITS)
 
     def new_plan_id(self) -> int:
         return next(self._plan_ids)
@@ -79,9 +88,12 @@ class Registry:
     async def on_heartbeat(self, info: NodeInfo) -> Member:
         address = self._trust.parse(info.address)
         member = self._members.get(check_node_name(info.name))
-        if member is None or member.info.incarnation != info.incarnation:
+        if member is None or (member.info.incarnation, member.address) != (
+            info.incarnation,
+            address,
+        ):
             member = await self._admit(info, address, member)
-        member.info, member.address, member.heard_at = info, address, time.monotonic()
+        member.info, member.heard_at = info, time.monotonic()
         allowed_s = max(self.grace_s, _STUCK_TIMES * (info.longest_s or self.grace_s))
         member.is_stuck = info.busy_s > allowed_s or info.chore_s > _MAX_CHORE_S
         member.has_refused = False
@@ -89,6 +101,12 @@ class Registry:
 
     def status(self) -> tuple[NodeStatus, ...]:
         return tuple(map(self._status_of, self._by_name()))
+
+    def members(self) -> list[Member]:
+        return list(self._members.values())
+
+    def has(self, member: Member) -> bool:
+        return self._members.get(member.name) is member
 
     def present(self) -> list[Member]:
         return [member for member in self._by_name() if member.state != "silent"]
@@ -110,7 +128,9 @@ class Registry:
             now = {m.name for m in members if m.silent_s > 2 * SILENT_AFTER_S}
             grace_s = {member.name: self._grace_s(member) for member in members}
             for name in sorted(now - silent):
-                note(f"node {name} is silent; after {grace_s[name]:.0f} s it counts as lost")
+                sequel = f"; after {grace_s[name]:.0f} s it counts as lost"
+                is_cut_off = time.monotonic() - self.cut_off_at < SILENT_AFTER_S
+                note(f"node {name} is silent{sequel * (not is_cut_off)}")
             for name in sorted(silent - now):
                 note(f"node {name} is back")
             silent = now
@@ -129,37 +149,47 @@ class Registry:
     def _grace_s(self, member: Member) -> float:
         return max(self.grace_s, member.patience_s if member.plan_id else 0.0)
 
+    def _is_silent_too_long(self, member: Member) -> bool:
+        return min(member.silent_s, time.monotonic() - self.cut_off_at) > self._grace_s(member)
+
     def _status_of(self, member: Member) -> NodeStatus:
         if member.info.is_leaving and member.state == "silent":
             return NodeStatus(replace(member.info, links=()), "stopped", member.silent_s)
-        if member.has_refused or member.silent_s > self._grace_s(member):
+        if member.has_refused or self._is_silent_too_long(member):
             return NodeStatus(replace(member.info, links=()), "lost", member.silent_s)
         return NodeStatus(member.info, member.state, member.silent_s)
 
     async def _admit(self, info: NodeInfo, address: Address, known: Member | None) -> Member:
-        if known and known.address != address and await _is_alive(known):
+        is_other = known and known.info.incarnation != info.incarnation and known.address != address
+        if known and is_other and await _is_alive(known):
             raise InputError(f"a live node at {known.address} is named {info.name}: use --name")
+        since_cut_off_s = (now := time.monotonic()) - self.cut_off_at
         self._members = {
             name: member
             for name, member in self._members.items()
-            if member.silent_s < _FORGET_AFTER_S + self.grace_s
+            if member.plan_id
+            or min(member.silent_s, since_cut_off_s) < _FORGET_AFTER_S + self.grace_s
         }
         if known is None and len(self._members) >= MAX_NODES:
             raise LimitError(f"the scheduler has {MAX_NODES} nodes already")
         log.info("node %s joined from %s (%s)", info.name, address, info.device)
-        self._members[info.name] = Member(info, address, now := time.monotonic(), now)
+        self._members[info.name] = Member(
+            info, address, now, now, known.known_since if known else now
+        )
         return self._members[info.name]
 
     async def _loss_of(self, member: Member) -> NodeLostError | None:
         if time.monotonic() - max(member.heard_at, member.dialled_at) > _LATE_AFTER_S:
             member.dialled_at = time.monotonic()
             member.has_refused |= await _refuses(member.address)
-        if self._members.get(member.name) is not member:
-            cause = "has restarted"
+        if (latest := self._members.get(member.name)) is not member:
+            has_moved = latest and latest.info.incarnation == member.info.incarnation
+            cause = "has a new address" if has_moved else "has restarted"
         elif member.has_refused:
             cause = "has stopped"
-        elif member.silent_s > self._grace_s(member):
+        elif self._is_silent_too_long(member):
             cause = f"has been silent for {self._grace_s(member):.0f} s"
+            return NodeSilentError(f"node {member.name} {cause}", member.name)
         elif member.is_stuck:
             stuck_s = max(member.info.busy_s, member.info.chore_s)
             cause = f"has been stuck in one operation for {duration(stuck_s)}"

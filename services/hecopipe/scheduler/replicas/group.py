@@ -35,6 +35,7 @@ class ReplicaGroup(Generic[Client]):
         self.nodes = {member.name: client.of(member, endpoint) for member in self.members}
         self.failure, self.cleanup = FailureSignal(), ExitStack()
         self.connected: dict[str, Client] = {}
+        self.patience_s = 0.0  # for a link with no answer; it counts if it is over the usual
         for member in self.members:
             member.plan_id, member.patience_s = plan_id, 0.0
 
@@ -60,7 +61,8 @@ class ReplicaGroup(Generic[Client]):
         self.keep_only(self.connected)
         addresses = {name: node.address for name, node in self.connected.items()}
         route = self._endpoint, self.plan_id, addresses, carrier
-        self.exchange = Exchange(*route, files, checkpoints, receive, self.failure.set, patience_s)
+        self.exchange = Exchange(*route, files, checkpoints, receive, self.failure.set)
+        self.patience_s = patience_s
         self.cleanup.enter_context(closing(self.exchange))
 
     def keep_only(self, names: Container[str]) -> None:

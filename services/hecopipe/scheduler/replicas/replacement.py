@@ -11,7 +11,13 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from hecopipe.core.errors import HecopipeError, InputError, RetryableError, describe
-from hecopipe.scheduler.cluster.registry import SILENT_AFTER_S, Member, NodeLostError, Registry
+from hecopipe.scheduler.cluster.registry import (
+    SILENT_AFTER_S,
+    Member,
+    NodeLostError,
+    NodeSilentError,
+    Registry,
+)
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES, failed_too_often
 from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.spec import TrainSpec
@@ -64,8 +70,11 @@ class ReplacementPolicy:
     async def recover(self, error: Exception, members: Sequence[Member]) -> None:
         job, names = self._job, [member.name for member in members]
         if isinstance(error, RetryableError) and not isinstance(error, NodeLostError):
-            # A broken link may be the first sign of a restart.
-            error = next(iter(await self._registry.find_lost(members)), error)
+            try:  # a broken link may be the first sign of a restart
+                error = next(iter(await self._registry.find_lost(members)), error)
+            except asyncio.CancelledError:  # the others have finished the job meanwhile
+                job.note(describe(error))
+                raise
         elif not isinstance(error, HecopipeError):
             log.error("worker %s was lost", "+".join(names), exc_info=error)
         named = error.node if isinstance(error, HecopipeError) else ""
@@ -75,7 +84,8 @@ class ReplacementPolicy:
         self._losses.update(member.name for member in blamed)
         step, is_cut_off = job.status.step, isinstance(error, RetryableError) and job.has_trained
         if is_cut_off or isinstance(error, NodeLostError):
-            self._deaths.update((step, name) for name in names)
+            if not isinstance(error, NodeSilentError):
+                self._deaths.update((step, name) for name in names)
             have_all_died = all(self._deaths[step, name] for name in self._active)
             if max(self._deaths[step, name] for name in names) >= MAX_FAILURES and have_all_died:
                 raise failed_too_often(error)

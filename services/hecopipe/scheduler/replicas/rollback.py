@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from hecopipe.checkpoint.manifest import Name
 from hecopipe.core.errors import HecopipeError, RetryableError
-from hecopipe.scheduler.cluster.registry import Member, NodeLostError, Registry
+from hecopipe.scheduler.cluster.registry import Member, NodeLostError, NodeSilentError, Registry
 from hecopipe.scheduler.cluster.waiting import wait_for_nodes
 from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.planner.search import NoRoomError
@@ -101,11 +101,12 @@ class RollbackPolicy:
         for name, each in lost.items():
             self._deaths[name] += 1
             self.waits_for_memory = True
-            if 1 < self._deaths[name] < MAX_FAILURES and self._has_others(name):
+            is_fatal = self._deaths[name] >= MAX_FAILURES and not isinstance(each, NodeSilentError)
+            if self._deaths[name] > 1 and not is_fatal and self._has_others(name):
                 self._back_off(name, str(each))
             else:
                 job.note(str(each))
-            if self._deaths[name] >= MAX_FAILURES:
+            if is_fatal:
                 raise failed_too_often(each)
         if not lost:
             self._count_unexplained(error)

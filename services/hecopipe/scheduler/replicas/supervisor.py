@@ -6,12 +6,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, Protocol, TypeVar
 
-from hecopipe.core.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError, RetryableError
 from hecopipe.core.tasks import run_guarded
 from hecopipe.link.endpoint import Endpoint
+from hecopipe.link.link import GIVE_UP_S
 from hecopipe.scheduler.cluster.node_client import Client
 from hecopipe.scheduler.cluster.registry import Member, NodeLostError, Registry
 from hecopipe.scheduler.replicas.group import ReplicaGroup
+from hecopipe.schema.status import SCHEDULER
 
 T = TypeVar("T")
 
@@ -61,13 +63,26 @@ class Supervisor:
                 await policy.recover(error, group.members)
 
     async def _watch_links(self, group: ReplicaGroup[Client]) -> NoReturn:
+        """Note links' troubles. A link's silence counts only while both its ends are heard."""
         known: dict[tuple[str, str], str] = {}
+        unanswered_s: dict[tuple[str, str], float] = {}
         while True:
             await asyncio.sleep(_LINK_POLL_S)
+            silent = {member.name for member in group.members if member.state == "silent"}
+            limit_s = max(GIVE_UP_S, group.patience_s)
             for sender, links in group.links().items():
                 for link in links:
-                    if known.get((sender, link.peer), "") != link.trouble:
-                        known[sender, link.peer] = link.trouble
+                    ends = sender, link.peer
+                    more_s = _LINK_POLL_S * silent.isdisjoint(ends)
+                    unanswered_s[ends] = min(unanswered_s.get(ends, 0.0) + more_s, link.silent_s)
+                    if unanswered_s[ends] > limit_s:
+                        raise RetryableError(
+                            f"the link {sender} > {link.peer} failed: no answer for {limit_s:.0f} "
+                            "s. `hecopipe doctor` checks whether it can be reached",
+                            sender if link.peer == SCHEDULER else link.peer,
+                        )
+                    if known.get(ends, "") != link.trouble:
+                        known[ends] = link.trouble
                         news = link.trouble or f"working again, on {link.carrier}"
                         self._note(f"link {sender} > {link.peer}: {news}")
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import secrets
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from hecopipe.core.tasks import run_guarded
 from hecopipe.rpc.errors import NotFoundError
 from hecopipe.scheduler.server.runner import Runner
 from hecopipe.scheduler.state.job import Job, StopRequested, check_length
+from hecopipe.scheduler.state.record import Chunk, Head
 from hecopipe.scheduler.state.store import JobStore, StoredJob
 from hecopipe.scheduler.state.totals import Totals
 from hecopipe.schema.request import (
@@ -49,21 +51,73 @@ class JobQueue:
         self.deleted = {
             id_: self._jobs.pop(id_) for id_ in [*self._jobs] if id_ in self._store.deleted
         }
+        found = [each.totals for each in self._store.found]
+        self._began_empty, self._clusters = not found, {each.cluster for each in found} - {""}
+        for totals in found:
+            totals.cluster = totals.cluster or self._own_cluster()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._is_closing = False
 
     def restart_unfinished(self) -> None:
         """Queue the jobs that the scheduler's last process left unfinished."""
         for job in self._unfinished():
-            if job.status.state is not JobState.QUEUED:
-                job.totals.crashes += job.status.state is not JobState.WAITING
-                job.totals.recoveries += 1
-                job.note("the scheduler has restarted")
-            if job.totals.crashes < _MAX_CRASHES:
-                self._start(job)
+            self._restart(job, "the scheduler has restarted")
+
+    @property
+    def deleted_ids(self) -> Collection[str]:
+        return self._store.deleted
+
+    def is_of_this_cluster(self, cluster: str) -> bool:
+        """A scheduler that began with no jobs takes over from any other."""
+        return self._began_empty or cluster in self._clusters
+
+    def is_behind(self, head: Head) -> bool:
+        """Return whether a node's record of a job is later than this scheduler's."""
+        job_id = head.status.id
+        if (job := self._jobs.get(job_id)) is None:
+            is_new = job_id not in self._store.deleted and len(self._jobs) < MAX_KEPT
+            return is_new and bool(re.fullmatch(JOB_ID_PATTERN, job_id))
+        # Once a job has gone on here, a record that has gone further is of a replaced scheduler.
+        has_gone_on = job.last_step is not None or job.status.state is JobState.DONE
+        if has_gone_on:
+            return head.totals.submissions > job.totals.submissions
+        return head.progress > job.head().progress
+
+    async def adopt(self, head: Head, chunks: list[Chunk], node: str) -> None:
+        """Take a job over from its record on a node."""
+        async with self._changing:
+            if self._is_closing or not self.is_behind(head):
+                return
+            if earlier := self._jobs.get(job_id := head.status.id):
+                await self._cancel(earlier)
+            steps = [row for chunk in chunks for row in chunk.steps]
+            totals, status = head.totals, replace(head.status, results=(), waits_for="")
+            totals.steps, totals.tokens = len(steps), sum(row.tokens for row in steps)
+            if status.state is JobState.DONE:  # its results went with the disk
+                status = replace(status, state=JobState.EXPORTING)
+            stored = StoredJob(head.request, status, totals, [n for c in chunks for n in c.notes])
+            job = self._job(stored)
+            await job.catalog.adopt(head.manifests, only_later=False)
+            await self._store.replace(stored, steps)
+            self._jobs.pop(job_id, None)
+            self._jobs[job_id] = job
+            self._clusters.add(totals.cluster)
+            if earlier:
+                earlier.on_replaced()
+            news = f"this scheduler has taken the job over, from its record on node {node}"
+            if status.state.is_final:
+                job.note(news)
             else:
-                cause = f"the scheduler died {_MAX_CRASHES} times before the job gained a step"
-                self._end(job, JobState.FAILED, f"{cause}: is it out of memory?")
+                self._restart(job, news)
+
+    async def adopt_deletion(self, job_id: str) -> None:
+        """Delete a job that another scheduler of this cluster has deleted."""
+        if job := self._jobs.get(job_id):
+            await self._cancel(job)
+            self._end(job, JobState.STOPPED, "the job was deleted under another scheduler")
+            await self.delete(job_id)
+        elif job_id not in self._store.deleted:
+            await self._store.delete(job_id, ())
 
     async def submit(self, request: JobRequest, job_id: str = "") -> Job:
         job_id = job_id or new_job_id()
@@ -75,7 +129,14 @@ class JobQueue:
                 raise InputError(f"the job ID {job_id[:20]!r} is taken, or is not 8 hex digits")
             if len(self._jobs) >= MAX_KEPT:
                 raise LimitError(f"the scheduler keeps {MAX_KEPT} jobs already: delete some")
-            job = self._job(StoredJob(request, JobStatus(job_id, request.model.name), Totals(), []))
+            job = self._job(
+                StoredJob(
+                    request,
+                    JobStatus(job_id, request.model.name),
+                    Totals(cluster=self._own_cluster()),
+                    [],
+                )
+            )
             await self._enqueue(job, request)
             return job
 
@@ -178,6 +239,28 @@ class JobQueue:
         folder = self._folder / stored.status.id
         return Job(stored, self._store, self._runner.checkpoint_store, folder)
 
+    def _own_cluster(self) -> str:
+        self._clusters = self._clusters or {secrets.token_hex(8)}
+        return min(self._clusters)
+
+    def _restart(self, job: Job, news: str) -> None:
+        if job.status.state is not JobState.QUEUED:
+            job.totals.crashes += job.status.state is not JobState.WAITING
+            job.totals.recoveries += 1
+            job.note(news)
+        if job.totals.crashes < _MAX_CRASHES:
+            self._start(job)
+        else:
+            cause = f"the scheduler died {_MAX_CRASHES} times before the job gained a step"
+            self._end(job, JobState.FAILED, f"{cause}: is it out of memory?")
+
+    async def _cancel(self, job: Job) -> None:
+        """End a job's task at once, and leave the job queued."""
+        if task := self._tasks.pop(job.status.id, None):
+            task.cancel()
+            await asyncio.wait([task])
+            job.enter(JobState.QUEUED)
+
     def _unfinished(self) -> list[Job]:
         return [job for job in self._jobs.values() if not job.status.state.is_final]
 
@@ -212,7 +295,8 @@ class JobQueue:
             async with self._nodes_lock:
                 results = await run_guarded(self._runner.run(job), job.store_failure.wait())
         except (StopRequested, asyncio.CancelledError):
-            self._end_stopped(job)
+            if job.status.id in self._tasks:
+                self._end_stopped(job)
         except Exception as error:
             if not (isinstance(error, HecopipeError) or is_disk_full(error)):
                 log.exception("job %s failed", job.status.id)
@@ -221,9 +305,9 @@ class JobQueue:
         else:
             job.update(results=results)
             self._end(job, JobState.DONE)
+            # Its checkpoints stay until it is deleted, since only this disk has the results.
             with suppress(HecopipeError):
                 await job.flush()
-                await job.catalog.clear()
 
     def _end_stopped(self, job: Job) -> None:
         if self._is_closing:

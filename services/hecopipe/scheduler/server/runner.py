@@ -14,8 +14,10 @@ from hecopipe.core.errors import InputError
 from hecopipe.core.tasks import run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.link.endpoint import Endpoint
+from hecopipe.scheduler.cluster.outages import OutageWatch
 from hecopipe.scheduler.cluster.paths import warn_of_paths
-from hecopipe.scheduler.cluster.registry import NodeLostError, Registry
+from hecopipe.scheduler.cluster.registry import NodeLostError, NodeSilentError, Registry
+from hecopipe.scheduler.mirroring.fetching import Fetcher
 from hecopipe.scheduler.placement.layout_selection import choose_layout
 from hecopipe.scheduler.placement.planning import Planning
 from hecopipe.scheduler.replicas.supervisor import MAX_FAILURES, Supervisor, failed_too_often
@@ -52,7 +54,7 @@ class Runner:
 
     async def run(self, job: Job) -> tuple[FileRef, ...]:
         warnings = warn_of_paths(job, self._registry, self._endpoint)
-        return await run_guarded(self._run(job), warnings)
+        return await run_guarded(self._run(job), warnings, OutageWatch(job, self._registry).run())
 
     async def merge(self, job: Job) -> tuple[FileRef, ...]:
         """Merge a done job's adapter here after all, and return its results with the model."""
@@ -61,6 +63,9 @@ class Runner:
     async def _run(self, job: Job) -> tuple[FileRef, ...]:
         """Run the job from its request. Only its checkpoints and totals last between runs."""
         call, model = self._compute.call, job.request.model
+        fetcher = Fetcher(job, self._store, self._registry, self._endpoint)
+        await fetcher.fetch_inputs()
+        await fetcher.fetch_checkpoints()
         job.enter(JobState.CHECKING, "checking the model and reading the data")
         await call(lambda: _make_empty(job.folder))
         folder = await call(lambda: model_source.settings_folder(model, self._store, job.folder))
@@ -97,7 +102,8 @@ class Runner:
                 try:
                     await choose_layout(job, planning, len(text.train), registry, endpoint)
                 except NodeLostError as error:
-                    if (failures := failures + 1) == MAX_FAILURES:
+                    failures += not isinstance(error, NodeSilentError)
+                    if failures == MAX_FAILURES:
                         raise failed_too_often(error) from None
             text.use_frozen(planning.spec.frozen, job.note)
             if not job.spec.workers:

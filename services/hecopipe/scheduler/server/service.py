@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from hecopipe.core import machine
-from hecopipe.core.errors import InputError, LimitError
-from hecopipe.core.tasks import run_guarded
+from hecopipe.core.errors import HecopipeError, InputError, LimitError
+from hecopipe.core.tasks import FailureSignal, run_guarded
 from hecopipe.core.threads import ComputeThread
 from hecopipe.data.image_files import is_packed_images
 from hecopipe.link import endpoint
@@ -23,6 +23,8 @@ from hecopipe.rpc.quota import Quota
 from hecopipe.rpc.server import Server
 from hecopipe.scheduler.cluster.paths import check_paths
 from hecopipe.scheduler.cluster.registry import Registry
+from hecopipe.scheduler.mirroring.copies import FileMirror
+from hecopipe.scheduler.mirroring.records import RecordMirror
 from hecopipe.scheduler.placement.layout_selection import forecast_layouts, planning_for
 from hecopipe.scheduler.server.job_queue import JobQueue
 from hecopipe.scheduler.server.metrics import samples, serve_metrics
@@ -51,18 +53,23 @@ class SchedulerSettings:
     grace_s: float = DEFAULT_GRACE_S
     health_listen: Address | None = None
     metrics_listen: Address | None = None
+    mirrors: bool = True  # which is of no use where all services share a disk
+    own_node: str = ""
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._server = Server(settings.listen, settings.health_listen)
         self._store = FileStore(settings.state / "files", settings.model_dirs)
-        self._registry = Registry(settings.trust, settings.grace_s)
+        self._registry = Registry(settings.trust, settings.grace_s, settings.own_node)
         self._endpoint = endpoint.Endpoint(SCHEDULER, self._server, settings.routes)
         self._compute, nodes_lock = ComputeThread(), asyncio.Lock()
         self._nodes_lock = nodes_lock
         parts = self._store, self._registry, self._endpoint, self._compute
         self._jobs = JobQueue(settings.state, Runner(settings.state, *parts), nodes_lock)
+        self._records = RecordMirror(self._jobs, self._registry, self._endpoint)
+        self._copies = FileMirror(self._jobs.all, *parts[:3])
+        self._mirrors, self._replaced = settings.mirrors, FailureSignal()
         self._host = ModelHost(*parts, nodes_lock, lambda: self._jobs.is_busy)
         self._services = [SERVICE, endpoint.SERVICE, ServingService(self._host, self._server).NAME]
         self._streams = Quota(MAX_STREAMS, "uploads, downloads and watchers")
@@ -77,7 +84,9 @@ class Scheduler:
             self._jobs.restart_unfinished()
             await self._server.set_health(ready=True)
             on_listening(self._server.address)
-            await self._server.fail(await run_guarded(self._compute.failure(), self._clear_files()))
+            mirrors = (self._records.run(), self._copies.run()) if self._mirrors else ()
+            guards = self._clear_files(), self._replaced.wait(), *mirrors
+            await self._server.fail(await run_guarded(self._compute.failure(), *guards))
         finally:
             await self._server.set_health(ready=False)
             await self._server.stop()
@@ -135,12 +144,15 @@ class Scheduler:
     async def WatchJob(self, request: pb.WatchJobRequest, context: Context) -> None:
         async with answering(context), self._streams.taken():
             deleted = self._jobs.deleted.get(request.job_id) if request.with_history else None
-            job, known = (
-                deleted or self._jobs.get(request.job_id),
-                (request.known_steps, request.known_notes),
-            )
-            async for update in job.watch(*known, with_history=request.with_history):
-                await context.write(pb.WatchJobResponse(**to_fields(update)))
+            steps, notes = request.known_steps, request.known_notes
+            while True:
+                job = deleted or self._jobs.get(request.job_id)
+                async for update in job.watch(steps, notes, with_history=request.with_history):
+                    await context.write(pb.WatchJobResponse(**to_fields(update)))
+                    steps = update.steps[-1].step if update.steps else steps
+                    notes += len(update.notes)
+                if not job.is_replaced:
+                    return
 
     async def StopJob(self, request: pb.StopJobRequest, context: Context) -> pb.StopJobResponse:
         async with answering(context):
@@ -197,12 +209,16 @@ class Scheduler:
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
         async with answering(context):
+            if request.replaced_scheduler == self._registry.id:
+                problem = f"another scheduler has taken over node {request.node.name[:100]}"
+                self._replaced.set(HecopipeError(f"{problem}, so this one ends"))
             member = await self._registry.on_heartbeat(from_message(NodeInfo, request.node))
             return pb.HeartbeatResponse(
                 epoch=member.plan_id,
                 discard=self._jobs.obsolete_checkpoints(member.info.checkpoints),
                 is_stuck=member.is_stuck,
                 manifests=self._jobs.manifests_for(member.info),
+                scheduler=self._registry.id,
             )
 
     def _status(self) -> ClusterStatus:

@@ -23,11 +23,13 @@ class CheckpointCadence:
     def __init__(self, spec: TrainSpec, known: WorkAtRisk) -> None:
         self._restart_goal_s, self._loss_goal_s = spec.checkpoint_seconds, spec.replica_seconds
         self.checkpoint_step, self.backup_step = known.checkpoint_step, known.replica_step
+        self.mirror_step = known.mirror_step  # of the newest that outlives the scheduler's disk
         self._is_coded = bool(spec.workers)
         self._recent_s: deque[float] = deque(maxlen=_RECENT_STEPS)
         self.write_s = 0.0  # how long the last checkpoint took to write
         self.transfer_s = 0.0  # how long a backup takes at the links' full rate
         self.copy_s = 0.0  # how long the last backup took
+        self.mirror_s = 0.0  # and how long it then took to mirror
 
     @property
     def step_s(self) -> float:
@@ -43,8 +45,9 @@ class CheckpointCadence:
         return 0 < self._restart_goal_s <= at_risk_s
 
     def is_copy_due(self) -> bool:
-        """Return whether to back up the newest checkpoint now."""
-        gap_s = (self.checkpoint_step - self.backup_step) * self.step_s
+        """Return whether to back up the newest checkpoint now, or for a coded job to mirror it."""
+        safe_step = self.mirror_step if self._is_coded else self.backup_step
+        gap_s = (self.checkpoint_step - safe_step) * self.step_s
         if not self._loss_goal_s or gap_s * _LINK_SHARE < self.transfer_s:
             return False
         return (
@@ -62,9 +65,11 @@ class CheckpointCadence:
         # A coded job's state is on the scheduler, so a worker takes nothing with it.
         backup_step = step if self._is_coded else self.backup_step
         steps = self.checkpoint_step, backup_step
-        return WorkAtRisk(*steps, *(max(0, step - each) * self.step_s for each in steps))
+        restart_s, loss_s = (max(0, step - each) * self.step_s for each in steps)
+        return WorkAtRisk(*steps, restart_s, loss_s, self.mirror_step)
 
     def _at_risk_s(self, gap_s: float) -> float:
         """Return the seconds of work at risk if the backup waited for the next checkpoint."""
         copy_s = max(self.transfer_s / BACKUP_RATE_SHARE, self.copy_s)
+        copy_s = max(copy_s, self.mirror_s) if self._is_coded else copy_s + self.mirror_s
         return gap_s + self._restart_goal_s + _MARGIN * copy_s

@@ -15,12 +15,32 @@ _KEPT_AHEAD = 4
 
 
 class CheckpointCatalog:
-    def __init__(self, job_id: str, checkpoint_store: CheckpointStore, kept_step: int = 0) -> None:
+    def __init__(
+        self,
+        job_id: str,
+        checkpoint_store: CheckpointStore,
+        kept_step: int = 0,
+        mirrored: list[str] | None = None,
+    ) -> None:
+        """`mirrored` is changed in place, so that it is stored with the job."""
         self.job_id, self.checkpoint_store = job_id, checkpoint_store
         self._manifests = sorted(checkpoint_store.manifests(job_id), key=lambda each: each.number)
         self.copied = {each.name for each in self._manifests if checkpoint_store.has(each.files)}
         self.in_use: set[str] = set()  # being written or copied
         self.kept_step = kept_step  # its checkpoint is never pruned
+        self.mirrored, self.being_mirrored = [] if mirrored is None else mirrored, ""
+
+    @property
+    def manifests(self) -> tuple[Manifest, ...]:
+        """The checkpoints in the order in which they were committed."""
+        return tuple(self._manifests)
+
+    def on_mirrored(self, manifest: Manifest) -> None:
+        """Keep this checkpoint, whose parts are all on other devices, in place of older ones."""
+        names = {manifest.name, *self.mirrored}
+        known = [each for each in self._manifests if each.name in names]
+        best = (each for each in known[:-_KEPT_OF_A_KIND] if each.step == self.kept_step)
+        self.mirrored[:] = [each.name for each in (*best, *known[-_KEPT_OF_A_KIND:])]
 
     def furthest_first(self) -> list[Manifest]:
         return sorted(self._manifests, key=lambda each: (each.step, each.number), reverse=True)
@@ -41,9 +61,9 @@ class CheckpointCatalog:
     def owns(self, name: str) -> bool:
         return name.startswith(f"{self.job_id}-")
 
-    async def adopt(self, found: Iterable[Manifest]) -> None:
-        """Take on the checkpoints that were committed after this scheduler's state was copied."""
-        latest_step = self.latest_step
+    async def adopt(self, found: Iterable[Manifest], *, only_later: bool = True) -> None:
+        """Take on checkpoints that this scheduler's state is too old to have."""
+        latest_step = self.latest_step if only_later else -1
         for each in sorted(found, key=lambda each: each.number):
             if self.owns(each.name) and each.step > latest_step and not self.keeps(each.name):
                 await self.commit(each.name, each.step, each.request, each.parts)
@@ -79,7 +99,7 @@ class CheckpointCatalog:
         kept = *self._manifests[-_KEPT_OF_A_KIND:], *copied[-_KEPT_OF_A_KIND:], *ahead
         kept += tuple(each for each in self._manifests if each.step == self.kept_step > 0)
         known = {each.name for each in self._manifests}
-        names = {each.name for each in kept} | self.in_use
+        names = {each.name for each in kept} | self.in_use | {*self.mirrored, self.being_mirrored}
         self._manifests = [each for each in self._manifests if each.name in names]
         self.copied &= names
         unused = (name for name in self._on_disk() if name not in names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from hecopipe.data.image_files import is_packed_images
 from hecopipe.scheduler.state.cadence import CheckpointCadence
 from hecopipe.scheduler.state.catalog import CheckpointCatalog
 from hecopipe.scheduler.state.pace import PaceWindow
+from hecopipe.scheduler.state.record import Chunk, Head
 from hecopipe.scheduler.state.store import JobStore, Note, StoredJob
 from hecopipe.schema.request import EarlierPart, Evaluated, JobRequest
 from hecopipe.schema.spec import TrainSpec
@@ -45,12 +46,16 @@ class Job:
     ) -> None:
         self._stored, self._store, self.totals = stored, store, stored.totals
         self.folder, self.results_folder = folder, folder / "results"
-        self.catalog = CheckpointCatalog(stored.status.id, checkpoint_store, self.totals.best_step)
+        self.catalog = CheckpointCatalog(
+            stored.status.id, checkpoint_store, self.totals.best_step, self.totals.mirrored
+        )
         self.cadence = CheckpointCadence(self.spec, stored.status.exposure)
         self.last_step: StepMetrics | None = None
         self.recent = PaceWindow(self.totals)
         self.should_stop = asyncio.Event()
         self.store_failure = FailureSignal()
+        self.has_majority: Callable[[], bool] = lambda: True  # without which no step counts
+        self.is_replaced = False  # by a later record from a node
         self._changed = asyncio.Event()
 
     @property
@@ -70,6 +75,24 @@ class Job:
     def has_trained(self) -> bool:
         return self.totals.steps_run > 0
 
+    @property
+    def notes(self) -> Sequence[Note]:
+        return self._stored.notes
+
+    def head(self) -> Head:
+        return Head(self.request, self.status, self.totals, self.catalog.manifests)
+
+    async def read_log(self, after_step: int, until_step: int, after_note: int) -> Chunk:
+        """Return the next of these steps and of the notes, as many as make one message."""
+        until_step = min(until_step, after_step + _STEPS_PER_UPDATE)
+        steps = await self._store.step_rows(self.status.id, after_step, until_step)
+        return Chunk(tuple(steps), tuple(self.notes[after_note:][:_NOTES_PER_UPDATE]))
+
+    def on_replaced(self) -> None:
+        """End the watchers' streams, so that they turn to the job that takes this one's place."""
+        self.is_replaced = True
+        self._changed.set()
+
     async def enqueue(self, request: JobRequest) -> None:
         """Queue a new job, or queue an ended one again from its furthest checkpoint."""
         stored, totals = self._stored, self.totals
@@ -77,7 +100,7 @@ class Job:
         totals.most_tokens = max(totals.most_tokens, totals.tokens)
         totals.steps, totals.tokens = await self._store.rewind(self.status.id, step)
         totals.evaluations = [each for each in totals.evaluations if each["step"] <= step]
-        totals.crashes = 0
+        totals.crashes, totals.submissions, totals.devices = 0, totals.submissions + 1, []
         if not self.has_trained:
             totals.layout, totals.favourites, totals.recipe = {}, [], None
             totals.frozen = ""
@@ -171,7 +194,8 @@ class Job:
     async def watch(
         self, known_steps: int, known_notes: int, *, with_history: bool = False
     ) -> AsyncIterator[JobUpdate]:
-        while True:
+        known_notes = min(known_notes, len(self.notes))  # a takeover loses the last few
+        while not self.is_replaced:
             changed, status = self._changed, self.status
             notes = self._stored.notes[known_notes : known_notes + _NOTES_PER_UPDATE]
             steps = await self._store.steps(status.id, known_steps, _STEPS_PER_UPDATE)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,6 +50,12 @@ class Note(NamedTuple):
     time: float  # by the wall clock; 0 if it is not known
 
 
+class StepRow(NamedTuple):
+    step: int
+    tokens: int
+    metrics: str  # as JSON, or empty
+
+
 @dataclass
 class StoredJob:
     request: JobRequest
@@ -72,9 +79,7 @@ class JobStore:
 
     def enqueue(self, job: StoredJob) -> asyncio.Future[None]:
         """Store a job durably, at the end of the queue."""
-        fields = job.status.id, *map(to_json, (job.request, job.status, job.totals))
-        last = "(SELECT 1 + COALESCE(MAX(turn), 0) FROM jobs)"
-        return self._write([(f"REPLACE INTO jobs VALUES (?, {last}, ?, ?, ?)", fields)], True)
+        return self._write([_enqueue_statement(job)], True)
 
     def save(
         self, job: StoredJob, step: StepMetrics | None = None, *, durably: bool = False
@@ -100,8 +105,7 @@ class JobStore:
         return self._write([(insert, (job_id, *each)) for each in enumerate(tokens, first_step)])
 
     def add_note(self, job_id: str, number: int, note: Note) -> asyncio.Future[None]:
-        fields = job_id, number, note.text.encode(errors="replace").decode(), note.time
-        return self._write([("REPLACE INTO notes VALUES (?, ?, ?, ?)", fields)])
+        return self._write([_note_statement(job_id, number, note)])
 
     async def steps(self, job_id: str, after: int, limit: int) -> list[StepMetrics]:
         query = (
@@ -114,6 +118,24 @@ class JobStore:
             return [from_json(StepMetrics, text) for (text,) in rows]
 
         return await self._post(read)
+
+    async def step_rows(self, job_id: str, after: int, until: int) -> list[StepRow]:
+        query = (
+            "SELECT step, tokens, metrics FROM steps WHERE job = ? AND step > ? AND step <= ? "
+            "ORDER BY step"
+        )
+        found = partial(self._db.execute, query, (job_id, after, until))
+        return await self._post(lambda: list(map(StepRow._make, found())))
+
+    async def replace(self, job: StoredJob, steps: Sequence[StepRow]) -> None:
+        """Store a whole job durably, in place of what is known of it."""
+        job_id = job.status.id
+        statements: list[Statement] = [
+            *((f"DELETE FROM {table} WHERE job = ?", (job_id,)) for table in ("steps", "notes")),
+            *(("REPLACE INTO steps VALUES (?, ?, ?, ?)", (job_id, *row)) for row in steps),
+            *(_note_statement(job_id, *each) for each in enumerate(job.notes)),
+        ]
+        await self._write([*statements, _enqueue_statement(job)], True)
 
     async def rewind(self, job_id: str, step: int) -> tuple[int, int]:
         """Delete the notes, and the steps after `step`. Return the steps and tokens left."""
@@ -200,6 +222,17 @@ class JobStore:
                 raise HecopipeError(f"cannot use {self._path}: {describe(error)}") from None
 
         return asyncio.get_running_loop().run_in_executor(self._thread, explained)
+
+
+def _enqueue_statement(job: StoredJob) -> Statement:
+    fields = job.status.id, *map(to_json, (job.request, job.status, job.totals))
+    last = "(SELECT 1 + COALESCE(MAX(turn), 0) FROM jobs)"
+    return f"REPLACE INTO jobs VALUES (?, {last}, ?, ?, ?)", fields
+
+
+def _note_statement(job_id: str, number: int, note: Note) -> Statement:
+    fields = job_id, number, note.text.encode(errors="replace").decode(), note.time
+    return "REPLACE INTO notes VALUES (?, ?, ?, ?)", fields
 
 
 def _lock(state: Path) -> None:

@@ -60,6 +60,12 @@ class Totals:
     ended_at: float = 0.0
     # Times that the scheduler has died since the job last gained a step.
     crashes: int = 0
+    # For a takeover: see docs/design/takeover.md.
+    cluster: str = ""
+    submissions: int = 0  # how often it was submitted or resumed
+    mirrored: list[str] = field(default_factory=list)  # checkpoints that outlive this device
+    keepers: list[str] = field(default_factory=list)  # the nodes that have had its copies
+    devices: list[str] = field(default_factory=list)  # of which a majority must be heard
 
     @property
     def tokens_per_s(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from hecopipe.scheduler.training.strategy import Step, SyncStrategy
 from hecopipe.scheduler.workloads.workload import Workload
 from hecopipe.schema.spec import TrainSpec
 from hecopipe.schema.status import JobState, loss_name
+
+_POLL_S = 0.25
 
 
 class Trained(NamedTuple):
@@ -96,6 +99,8 @@ class Trainer:
         job.enter(JobState.TRAINING, "training")
         previous_at = time.monotonic()
         async for result in sync.train(steps()):
+            while not (job.has_majority() or job.should_stop.is_set()):
+                await asyncio.sleep(_POLL_S)
             job.cadence.on_step((now := time.monotonic()) - previous_at)
             job.record(self.recorder.add(result, sync.wire_bytes))
             sync.checkpoints.on_step()

@@ -1,0 +1,1 @@
+"""Keeping the scheduler's state on its nodes, and taking it back from them."""

@@ -1,0 +1,222 @@
+"""Keeping a job's inputs and a recent checkpoint on a device besides the scheduler's."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NoReturn
+
+from hecopipe.checkpoint.manifest import Manifest
+from hecopipe.core import machine
+from hecopipe.core.errors import HecopipeError, RetryableError, describe
+from hecopipe.core.tasks import run_guarded
+from hecopipe.link.endpoint import Endpoint
+from hecopipe.scheduler.cluster.registry import Member, Registry
+from hecopipe.scheduler.mirroring.client import MirrorClient
+from hecopipe.scheduler.state.cadence import BACKUP_RATE_SHARE
+from hecopipe.scheduler.state.job import Job
+from hecopipe.schema.status import JobState, size
+from hecopipe.storage.files import PIECE_BYTES, FileRef, FileStore
+
+log = logging.getLogger(__name__)
+
+_POLL_S, _BACKOFF_S = 0.25, 120.0
+_UNMEASURED_MBIT = 10.0
+_LINK_EFFICIENCY = 0.5  # of one piece at a time over TCP, against the link's own transport
+# The user has a model's folder too, so its weights get a small share of the link, and not for long.
+_WEIGHTS_SHARE, _MAX_WEIGHTS_S = 0.1, 3600.0
+
+
+@dataclass
+class _Known:
+    """What was found to be safe while these nodes were present."""
+
+    nodes: tuple[Member, ...] = ()
+    inputs: set[FileRef] = field(default_factory=set)
+    checkpoints: set[str] = field(default_factory=set)
+
+
+class FileMirror:
+    def __init__(
+        self,
+        jobs: Callable[[], list[Job]],
+        store: FileStore,
+        registry: Registry,
+        endpoint: Endpoint,
+    ) -> None:
+        self._jobs, self._store, self._registry, self._endpoint = jobs, store, registry, endpoint
+        self._known, self._failed_at = _Known(), dict[Member, float]()
+        self._measured_mbit, self._left_out = 0.0, set[str]()
+
+    async def run(self) -> None:
+        """Checkpoints have a loop of their own, so that none waits for a model's weights."""
+        await run_guarded(self._repeat(self._copy_inputs), self._repeat(self._copy_checkpoints))
+
+    async def _repeat(self, copy: Callable[[Job, _Known], Awaitable[None]]) -> NoReturn:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            if (nodes := tuple(self._elsewhere())) != self._known.nodes and nodes:
+                self._known = _Known(nodes)
+            known = self._known
+            # The job that runs comes first.
+            for job in sorted(self._jobs(), key=lambda each: each.status.state.is_final):
+                try:
+                    if nodes and known is self._known:
+                        await copy(job, known)
+                except (HecopipeError, OSError) as error:
+                    if not isinstance(error, RetryableError | FileNotFoundError):
+                        log.warning("cannot mirror job %s: %s", job.status.id, describe(error))
+                    await asyncio.sleep(4 * _POLL_S)
+
+    def _elsewhere(self) -> list[Member]:
+        """Return the nodes on other machines, or if all share this one, those with other disks."""
+        present = (each for each in self._registry.present() if not each.info.is_leaving)
+        others = [each for each in present if each.name != self._registry.own_node]
+        return [each for each in others if each.info.machine != machine.identity()] or others
+
+    async def _copy_inputs(self, job: Job, known: _Known) -> None:
+        # Not while links are measured. After loading, workers have the weights anyway.
+        is_quiet = job.has_trained or (job.status.state is JobState.QUEUED and job.status.detail)
+        files = sorted(set(job.request.files) - known.inputs, key=lambda each: each.size)
+        if not (files and is_quiet):
+            return
+        lacking = await self._lacking(job, known, files, of_checkpoint=False)
+        weights = [f for f in lacking if f in job.request.model.files and "safetensors" in f.name]
+        await self._send(job, known, [f for f in lacking if f not in weights], BACKUP_RATE_SHARE)
+        if self._transfer_s(weights) < _MAX_WEIGHTS_S * _WEIGHTS_SHARE:
+            await self._send(job, known, weights, _WEIGHTS_SHARE)
+        elif job.status.id not in self._left_out:
+            self._left_out.add(job.status.id)
+            job.note(
+                f"the model's {size(sum(f.size for f in weights))} are too much to mirror: if the "
+                "scheduler's disk is lost, `train --resume` uploads them again"
+            )
+        known.inputs.update(files)
+
+    async def _copy_checkpoints(self, job: Job, known: _Known) -> None:
+        catalog, cadence, is_coded = job.catalog, job.cadence, bool(job.spec.workers)
+        whole = [each for each in catalog.furthest_first() if each.name in catalog.copied]
+        is_final = job.status.state.is_final
+        whole = [each for each in whole if is_final or each.step <= job.status.step]
+        # Those that were safe, since a node that had their parts may have gone.
+        for each in (each for each in whole if each.name in catalog.mirrored):
+            if each.name not in known.checkpoints:
+                await self._copy_checkpoint(job, known, each)
+            self._show_exposure(job, known, each.step)
+            break
+        else:
+            self._show_exposure(job, known, 0)
+        if not whole or not job.spec.replica_seconds or job.status.state is JobState.DONE:
+            return
+        if is_coded:
+            cadence.transfer_s = self._transfer_s(whole[0].files)
+        # A pipeline's checkpoints are here only as often as they are due.
+        is_due = is_final or not is_coded or cadence.is_copy_due()
+        best = (each for each in whole if each.step == catalog.kept_step)
+        for each in (*whole[:is_due], *best):
+            if each.name not in known.checkpoints:
+                await self._copy_checkpoint(job, known, each)
+
+    async def _copy_checkpoint(self, job: Job, known: _Known, manifest: Manifest) -> None:
+        catalog, started = job.catalog, time.monotonic()
+        catalog.being_mirrored = manifest.name
+        try:
+            lacking = await self._lacking(job, known, manifest.files, of_checkpoint=True)
+            if await asyncio.to_thread(catalog.checkpoint_store.intact, lacking) != lacking:
+                catalog.copied.discard(manifest.name)
+                return
+            await self._send(job, known, lacking, BACKUP_RATE_SHARE, of_checkpoint=True)
+            catalog.on_mirrored(manifest)
+        finally:
+            catalog.being_mirrored = ""
+        known.checkpoints.add(manifest.name)
+        job.cadence.mirror_s = time.monotonic() - started
+        job.update()
+
+    def _show_exposure(self, job: Job, known: _Known, step: int) -> None:
+        elsewhere, plan = {member.name for member in known.nodes}, job.status.plan
+        if plan and elsewhere.issuperset(plan.nodes):
+            step = job.cadence.checkpoint_step
+        if step != job.cadence.mirror_step:
+            job.cadence.mirror_step = step
+            job.update()
+
+    async def _lacking(
+        self, job: Job, known: _Known, files: Sequence[FileRef], *, of_checkpoint: bool
+    ) -> list[FileRef]:
+        """Return the files that no node on another device has."""
+        lacking = list(files)
+        for member in self._keepers_first(job, known):
+            if lacking:
+                async with self._client(member) as node:
+                    with suppress(HecopipeError):
+                        if held := await node.find(lacking, of_checkpoint=of_checkpoint):
+                            lacking = [file for file in lacking if file not in held]
+                            _note_keeper(job, member)
+        return lacking
+
+    async def _send(
+        self,
+        job: Job,
+        known: _Known,
+        files: Sequence[FileRef],
+        time_share: float,
+        *,
+        of_checkpoint: bool = False,
+    ) -> None:
+        if not files:
+            return
+        now, store = (
+            time.monotonic(),
+            job.catalog.checkpoint_store if of_checkpoint else self._store,
+        )
+        self._failed_at = {m: at for m, at in self._failed_at.items() if now < at + _BACKOFF_S}
+        able = (each for each in self._keepers_first(job, known) if each not in self._failed_at)
+        if (member := next(able, None)) is None:
+            raise RetryableError("no node can take a copy now")
+        busy_s = 0.0
+        try:
+            async with self._client(member) as node:
+                for file in files:
+                    if (path := await asyncio.to_thread(store.find, file)) is None:
+                        raise RetryableError(f"{file.name} is not here")
+                    sending = node.send(file, path, time_share, of_checkpoint=of_checkpoint)
+                    busy_s += await run_guarded(sending, self._until_gone(job, member))
+        except HecopipeError as error:
+            if not isinstance(error, RetryableError):
+                self._failed_at[member] = time.monotonic()
+                job.note(f"a copy for the loss of the scheduler's disk failed: {error}")
+            raise
+        if (sent := sum(file.size for file in files)) > PIECE_BYTES:
+            self._measured_mbit = sent * 8e-6 / busy_s
+        _note_keeper(job, member)
+
+    async def _until_gone(self, job: Job, member: Member) -> NoReturn:
+        while self._registry.has(member) and job in self._jobs():
+            await asyncio.sleep(_POLL_S)
+        raise RetryableError("the copy is no longer wanted")
+
+    def _keepers_first(self, job: Job, known: _Known) -> list[Member]:
+        """A pipeline's parts must be where a stage can get them from."""
+        keepers, needs_stage = job.totals.keepers, not job.spec.workers
+        able = (m for m in known.nodes if not (needs_stage and m.info.role == "worker"))
+        return sorted(able, key=lambda member: member.name not in keepers)
+
+    def _transfer_s(self, files: Sequence[FileRef]) -> float:
+        rates = [link.rate_mbit for link in self._endpoint.stats() if link.rate_mbit]
+        expected = _LINK_EFFICIENCY * median(rates) if rates else _UNMEASURED_MBIT
+        return sum(file.size for file in files) * 8e-6 / (self._measured_mbit or expected)
+
+    def _client(self, member: Member) -> MirrorClient:
+        return MirrorClient(member, self._endpoint, self._registry.id)
+
+
+def _note_keeper(job: Job, member: Member) -> None:
+    if member.name not in job.totals.keepers:
+        job.totals.keepers.append(member.name)
+        job.update()

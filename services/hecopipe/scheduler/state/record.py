@@ -1,0 +1,34 @@
+"""A job's record, as nodes keep it: a head that is replaced, and a log that grows in chunks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hecopipe.checkpoint.manifest import Manifest
+from hecopipe.scheduler.state.store import Note, StepRow
+from hecopipe.scheduler.state.totals import Totals
+from hecopipe.schema.request import JobRequest
+from hecopipe.schema.status import JobState, JobStatus
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Head:
+    request: JobRequest
+    status: JobStatus
+    totals: Totals
+    manifests: tuple[Manifest, ...]
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def progress(self) -> tuple[int, bool, int]:
+        """Order a job's records. A done job is not later for that, since its results are lost."""
+        has_halted = self.status.state in (JobState.STOPPED, JobState.FAILED)
+        return self.totals.submissions, has_halted, self.totals.steps_run
+
+
+@dataclass(frozen=True)
+class Chunk:
+    steps: tuple[StepRow, ...] = ()
+    notes: tuple[Note, ...] = ()
