@@ -14,8 +14,11 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
 from hecopipe import client
+from hecopipe.client.locating import find_scheduler
+from hecopipe.client.members import list_members
 from hecopipe.core import machine
-from hecopipe.core.errors import InputError
+from hecopipe.core.errors import HecopipeError
+from hecopipe.membership.device import Device
 from hecopipe.rpc.certs import read_certs
 from hecopipe.schema.status import NodeStatus, duration
 
@@ -29,17 +32,25 @@ class Finding:
     text: str
 
 
-def examine(scheduler: str | None, certs: Path | None, insecure: bool) -> Iterator[Finding]:
+def examine(
+    scheduler: str | None, certs: Path | None, insecure: bool, state: Path | None
+) -> Iterator[Finding]:
     yield Finding("ok", f"here: Python {platform.python_version()}, {_listed(machine.versions())}")
+    if advice := machine.clock_advice():
+        yield Finding("warning", advice)
     try:
         if certs:
             yield from _certificates(certs)
-        if scheduler:
-            with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
-                yield from _cluster(cluster, scheduler)
+        is_paired = not (scheduler or certs or insecure) and Device.find(state)
+        if is_paired:
+            yield from _members(Device.of_member(state))
+        if scheduler or is_paired:
+            address = find_scheduler(scheduler, certs, insecure, state)
+            with client.Cluster(address) as cluster:
+                yield from _cluster(cluster, str(address))
         else:
             yield from _own_device()
-    except InputError as error:
+    except HecopipeError as error:
         yield Finding("problem", str(error))
     if insecure and not certs:
         yield Finding("warning", "with --insecure, anyone on the network can read and run jobs")
@@ -53,7 +64,14 @@ def _own_device() -> Iterator[Finding]:
         yield Finding("warning", f"this machine: {advice}")
     free = f"{machine.cores()} cores and {machine.free_memory_bytes() / 1e9:.1f} GB free"
     yield Finding("ok", f"a node here would compute on {device.type}, with {free}")
-    yield Finding("ok", "add --scheduler to check a cluster and its links")
+    yield Finding("ok", "to check a cluster and its links, join one or add --scheduler")
+
+
+def _members(device: Device) -> Iterator[Finding]:
+    members = list_members(device)
+    yield Finding("ok", f"this is {device.name}, one of {len(members)} paired devices")
+    for name in (each.name for each in members if not each.is_online):
+        yield Finding("warning", f"{name} is offline: start it, or if it is gone, revoke it")
 
 
 def _certificates(folder: Path) -> Iterator[Finding]:

@@ -9,11 +9,11 @@ from typing import Annotated
 
 from hecopipe.cli import options as shared
 from hecopipe.cli.options import env_option, option
-from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
+from hecopipe.rpc.address import Trust
 
 
 def dashboard(
-    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = None,
     listen: Annotated[
         str, env_option("listen", "Serve the page at this address, in plain HTTP.", "HOST:PORT")
     ] = "127.0.0.1:7480",
@@ -24,17 +24,19 @@ def dashboard(
     model: Annotated[
         str | None, option("Add a chat box that asks this finished run and its base.", "RUN")
     ] = None,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
     """Serve a live page about a cluster. For a local run, use `train --dashboard`."""
     from hecopipe.client.cluster import Cluster
+    from hecopipe.client.locating import find_scheduler
     from hecopipe.dashboard.chat import Comparison
     from hecopipe.dashboard.server import Dashboard
 
     trust = Trust.of(certs, insecure=insecure)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    there, here = trust.parse(scheduler), trust.parse(listen)
+    there, here = find_scheduler(scheduler, certs, insecure, state), trust.parse(listen)
     chat = Comparison(model, Cluster(there)) if model else None
     # A tuned model repeats its data, so not everyone on the network may ask it.
     secret = secrets.token_urlsafe(12) if chat and not here.is_loopback else ""

@@ -15,9 +15,12 @@ from hecopipe.core.errors import HecopipeError
 def doctor(
     scheduler: Annotated[
         str | None,
-        env_option("scheduler", "Check this scheduler's cluster.", "HOST:PORT", "this machine"),
+        env_option(
+            "scheduler", "Check this scheduler's cluster.", "HOST:PORT", "this device's own"
+        ),
     ] = None,
     as_json: shared.Json = False,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
@@ -25,7 +28,7 @@ def doctor(
     from hecopipe.cli.checkups import Finding, examine
 
     findings: list[Finding] = []
-    for finding in examine(scheduler, certs, insecure):
+    for finding in examine(scheduler, certs, insecure, state):
         findings.append(finding)
         if not as_json:
             print(printable(f"{finding.verdict:<8}{finding.text}"), flush=True)

@@ -37,6 +37,8 @@ def generate(
     frozen: shared.ServingFrozen = "auto",
     carrier: shared.Carrier = None,
     cache_tokens: shared.CacheTokens = None,
+    cluster: shared.OnCluster = None,
+    state: shared.DeviceState = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
@@ -54,8 +56,8 @@ def generate(
     # Refuse bad options before any process is started.
     parse(GenerateSpec, sampling | ({"messages": chat} if system else {"prompt": text}))
     parse(ServeSpec, loading)
-    with interruptible("nothing is changed"), open_cluster(context.params, stages, say) as cluster:
-        loaded = cluster.load(model, on_progress=say, **loading)
+    with interruptible("nothing is changed"), open_cluster(context.params, stages, say) as nodes:
+        loaded = nodes.load(model, on_progress=say, **loading)
         for token in loaded.stream(chat if system else text, **sampling):
             is_tty = sys.stdout.isatty()
             print(printable(token.text, keep="\n\t") if is_tty else token.text, end="", flush=True)

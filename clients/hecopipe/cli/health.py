@@ -21,7 +21,7 @@ def health(
         argument(
             "Check the scheduler or node at this address.",
             "HOST:PORT",
-            "HECOPIPE_HEALTH_LISTEN, or else HECOPIPE_LISTEN",
+            "a paired device's node, HECOPIPE_HEALTH_LISTEN, or else HECOPIPE_LISTEN",
         ),
     ] = None,
     liveness: Annotated[
@@ -29,6 +29,7 @@ def health(
     ] = False,
     watch: Annotated[bool, flag("watch", "Keep running, and print each change.")] = False,
     timeout: Annotated[float, option("Wait S seconds for the answer.", "S", min=0.1)] = 3.0,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
@@ -39,7 +40,7 @@ def health(
     from hecopipe.rpc.channel import hints_at_certs, open_blocking_channel
     from hecopipe.rpc.server import LIVENESS
 
-    target = _target(address, certs, insecure)
+    target = _target(address, certs, insecure, state)
     request = health_pb2.HealthCheckRequest(service=LIVENESS if liveness else "")
     with open_blocking_channel(target) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
@@ -53,10 +54,14 @@ def health(
     raise typer.Exit(0 if answer.status == answer.SERVING else 1)
 
 
-def _target(given: str | None, certs: Path | None, insecure: bool) -> Address:
+def _target(given: str | None, certs: Path | None, insecure: bool, state: Path | None) -> Address:
     """Return the given address, or else that of the service that this environment configures."""
+    from hecopipe.membership.device import NODE_OFFSET, Device
+
     if given:
         return Trust.of(certs, insecure=insecure).parse(given)
+    if not (certs or insecure) and (device := Device.find(state)):
+        return replace(own := device.own_address(), port=own.port + NODE_OFFSET)
     if probed := os.environ.get("HECOPIPE_HEALTH_LISTEN"):
         own = Address.parse(probed, insecure=True)
     else:

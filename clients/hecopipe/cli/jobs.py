@@ -15,21 +15,21 @@ from hecopipe.cli.options import argument, env_option, flag, option
 from hecopipe.cli.outcome import interruptible, print_summary
 from hecopipe.cli.terminal import table
 from hecopipe.core.errors import InputError
-from hecopipe.rpc.address import DEFAULT_SCHEDULER, Trust
 from hecopipe.schema.status import JobState, JobStatus
 
 
 def jobs(
-    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = None,
     as_json: shared.Json = False,
     delete: Annotated[
         list[str] | None, option("First delete this ended job and its checkpoints.", "JOB")
     ] = None,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
     """List a scheduler's jobs. A job stays until its results are fetched or it is deleted."""
-    with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
+    with client.connect(scheduler, certs=certs, insecure=insecure, state=state) as cluster:
         for job_id in delete or ():
             cluster.job(job_id).delete()
             print(f"deleted job {job_id}", file=sys.stderr)
@@ -41,12 +41,13 @@ def stop(
     job: Annotated[
         str | None, argument("Stop the job with this id.", "JOB", "the only unfinished job")
     ] = None,
-    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = None,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
     """Save a checkpoint and stop a job. `hecopipe train --resume` continues it."""
-    with client.connect(scheduler, certs=certs, insecure=insecure) as cluster:
+    with client.connect(scheduler, certs=certs, insecure=insecure, state=state) as cluster:
         running = [each.id for each in cluster.status().jobs if not each.state.is_final]
         if job is None and len(running) != 1:
             several = f"several jobs have not ended, so name the job: {', '.join(running)}"
@@ -68,12 +69,14 @@ def attach(
         env_option("scheduler", "Use this scheduler.", "HOST:PORT", "that of the run in --out"),
     ] = None,
     overwrite: Annotated[bool, flag("overwrite", "Replace another run in --out.")] = False,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
     """Follow a job on a cluster, and fetch its results. Ctrl-C leaves it running."""
     from hecopipe.cli.progress import ProgressDisplay
-    from hecopipe.client.options import options_to_save
+    from hecopipe.client.locating import find_scheduler
+    from hecopipe.client.options import options_to_save, overlay
     from hecopipe.client.run_folder import RunRecord
     from hecopipe.client.samples import DEFAULT_SAMPLES
     from hecopipe.client.training import attach as attach_run
@@ -81,15 +84,18 @@ def attach(
 
     record = RunRecord.read(out)
     if job and (record is None or record.job != job):
-        record = RunRecord(job, {"scheduler": DEFAULT_SCHEDULER})
-    if record is None:
+        record = RunRecord(job)
+    elif record is None:
         raise InputError(f"{out} holds no run: name a job, from `hecopipe jobs`")
-    given = {"scheduler": scheduler, "certs": certs, "insecure": insecure}
-    options = record.options | options_to_save({name: v for name, v in given.items() if v})
-    if "scheduler" not in record.options:
+    elif not record.options.keys() & {"scheduler", "cluster"}:
         raise InputError(f"{out} holds a local run: go on with `hecopipe train --resume`")
-    folder = Path(options["certs"]) if options.get("certs") else None
-    address = Trust.of(folder, insecure=bool(options.get("insecure"))).parse(options["scheduler"])
+    given = {"scheduler": scheduler, "certs": certs, "insecure": insecure, "state": state}
+    options = overlay(record.options, {name: value for name, value in given.items() if value})
+    folder, own = (Path(options[n]) if options.get(n) else None for n in ("certs", "state"))
+    where = options.get("scheduler"), folder, bool(options.get("insecure")), own
+    address = find_scheduler(*where, needs_membership=bool(options.get("cluster")))
+    place = {"cluster": True} if address.relocate else {"scheduler": str(address)}
+    options = options_to_save(place | options)
     unit = "images" if record.request and is_packed_images(record.request.data.name) else "tokens"
     record, samples = RunRecord(record.job, options), options.get("samples", DEFAULT_SAMPLES)
     with interruptible("the job goes on"), closing(ProgressDisplay(unit)) as display:

@@ -20,6 +20,8 @@ from hecopipe.cli import (
     generate,
     health,
     jobs,
+    members,
+    pairing,
     plan,
     serve,
     services,
@@ -45,6 +47,12 @@ app.command()(export.export)
 app.command()(data.data)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
+app.command()(pairing.start)
+app.command()(pairing.join)
+app.command()(members.members)
+app.command()(members.invite)
+app.command()(members.revoke)
+app.command()(members.install)
 app.command()(services.scheduler)
 app.command()(services.node)
 app.command()(status.status)

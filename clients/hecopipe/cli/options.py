@@ -11,6 +11,7 @@ import typer
 
 from hecopipe import client
 from hecopipe.core.errors import InputError
+from hecopipe.rpc.address import DEFAULT_SCHEDULER
 
 
 def option(text: str, metavar: str, default: str | None = None, **settings: Any) -> Any:
@@ -36,7 +37,20 @@ Json = Annotated[bool, flag("json", "Print the result as JSON.")]
 
 # How to reach a cluster.
 SchedulerAddress = Annotated[
-    str, env_option("scheduler", "Connect to the scheduler at this address.", "HOST:PORT")
+    str | None,
+    env_option(
+        "scheduler",
+        "Connect to the scheduler at this address.",
+        "HOST:PORT",
+        f"this device's cluster, or else {DEFAULT_SCHEDULER}",
+    ),
+]
+DeviceState = Annotated[
+    Path | None,
+    env_option("state", "This device keeps its membership here.", "DIR", "~/.local/state/hecopipe"),
+]
+OnCluster = Annotated[
+    bool | None, flag("cluster", "Use the cluster that this device has started or joined.")
 ]
 OptionalScheduler = Annotated[
     str | None,
@@ -154,16 +168,20 @@ def select(flags: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 def open_cluster(
     flags: Mapping[str, Any], nodes: int | None, say: Callable[[str], None]
 ) -> client.Cluster:
-    """Connect to the cluster at --scheduler, or else start a local one with that many nodes."""
+    """Connect to the cluster that the flags name, or else start a local one of that many nodes."""
+    from hecopipe.client.locating import find_scheduler
     from hecopipe.client.training import LOCAL_STAGES
 
     local = select(flags, ("device", "threads", "scenario"))
-    if not flags["scheduler"]:
+    if not (flags["scheduler"] or flags["cluster"]):
         say(f"starting {nodes or LOCAL_STAGES} nodes here")
         return client.local(nodes or LOCAL_STAGES, model=flags["model"], **local)
     for name in local:
-        raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
-    return client.connect(flags["scheduler"], certs=flags["certs"], insecure=flags["insecure"])
+        remote = "--cluster" if flags["cluster"] else "--scheduler"
+        raise InputError(f"--{name} is for a local run, and does not go with {remote}")
+    certs, state = (Path(flags[n]).expanduser() if flags[n] else None for n in ("certs", "state"))
+    given = flags["scheduler"], certs, flags["insecure"], state
+    return client.Cluster(find_scheduler(*given, needs_membership=bool(flags["cluster"])))
 
 
 def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:

@@ -44,6 +44,8 @@ def plan(
         option("Only show what fits on 1, 2, 4 and 8 devices with this --memory each.", "SIZE"),
     ] = None,
     as_json: shared.Json = False,
+    cluster: shared.OnCluster = None,
+    state: shared.DeviceState = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
@@ -62,10 +64,10 @@ def plan(
         with interruptible("nothing is changed"):
             return _print_fits(model, spec, shared.parse_size(fit, "--fit"), as_json=as_json)
     nodes = spec.wanted_nodes
-    with interruptible("nothing is changed"), open_cluster(context.params, nodes, say) as cluster:
+    with interruptible("nothing is changed"), open_cluster(context.params, nodes, say) as opened:
         say("measuring the nodes and links")
-        forecast = cluster.plan(model, **options)
-    text = _paragraphs(forecast, is_default=bool(scheduler) and not nodes)
+        forecast = opened.plan(model, **options)
+    text = _paragraphs(forecast, is_default=bool(scheduler or cluster) and not nodes)
     print(json.dumps(to_fields(forecast), indent=2) if as_json else "\n\n".join(text))
     if not forecast.best:
         raise HecopipeError(

@@ -37,6 +37,8 @@ def serve(
     frozen: shared.ServingFrozen = "auto",
     carrier: shared.Carrier = None,
     cache_tokens: shared.CacheTokens = None,
+    cluster: shared.OnCluster = None,
+    state: shared.DeviceState = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
@@ -57,8 +59,8 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), listener, ExitStack() as stack:
         flags = context.params | {"model": offer.folder}
-        cluster = stack.enter_context(open_cluster(flags, stages, say))
-        models = offer.load(cluster, spec, say, stays=True)
+        nodes = stack.enter_context(open_cluster(flags, stages, say))
+        models = offer.load(nodes, spec, say, stays=True)
         api = Api(models, {name: short_name(name) for name in model}, api_key or "")
         say(f"serving {printable(', '.join(models))}")
         print(f"listening on http://{address}/v1", flush=True)
@@ -66,5 +68,5 @@ def serve(
             server.run(api.app(), listener)
         finally:
             with suppress(HecopipeError):
-                for loaded in [*models.values()][:1] if scheduler else ():
+                for loaded in [*models.values()][:1] if scheduler or cluster else ():
                     loaded.unload()

@@ -39,6 +39,20 @@ LogFormat = Annotated[
     Literal["text", "json"],
     env_option("log-format", "Log to standard error in this format.", "text|json"),
 ]
+Threads = Annotated[
+    int | None, env_option("threads", "Compute with N threads.", "N", "all cores", min=1)
+]
+Memory = Annotated[
+    str | None,
+    env_option(
+        "memory",
+        "Let a job use this much memory beyond the idle process, such as 4GB.",
+        "SIZE",
+        "what is free",
+    ),
+]
+# The state of the paired device whose agent has started the service.
+OfDevice = Annotated[Path | None, typer.Option("--device-state", hidden=True)]
 ExitWithParent = Annotated[bool, typer.Option("--exit-with-parent", hidden=True)]
 # NAME=HOST:PORT, to reach a peer through the emulator of a local run.
 Routes = Annotated[list[str] | None, typer.Option("--route", hidden=True)]
@@ -63,6 +77,7 @@ def scheduler(
     health_listen: HealthListen = None,
     log_format: LogFormat = "text",
     route: Routes = None,
+    device_state: OfDevice = None,
     exit_with_parent: ExitWithParent = False,
     no_mirror: Annotated[bool, typer.Option("--no-mirror", hidden=True)] = False,
 ) -> None:
@@ -70,10 +85,10 @@ def scheduler(
     from hecopipe.cli.service_process import serve
     from hecopipe.scheduler.server.service import Scheduler, SchedulerSettings
 
-    trust = Trust.of(certs, insecure=insecure)
+    trust, own_name = _trust(certs, insecure, device_state)
     settings = SchedulerSettings(
         listen=trust.parse(listen),
-        state=_state_folder(state, "scheduler"),
+        state=state_folder(state, "scheduler"),
         model_dirs=tuple(model_dir or ()),
         trust=trust,
         routes=_routes(route, trust),
@@ -81,6 +96,7 @@ def scheduler(
         metrics_listen=trust.parse(metrics_listen) if metrics_listen else None,
         grace_s=grace_seconds,
         mirrors=not no_mirror,
+        own_node=own_name,
     )
     serve(
         lambda: Scheduler(settings), settings.state, log_format, exit_with_parent=exit_with_parent
@@ -88,7 +104,9 @@ def scheduler(
 
 
 def node(
-    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: Annotated[
+        str, env_option("scheduler", "Connect to the scheduler at this address.", "HOST:PORT")
+    ] = DEFAULT_SCHEDULER,
     listen: Listen = "127.0.0.1:0",
     advertise: Annotated[
         str | None,
@@ -114,18 +132,8 @@ def node(
     gpu: Annotated[
         int, env_option("gpu", "Use this CUDA device, counting round those there are.", "N", min=0)
     ] = 0,
-    threads: Annotated[
-        int | None, env_option("threads", "Compute with N threads.", "N", "all cores", min=1)
-    ] = None,
-    memory: Annotated[
-        str | None,
-        env_option(
-            "memory",
-            "Let a job use this much memory beyond the idle process, such as 4GB.",
-            "SIZE",
-            "what is free",
-        ),
-    ] = None,
+    threads: Threads = None,
+    memory: Memory = None,
     state: State = None,
     model_dir: ModelDirs = None,
     certs: shared.Certs = None,
@@ -133,6 +141,7 @@ def node(
     health_listen: HealthListen = None,
     log_format: LogFormat = "text",
     route: Routes = None,
+    device_state: OfDevice = None,
     exit_with_parent: ExitWithParent = False,
 ) -> None:
     """Run a node, which is a pipeline stage or a worker as each job needs. Start one per device."""
@@ -140,13 +149,13 @@ def node(
     from hecopipe.node.host import NodeSettings
     from hecopipe.node.node import Node
 
-    trust = Trust.of(certs, insecure=insecure)
+    trust, own_name = _trust(certs, insecure, device_state)
     settings = NodeSettings(
         scheduler=trust.parse(scheduler),
         listen=trust.parse(listen),
         advertise=trust.parse(advertise) if advertise else None,
-        state=_state_folder(state, "node"),
-        name=name,
+        state=state_folder(state, "node"),
+        name=own_name or name,
         role=role or "",
         device=device,
         gpu=gpu,
@@ -160,14 +169,25 @@ def node(
     serve(lambda: Node(settings), settings.state, log_format, exit_with_parent=exit_with_parent)
 
 
+def _trust(certs: Path | None, insecure: bool, device_state: Path | None) -> tuple[Trust, str]:
+    """Return the service's credentials, and on a paired device the device's name."""
+    from hecopipe.membership.device import Device
+
+    if device_state is None:
+        return Trust.of(certs, insecure=insecure), ""
+    device = Device.of_member(device_state)
+    return Trust(device.certs), device.name
+
+
 def _routes(given: list[str] | None, trust: Trust) -> dict[str, Address]:
     pairs = (each.partition("=") for each in given or ())
     return {name: trust.parse(address) for name, _, address in pairs}
 
 
-def _state_folder(given: Path | None, service: str) -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-    folder = given or home / "hecopipe" / service
+def state_folder(given: Path | None, service: str) -> Path:
+    from hecopipe.membership.device import default_state
+
+    folder = (given or default_state() / service).expanduser()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -14,7 +14,6 @@ from hecopipe.cli.jobs import job_as_json, jobs_table
 from hecopipe.cli.options import flag
 from hecopipe.cli.terminal import printable, table
 from hecopipe.core.errors import InputError
-from hecopipe.rpc.address import DEFAULT_SCHEDULER
 from hecopipe.schema.status import ClusterStatus, JobStatus, Pace, duration
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -22,16 +21,17 @@ _NO_ANSWER = "the scheduler does not answer"
 
 
 def status(
-    scheduler: shared.SchedulerAddress = DEFAULT_SCHEDULER,
+    scheduler: shared.SchedulerAddress = None,
     as_json: shared.Json = False,
     watch: Annotated[
         bool, flag("watch", "Refresh every second until Ctrl-C; with --json, print JSON Lines.")
     ] = False,
+    state: shared.DeviceState = None,
     certs: shared.Certs = None,
     insecure: shared.Insecure = False,
 ) -> None:
     """Show a cluster's nodes, links and jobs."""
-    with client.connect(scheduler, certs=certs, insecure=insecure) as connected:
+    with client.connect(scheduler, certs=certs, insecure=insecure, state=state) as connected:
         cluster = connected.status()
         if not watch:
             print(json.dumps(_as_json(cluster), indent=2) if as_json else _as_tables(cluster))

@@ -158,6 +158,8 @@ def train(
         option("Fail after waiting S seconds for nodes or the network.", "S", "no limit"),
     ] = None,
     scenario: shared.Scenario = None,
+    cluster: shared.OnCluster = None,
+    state: shared.DeviceState = None,
     scheduler: shared.OptionalScheduler = None,
     certs: shared.Certs = None,
     insecure: Annotated[bool | None, shared.INSECURE] = None,
@@ -189,7 +191,8 @@ def train(
 
     flags = {name: value for name, value in context.params.items() if name != "config"}
     options = merge_config(flags, config)
-    hint = "`hecopipe jobs` lists it" if options.get("scheduler") else "--resume goes on with it"
+    is_remote = options.get("scheduler") or options.get("cluster")
+    hint = "`hecopipe jobs` lists it" if is_remote else "--resume goes on with it"
     with interruptible(f"if the job had begun, {hint}"):
         outcome = run(options, lambda unit: closing(ProgressDisplay(unit)), _dashboard)
     if isinstance(outcome, str):

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hecopipe.client.job import Job
+from hecopipe.client.locating import find_scheduler
 from hecopipe.client.scheduler import SchedulerClient
-from hecopipe.rpc.address import DEFAULT_SCHEDULER, Address, Trust
+from hecopipe.rpc.address import Address
 from hecopipe.schema.forecast import Forecast, PathCheck
 from hecopipe.schema.request import new_job_id
 from hecopipe.schema.serve_spec import ServeSpec, parse
@@ -26,11 +27,18 @@ AnyPath = str | os.PathLike[str]
 
 
 def connect(
-    scheduler: str = DEFAULT_SCHEDULER, *, certs: AnyPath | None = None, insecure: bool = False
+    scheduler: str | None = None,
+    *,
+    certs: AnyPath | None = None,
+    insecure: bool = False,
+    state: AnyPath | None = None,
 ) -> Cluster:
-    """Return the cluster whose scheduler is at HOST:PORT. No request is sent until it is used."""
-    folder = Path(certs).expanduser() if certs else None
-    return Cluster(Trust.of(folder, insecure=insecure).parse(scheduler))
+    """Return the cluster whose scheduler is at HOST:PORT. No request is sent until it is used.
+
+    By default that is the cluster that this device has paired with, or else 127.0.0.1:7470.
+    """
+    folder, own = (Path(each).expanduser() if each else None for each in (certs, state))
+    return Cluster(find_scheduler(scheduler, folder, insecure, own))
 
 
 def local(

@@ -31,10 +31,13 @@ class Follower:
         self._observer = observer
         self._known_notes = 0
 
-    def follow(self, on_status: Callable[[JobStatus], object] = lambda _: False) -> JobStatus:
+    def follow(
+        self, on_status: Callable[[JobStatus], object] = lambda _: False, *, was_lost: bool = False
+    ) -> JobStatus:
         """Record steps until the job ends or `on_status` returns true. Call again to continue."""
         folder = self._folder
-        for update in self._client.watch(self._job_id, folder.last_step, self._known_notes):
+        known = folder.last_step, self._known_notes
+        for update in self._client.watch(self._job_id, *known, was_lost=was_lost):
             self._known_notes += len(update.notes)
             folder.add_steps(update.steps)
             if folder.last_step and folder.record and folder.record.replaces:
@@ -45,7 +48,9 @@ class Follower:
                 break
         return update.job
 
-    def finish(self, job: JobStatus) -> None:
+    def finish(
+        self, job: JobStatus, on_status: Callable[[JobStatus], object] = lambda _: False
+    ) -> None:
         """Download the results of a job that has ended, or raise its error."""
         own_jobs = self._folder.own_jobs
         if job.state is not JobState.DONE:
@@ -54,9 +59,12 @@ class Follower:
             raise HecopipeError(
                 f"{job.detail}. {resume_hint(job)}" if job.id in own_jobs else job.detail
             )
+        breaks = self._client.breaks
         try:
             self._fetch(job)
         except NotFoundError:
+            if self._client.breaks > breaks:  # a scheduler that took over makes them again
+                return self.finish(self.follow(on_status, was_lost=True), on_status)
             raise HecopipeError(
                 "the results are gone: see the --out of the job's `train`"
             ) from None
@@ -68,6 +76,7 @@ class Follower:
             ) from error
         if own_jobs:  # otherwise the folder that submitted the job still needs the results
             self._client.discard(job.id)
+        return None
 
     def _fetch(self, job: JobStatus) -> None:
         incoming, observer = self._folder.incoming(), self._observer

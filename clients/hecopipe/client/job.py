@@ -42,7 +42,10 @@ class Job:
         from hecopipe.client.following import Observer
         from hecopipe.client.run_folder import RunRecord
 
-        record = RunRecord(self.id, {"scheduler": str(self._address)})
+        record = RunRecord(
+            self.id,
+            {"cluster": True} if self._address.relocate else {"scheduler": str(self._address)},
+        )
         return training.attach(self._address, record, Path(out), Observer(), overwrite=overwrite)
 
     def delete(self) -> None:

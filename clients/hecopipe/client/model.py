@@ -55,7 +55,6 @@ class Model:
     ) -> None:
         """With `brings_base`, a cluster that lacks a run's base gets that, and not the merge."""
         self._spec, self._client, self._say, self._stays = spec, client, say, stays
-        self._stub = serving_pb2_grpc.ServingStub(client.channel)
         self._id, self._brings_base = "", False
         if tuned := Tuned.find(name):
             base_paths = tuned.base_paths() if brings_base else None
@@ -65,6 +64,10 @@ class Model:
                 return
         reference, folder = find_model(name)
         self._become(reference, None, {f: folder / f.name for f in reference.files if folder})
+
+    @property
+    def _stub(self) -> serving_pb2_grpc.ServingStub:
+        return serving_pb2_grpc.ServingStub(self._client.channel)
 
     @property
     def is_adapter(self) -> bool:

@@ -10,22 +10,25 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError, field_validator
 
 from hecopipe.client.local_cluster import Local
+from hecopipe.client.locating import find_scheduler
 from hecopipe.client.run_folder import RunRecord
 from hecopipe.client.samples import DEFAULT_SAMPLES
 from hecopipe.client.scenarios import load_scenario
 from hecopipe.core.errors import InputError
 from hecopipe.emulator.scenario import SCENARIOS
-from hecopipe.rpc.address import Address, Trust
+from hecopipe.rpc.address import Address
 from hecopipe.schema.spec import Count, CountOrZero, TrainSpec, explain, parse_spec
 
 T = TypeVar("T", bound=BaseModel)
 
 _NOT_SAVED = ("out", "overwrite", "resume", "detach", "dashboard")
-_PATHS = ("model", "data", "eval_data", "certs", "scenario")
+_PATHS = ("model", "data", "eval_data", "certs", "scenario", "state")
 
 _OF_WORKERS = "workers", "stragglers", "scheme", "copies", "local_steps"
 # A flag also removes the settings that it contradicts, from --config or from the resumed run.
 _DISPLACES = {
+    "cluster": ("scheduler", "certs", "insecure"),
+    "scheduler": ("cluster",),
     "steps": ("epochs",),
     "epochs": ("steps",),
     "full": ("lora_rank", "lora_dropout", "frozen"),
@@ -65,6 +68,8 @@ class RunOptions(LocalOptions):
     data: Path
     out: Path
     eval_data: Path | None = None
+    cluster: bool = False
+    state: Path | None = None
     scheduler: str | None = None
     certs: Path | None = None
     insecure: bool = False
@@ -74,7 +79,7 @@ class RunOptions(LocalOptions):
     detach: bool = False
     samples: CountOrZero = DEFAULT_SAMPLES
 
-    @field_validator("data", "out", "eval_data", "certs")
+    @field_validator("data", "out", "eval_data", "certs", "state")
     @classmethod
     def _expand_home(cls, path: Path) -> Path:
         return path.expanduser()  # no shell has seen a path from --config
@@ -82,13 +87,17 @@ class RunOptions(LocalOptions):
     def where(self) -> Address | Local:
         if self.dashboard and self.detach:
             raise InputError("--dashboard ends with this command: run `hecopipe dashboard`")
-        if not self.scheduler:
+        if not (self.scheduler or self.cluster):
             if self.detach:
-                raise InputError("a local run ends with this command: --detach needs --scheduler")
+                raise InputError(
+                    "a local run ends with this command: --detach needs --cluster or --scheduler"
+                )
             return self.local()
+        flag = "--cluster" if self.cluster else "--scheduler"
         for name in self.model_fields_set.intersection(LocalOptions.model_fields):
-            raise InputError(f"--{name} is for a local run, and does not go with --scheduler")
-        return Trust.of(self.certs, insecure=self.insecure).parse(self.scheduler)
+            raise InputError(f"--{name} is for a local run, and does not go with {flag}")
+        given = self.scheduler, self.certs, self.insecure, self.state
+        return find_scheduler(*given, needs_membership=self.cluster)
 
 
 def overlay(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,6 +153,8 @@ def with_saved_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def options_to_save(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options to store for --resume: JSON values, with absolute paths."""
     kept = {name: value for name, value in options.items() if name not in _NOT_SAVED}
+    if not (kept.get("cluster") or kept.get("scheduler")):
+        kept.pop("state", None)
     for name in filter(kept.get, _PATHS):
         path = Path(str(kept[name])).expanduser()
         is_path = path.exists() and not (name == "scenario" and kept[name] in SCENARIOS)

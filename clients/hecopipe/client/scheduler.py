@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -29,8 +30,9 @@ from hecopipe.v1 import scheduler_pb2_grpc
 T = TypeVar("T")
 
 _ANSWER_TIMEOUT_S = 5.0
-# Long enough for the scheduler's machine to reboot; brief for calls that a user waits on.
-_RECONNECT_FOR_S, _BRIEFLY_S = 1800.0, 10.0
+_BRIEFLY_S = 10.0  # for calls that a user waits on
+# A scheduler that has started empty knows a job once a node with its record has registered.
+_TAKEOVER_S = 600.0
 _WARN_AFTER_S = 3.0
 # A broken upload holds its file until the scheduler notices, which takes up to 40 s.
 _BUSY_TRIES = 60
@@ -47,16 +49,38 @@ class SchedulerClient:
         say: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._address, self._check, self._say = address, check, say
-        self.channel = open_blocking_channel(address)
-        self._stub = scheduler_pb2_grpc.SchedulerStub(self.channel)
+        self._channels = [open_blocking_channel(address)]
+        self.breaks = 0  # how often a call's connection has broken
+        self.patience_s = math.inf  # for a scheduler that does not answer
+
+    @property
+    def channel(self) -> grpc.Channel:
+        """The channel to where the scheduler is now. Calls on earlier ones end by themselves."""
+        if (known := self._address).relocate:
+            with suppress(HecopipeError):
+                if (now := known.relocate()) != known or now.certs != known.certs:
+                    self._address = now
+                    self._channels.append(open_blocking_channel(now))
+        return self._channels[-1]
+
+    @property
+    def _stub(self) -> scheduler_pb2_grpc.SchedulerStub:
+        return scheduler_pb2_grpc.SchedulerStub(self.channel)
 
     def close(self) -> None:
-        self.channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def status(self) -> ClusterStatus:
         try:
             response = self._stub.GetStatus(pb.GetStatusRequest(), timeout=_ANSWER_TIMEOUT_S)
         except grpc.RpcError as error:
+            if self._address.relocate:
+                raise InputError(
+                    f"the cluster's scheduler does not answer at {self._address}, or does not "
+                    "accept this device: see `hecopipe members`. If its device is gone, `hecopipe "
+                    "start` takes over"
+                ) from None
             if hints_at_certs(error):
                 raise InputError(
                     f"{self._address} does not accept this connection: give this command the same "
@@ -122,12 +146,18 @@ class SchedulerClient:
         request = pb.ResumeJobRequest(job_id=job_id, **to_fields(job))
         self._call(lambda: self._stub.ResumeJob(request))
 
-    def watch(self, job_id: str, known_steps: int, known_notes: int) -> Iterator[JobUpdate]:
-        """Yield each step and note after the known ones exactly once, until the job ends."""
+    def watch(
+        self, job_id: str, known_steps: int, known_notes: int, *, was_lost: bool = False
+    ) -> Iterator[JobUpdate]:
+        """Yield each step and note after the known ones exactly once, until the job ends.
+
+        If the connection breaks or `was_lost`, the job may be unknown for a while."""
         request = pb.WatchJobRequest(
             job_id=job_id, known_steps=known_steps, known_notes=known_notes
         )
-        for response in self._retrying(lambda: self._stub.WatchJob(request)):
+        for response in self._retrying(
+            lambda: self._stub.WatchJob(request), awaits_takeover=True, was_lost=was_lost
+        ):
             request.known_steps = response.steps[-1].step if response.steps else request.known_steps
             request.known_notes += len(response.notes)
             yield from_message(JobUpdate, response)
@@ -185,23 +215,32 @@ class SchedulerClient:
         found = self._call(lambda: self._stub.CheckPaths(pb.CheckPathsRequest()), _BRIEFLY_S)
         return [from_message(PathCheck, each) for each in found.checks], dict(found.versions)
 
-    def _call(self, call: Callable[[], T], retry_s: float = _RECONNECT_FOR_S) -> T:
+    def _call(self, call: Callable[[], T], retry_s: float = math.inf) -> T:
         return next(self._retrying(lambda: iter([call()]), retry_s))
 
     def _retrying(
-        self, call: Callable[[], Iterator[T]], retry_s: float = _RECONNECT_FOR_S
+        self,
+        call: Callable[[], Iterator[T]],
+        retry_s: float = math.inf,
+        *,
+        awaits_takeover: bool = False,
+        was_lost: bool = False,
     ) -> Iterator[T]:
         """Yield a stream's messages, repeating the call whenever the connection breaks."""
-        budget, has_warned = retry.RetryBudget(retry_s), False
+        budget, has_warned = retry.RetryBudget(min(retry_s, self.patience_s)), False
+        broken_at = time.monotonic() if was_lost else -math.inf
         while True:
             try:
                 for message in call():
                     budget.on_answer()
-                    has_warned = False
+                    has_warned, broken_at = False, -math.inf
                     yield message
                 return
             except grpc.RpcError as error:
-                if not retry.is_broken(error):
+                is_unknown = error.code() == grpc.StatusCode.NOT_FOUND and awaits_takeover
+                if retry.is_broken(error):
+                    broken_at, self.breaks = time.monotonic(), self.breaks + 1
+                elif not (is_unknown and time.monotonic() < broken_at + _TAKEOVER_S):
                     raise error_from_status(error) from None
             if not budget.allows_another_try():
                 raise HecopipeError(

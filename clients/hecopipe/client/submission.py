@@ -54,7 +54,7 @@ class Submission:
             job = self.client.job(self._job_id)
             raise HecopipeError(f"{describe(error)}. {resume_hint(job)}") from error
         self._delete_if_unstarted(job)
-        self._follower.finish(job)
+        self._follower.finish(job, self.on_status)
 
     def run_until_checked(self) -> str:
         def is_checked(job: JobStatus) -> bool:
@@ -73,7 +73,8 @@ class Submission:
             try:
                 self.client.stop(job)
             except NotFoundError:
-                if self._earlier and (there := self._earlier.options.get("scheduler")):
+                if self._earlier and (there := _place_of(self._earlier)):
+                    there = there.removeprefix("--scheduler ").replace("--", "its ")
                     self._observer.say(f"the earlier run's job {job} is left as it is at {there}")
         # The record comes first, so that no job exists without its folder.
         self._folder.write_record(replace(record, replaces=replaced[-1] if replaced else ""))
@@ -88,14 +89,14 @@ class Submission:
         try:
             self.client.resume(self._job_id, request)
         except NotFoundError:
-            there = self._earlier.options.get("scheduler")
-            if there == record.options.get("scheduler") and record.lengthens:
+            there = _place_of(self._earlier)
+            if there == _place_of(record) and record.lengthens:
                 self._folder.write_record(record.lengthens)
                 cause = "The run is as it was before it was lengthened: give --steps again"
-            elif there == record.options.get("scheduler"):
+            elif there == _place_of(record):
                 cause = "It was deleted, or never arrived: start again with --overwrite"
             else:
-                cause = f"Resume it {f'with --scheduler {there}' if there else 'as a local run'}"
+                cause = f"Resume it {f'with {there}' if there else 'as a local run'}"
             raise InputError(f"the scheduler has no job {self._job_id}. {cause}") from None
         self._folder.write_record(replace(record, replaces=self._earlier.replaces))
 
@@ -105,3 +106,10 @@ class Submission:
         if is_unstarted := job.state is not JobState.DONE and self.withdraw():
             self.client.discard(job.id)
         return is_unstarted
+
+
+def _place_of(record: RunRecord) -> str:
+    """Return the flag that names a run's cluster, or "" for a local run."""
+    if scheduler := record.options.get("scheduler"):
+        return f"--scheduler {scheduler}"
+    return "--cluster" if record.options.get("cluster") else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from hecopipe.rpc.address import Address
 from hecopipe.schema.request import JobRequest
 from hecopipe.schema.serve_spec import ServeSpec
 from hecopipe.schema.spec import TrainSpec
+from hecopipe.schema.status import AWAITS_UPLOAD, JobStatus
 
 LOCAL_STAGES = 4
 
@@ -122,15 +124,18 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
         if run.dashboard and run.options.dashboard:
             stack.enter_context(run.dashboard(observer, address))
         submission = Submission(client, folder, observer, resumes=resumes and not origin.lengthens)
-        if cluster:
-            submission.on_status = cluster.follow
+        upload = partial(
+            client.upload, run.inputs.paths, partial(observer.on_transfer, "uploading")
+        )
+        submission.on_status = cluster.follow if cluster else partial(_upload_if_asked, upload)
+        client.patience_s = request.spec.wait_seconds or math.inf
         try:
             for job in client.status().jobs:
                 if cluster and job.id not in folder.own_jobs:  # left by a run that never began
                     client.discard(job.id)
                 elif cluster:  # or the scheduler would continue it with its old options
                     client.stop(job.id)
-            client.upload(run.inputs.paths, partial(observer.on_transfer, "uploading"))
+            upload()
             submission.send(request, run.saved_options)
             yield submission
         except Exception:
@@ -138,6 +143,11 @@ def _submitted(run: Run, folder: RunFolder, observer: Observer) -> Iterator[Subm
                 submission.withdraw()
                 raise cluster.failure from None
             raise
+
+
+def _upload_if_asked(upload: Callable[[], None], job: JobStatus) -> None:
+    if job.detail.endswith(AWAITS_UPLOAD):
+        upload()
 
 
 def _request(run: Run) -> JobRequest:

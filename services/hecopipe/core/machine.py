@@ -6,6 +6,7 @@ import ctypes
 import hashlib
 import mmap
 import os
+import time
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -20,6 +21,13 @@ def identity() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")
     name = boot.read_text() if boot.exists() else os.uname().nodename
     return hashlib.sha256(f"{name}{_own_cores()}".encode()).hexdigest()[:16]
+
+
+def clock_advice() -> str:
+    """Say so if the clock was never set, as on a board with no battery and no internet."""
+    if (year := time.gmtime().tm_year) >= 2025:
+        return ""
+    return f"this device's clock says {year}: the cluster works, but downloads fail until it is set"
 
 
 def cores() -> int:

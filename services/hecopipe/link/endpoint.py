@@ -46,6 +46,7 @@ class _Session:
         self.released: deque[int] = deque()  # freed sizes that the receiver has yet to count
         self.streams = 0
         self.heard_at = 0.0
+        self.member = ""  # in a paired cluster, whose certificate it came with
 
     def count_held_bytes(self) -> int:
         while self.released:
@@ -71,6 +72,9 @@ class Endpoint:
         self._streams = Quota(_MAX_STREAMS, "link streams")
         self._socket = udp.UdpSocket(server.udp, self._on_datagrams, gathers=True)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
+        if admission := server.admission:
+            admission.on_revoked.append(self._shut_out)
+        self._admission = admission
         link_pb2_grpc.add_LinkServicer_to_server(self, server.grpc)
 
     def route(self, peer: str, address: Address) -> Address:
@@ -100,6 +104,8 @@ class Endpoint:
                 return
             session = self._session_for(first.hello)
             session.streams += 1
+            if self._admission:
+                session.member = session.member or self._admission.name_of(context)
             try:
                 await context.write(link_pb2.ConnectResponse(welcome=session.welcome))
                 async for request in stream:
@@ -183,6 +189,13 @@ class Endpoint:
             if is_idle and newer[session.sender] > kept:
                 self._drop(session)
         self._sweep = self._loop.call_later(GIVE_UP_S, self._expire_sessions)
+
+    def _shut_out(self, member: str) -> None:
+        """Forget the UDP keys of all links from and to a revoked member."""
+        for session in [each for each in self._sessions.values() if each.member == member]:
+            self._drop(session)
+        for link in [each for each in self._links.values() if each.peer == member]:
+            link.fail("that device was revoked")
 
     def _drop(self, session: _Session) -> None:
         del self._sessions[session.number], self._by_token[session.welcome.udp_token]

@@ -43,7 +43,7 @@ class Link:
         *,
         coded: bool = True,
     ) -> None:
-        self._peer, self._address = peer, address
+        self.peer, self._address = peer, address
         self.gives_up = True  # after GIVE_UP_S without an answer
         self._loop = asyncio.get_running_loop()
         hello = link_pb2.Hello(
@@ -98,7 +98,7 @@ class Link:
         byte_s = sum((now - m.submitted_at) * len(m.data) for m in sender.messages.values())
         trouble = "UDP does not pass; using gRPC" if self._carriers.udp_is_blocked else ""
         return LinkStats(
-            peer=self._peer,
+            peer=self.peer,
             carrier=self._carriers.current,
             queue_messages=len(waits),
             queue_bytes=sender.queued_bytes,
@@ -124,7 +124,7 @@ class Link:
         try:
             await self._carriers.run()
         except Exception as error:
-            self._fail(describe(error))
+            self.fail(describe(error))
 
     def _pump(self) -> None:
         if self._error or not self._carriers.current:
@@ -146,7 +146,7 @@ class Link:
         try:
             delivered = self._sender.on_feedback(self._loop.time(), packet)
         except PeerError as error:
-            self._fail(str(error))
+            self.fail(str(error))
             return
         for number in delivered:
             future = self._futures.get(number)
@@ -173,11 +173,11 @@ class Link:
 
     def _check_silence(self) -> None:
         if self.gives_up and self._silent_s() > GIVE_UP_S:
-            self._fail(f"no answer for {GIVE_UP_S:.0f} s; is that address reachable from here?")
+            self.fail(f"no answer for {GIVE_UP_S:.0f} s; is that address reachable from here?")
         elif self.gives_up:
             self._watchdog = self._loop.call_later(1, self._check_silence)
 
-    def _fail(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         error = self._stop(cause)
         for future in self._futures.values():
             if not future.done():
@@ -185,8 +185,8 @@ class Link:
 
     def _stop(self, cause: str) -> LinkError:
         if self._error is None:
-            text = f"the link to {self._peer} at {self._address} failed: {cause}"
-            self._error = LinkError(text, self._peer)
+            text = f"the link to {self.peer} at {self._address} failed: {cause}"
+            self._error = LinkError(text, self.peer)
             self._task.cancel()
             self._watchdog.cancel()
         return self._error

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
+from hecopipe.core import machine
 from hecopipe.core.errors import HecopipeError, InputError, describe
 from hecopipe.storage.model_files import SETTINGS_PATTERNS, WEIGHT_PATTERNS
 
@@ -43,7 +44,8 @@ def _why_not(cause: BaseException | None) -> str:
     if isinstance(cause, errors.HfHubHTTPError):
         answer = cause.response
         return f"{answer.url.host} answered {answer.status_code}: try later, or give a folder"
-    return "could not be fetched from huggingface.co: check the name and the network"
+    advice = machine.clock_advice() or "check the name and the network"
+    return f"could not be fetched from huggingface.co: {advice}"
 
 
 def cached(name: str, revision: str) -> list[Path]:

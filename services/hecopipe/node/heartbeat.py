@@ -91,7 +91,8 @@ class Heartbeat:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise error_from_status(error, "the scheduler refuses this node: ") from None
-            if hints_at_certs(error) and not self.is_registered:
+            is_paired = self._server.admission is not None
+            if hints_at_certs(error) and not (self.is_registered or is_paired):
                 return "the connection is not accepted: do both use the same --certs?"
             return error.code().name.lower().replace("_", " ")
         if not await self._fence.follow(response.scheduler):

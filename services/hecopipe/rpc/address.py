@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ class Address:
     host: str
     port: int
     certs: Certs | None = field(default=None, compare=False, repr=False)  # None for plaintext
+    # For a paired cluster's scheduler, which may move: it returns where that is now.
+    relocate: Callable[[], Address] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, text: str, *, insecure: bool) -> Address:
@@ -66,9 +69,9 @@ class Trust:
     def of(cls, folder: Path | None, *, insecure: bool) -> Trust:
         if folder is None:
             return cls(None, insecure)
-        from hecopipe.rpc.certs import read_certs
+        from hecopipe.rpc.certs import follow_certs
 
-        return cls(read_certs(folder))
+        return cls(follow_certs(folder))
 
     @property
     def scope(self) -> str:

@@ -1,16 +1,18 @@
-"""A cluster's certificates: making a folder of them, and reading one.
+"""Certificates: a folder of them that a cluster shares, or one that a paired device makes.
 
-The files are those of a Kubernetes TLS Secret. Devices get their addresses by DHCP, so a peer is
-known by its authority and by a name that all members share, and never by its address.
+A folder's files are those of a Kubernetes TLS Secret. Devices get their addresses by DHCP, so a
+peer is known by its authority and by a name that all members share, and never by its address.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
@@ -21,8 +23,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from hecopipe.core.errors import InputError
+from hecopipe.storage.files import Reloaded
 
 T = TypeVar("T")
+_Key = ec.EllipticCurvePrivateKey
 
 SHARED_NAME = "hecopipe"
 _AUTHORITY, _CERTIFICATE, _KEY = "ca.crt", "tls.crt", "tls.key"
@@ -42,6 +46,40 @@ class Certs:
     key: bytes = field(repr=False)
     peer_name: str
     scope: str  # the same throughout a cluster, and in no other
+    members: dict[str, str] | None = None  # a paired cluster's names, by fingerprint
+    reload: Callable[[], Certs] | None = field(default=None, compare=False, repr=False)
+
+    def current(self) -> Certs:
+        """Return the certificates as they are on disk now."""
+        return self.reload() if self.reload else self
+
+
+def fingerprint_of(certificate: bytes) -> str:
+    """Return the start of the SHA-256 of a certificate in PEM, or "" if it is not one."""
+    try:
+        return hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate.decode())).hexdigest()[:32]
+    except ValueError:
+        return ""
+
+
+def make_device_certificate() -> tuple[bytes, bytes]:
+    """Return a new key's self-signed certificate, and the key. A roster is what vouches for it."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), f"HeCoPipe device {secrets.token_hex(8)}"
+    certificate = _member_builder(name, key, name, key).sign(key, hashes.SHA256())
+    return certificate.public_bytes(_PEM), key.private_bytes(*_PLAIN_KEY)
+
+
+def check_device_certificate(pem: bytes) -> None:
+    """Refuse what TLS could not load, or would let sign for others."""
+    try:
+        certificate = x509.load_pem_x509_certificate(pem)
+        certificate.verify_directly_issued_by(certificate)
+        constraints = certificate.extensions.get_extension_for_class(x509.BasicConstraints)
+        is_plain = certificate.public_bytes(_PEM) == pem and not constraints.value.ca
+    except Exception:  # the library's errors for a bad certificate have no common class
+        is_plain = False
+    if not is_plain:
+        raise InputError("that is not a device's certificate")
 
 
 def has_certs(folder: Path) -> bool:
@@ -55,13 +93,8 @@ def write_certs(folder: Path) -> None:
             raise InputError(f"{folder} already has a {name}: choose another folder")
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     issuer = f"HeCoPipe cluster {secrets.token_hex(4)}"
-    usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-    member = (
-        _builder(SHARED_NAME, key, issuer, authority_key)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SHARED_NAME)]), critical=False)
-        .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
-    )
-    authority = _builder(issuer, authority_key, issuer, authority_key)
+    member = _member_builder(SHARED_NAME, key, issuer, authority_key)
+    authority = _builder(issuer, authority_key, issuer, authority_key, is_authority=True)
     files = {
         _AUTHORITY: authority.sign(authority_key, hashes.SHA256()).public_bytes(_PEM),
         _CERTIFICATE: member.sign(authority_key, hashes.SHA256()).public_bytes(_PEM),
@@ -74,6 +107,13 @@ def write_certs(folder: Path) -> None:
             (folder / name).write_bytes(content)
     except OSError as error:
         raise InputError(f"cannot write certificates to {folder}: {error.strerror}") from None
+
+
+def follow_certs(folder: Path) -> Certs:
+    """Read a folder of certificates, so that new connections use them as they are renewed."""
+    paths = [folder / name for name in (_AUTHORITY, _CERTIFICATE, _KEY)]
+    latest = Reloaded(paths, lambda: read_certs(folder))
+    return replace(latest.get(), reload=latest.get)
 
 
 def read_certs(folder: Path) -> Certs:
@@ -112,13 +152,18 @@ def _read(path: Path, parse: Callable[[bytes], T]) -> T:
         raise InputError(f"{path} is damaged, or not in PEM: copy it again") from None
 
 
+def _member_builder(subject: str, key: _Key, issuer: str, signer: _Key) -> x509.CertificateBuilder:
+    usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    return (
+        _builder(subject, key, issuer, signer, is_authority=False)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SHARED_NAME)]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
+    )
+
+
 def _builder(
-    subject: str,
-    key: ec.EllipticCurvePrivateKey,
-    issuer: str,
-    issuer_key: ec.EllipticCurvePrivateKey,
+    subject: str, key: _Key, issuer: str, issuer_key: _Key, *, is_authority: bool
 ) -> x509.CertificateBuilder:
-    is_authority = subject == issuer
     uses = x509.KeyUsage(
         digital_signature=True, key_cert_sign=is_authority, content_commitment=False,
         key_encipherment=False, data_encipherment=False, key_agreement=False, crl_sign=False,

@@ -43,8 +43,9 @@ def hints_at_certs(error: grpc.RpcError) -> bool:
 
 def _open(library: Any, address: Address) -> Any:
     target = f"dns:///{address}"  # spelled out, or a host named "unix" would be read as a scheme
-    if (certs := address.certs) is None:
+    if address.certs is None:
         return library.insecure_channel(target, options=_OPTIONS)
+    certs = address.certs.current()
     credentials = grpc.ssl_channel_credentials(certs.authority, certs.key, certs.certificate)
     name = "grpc.ssl_target_name_override", certs.peer_name
     return library.secure_channel(target, credentials, options=(*_OPTIONS, name))

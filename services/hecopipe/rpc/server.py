@@ -7,7 +7,7 @@ import errno
 import socket
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,6 +15,8 @@ from grpc_reflection.v1alpha import reflection
 
 from hecopipe.core.errors import InputError
 from hecopipe.rpc.address import Address
+from hecopipe.rpc.admission import Admission
+from hecopipe.rpc.certs import Certs
 from hecopipe.rpc.udp_port import bind_udp, resolve
 
 # A health check under this name says only that the process works, whatever the network does.
@@ -41,7 +43,11 @@ class Server:
     """
 
     def __init__(self, listen: Address, health_listen: Address | None = None) -> None:
-        self.grpc = grpc.aio.server(options=_OPTIONS)
+        is_paired = listen.certs is not None and listen.certs.members is not None
+        self.admission = Admission(listen.certs) if listen.certs and is_paired else None
+        self._admitting: asyncio.Task[NoReturn] | None = None
+        interceptors = [self.admission] if self.admission else []
+        self.grpc = grpc.aio.server(options=_OPTIONS, interceptors=interceptors)
         try:
             self.udp, self.address = self._bind(listen)
         except OSError as error:
@@ -66,6 +72,8 @@ class Server:
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
         await self.set_health(ready=False)
+        if self.admission:
+            self._admitting = asyncio.create_task(self.admission.run())
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             await server.start()
@@ -83,6 +91,8 @@ class Server:
         raise error  # exiting gets the service restarted where nothing acts on its health
 
     async def stop(self) -> None:
+        if self._admitting:
+            self._admitting.cancel()
         await self._health.enter_graceful_shutdown()
         for server in self._servers:
             await server.stop(grace=0.2)
@@ -103,7 +113,19 @@ class Server:
         if (certs := address.certs) is None:
             self.grpc.add_insecure_port(str(address))
             return
-        credentials = grpc.ssl_server_credentials(
-            [(certs.key, certs.certificate)], certs.authority, require_client_auth=True
+        served = certs.current()
+
+        def renewed() -> Any:
+            """Return the configuration if it has changed. gRPC asks before each handshake."""
+            nonlocal served
+            return None if served is (served := certs.current()) else _configuration(served)
+
+        credentials = grpc.dynamic_ssl_server_credentials(
+            _configuration(served), renewed, require_client_authentication=True
         )
         self.grpc.add_secure_port(str(address), credentials)
+
+
+def _configuration(certs: Certs) -> grpc.ServerCertificateConfiguration:
+    pairs = [(certs.key, certs.certificate)]
+    return grpc.ssl_server_certificate_configuration(pairs, certs.authority)

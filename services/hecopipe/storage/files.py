@@ -7,14 +7,17 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from hecopipe.core.errors import HecopipeError, InputError, PeerError, RetryableError
 from hecopipe.storage.scratch import hold
+
+T = TypeVar("T")
 
 PIECE_BYTES = 1 << 20
 CLEAR_EVERY_S = 3600.0
@@ -198,6 +201,26 @@ class FileStore:
                 days = 1 if disk.free < _LOW_DISK_SHARE * disk.total else _KEPT_DAYS
                 if now - path.stat().st_mtime > days * 86_400:
                     path.unlink()
+
+
+class Reloaded(Generic[T]):
+    """A value that is read again when one of its files changes. If that fails, the last is kept."""
+
+    def __init__(self, paths: Sequence[Path], read: Callable[[], T]) -> None:
+        self._paths, self._read = paths, read
+        self._last: tuple[object, T] | None = None
+
+    def get(self) -> T:
+        stamps: list[object] = []
+        with suppress(OSError):
+            stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, self._paths)]
+        if (last := self._last) is None or last[0] != stamps:
+            try:
+                last = self._last = stamps, self._read()
+            except (InputError, OSError):
+                if last is None:
+                    raise
+        return last[1]
 
 
 def _is_copy(file: FileRef, path: Path) -> bool:

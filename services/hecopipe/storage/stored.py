@@ -44,15 +44,16 @@ def pack(value: object) -> bytes:
 
 
 def unpack(kind: type[T], packed: bytes) -> T:
-    with suppress(zstandard.ZstdError, ValueError, InputError):
+    with suppress(zstandard.ZstdError, ValueError, RecursionError, InputError):
         if 0 <= zstandard.frame_content_size(packed) <= _MAX_PACKED_BYTES:
             return from_json(kind, zstandard.decompress(packed).decode())
     raise PeerError(f"a {kind.__name__.lower()} from a peer is damaged")
 
 
-def write_versioned(path: Path, version: int, value: object) -> None:
+def write_versioned(path: Path, version: int, value: object, *, is_secret: bool = False) -> None:
     fields = {"format_version": version} | _adapter(type(value)).dump_python(value)
     with replacing(path) as partial:
+        partial.touch(0o600 if is_secret else 0o666)
         partial.write_text(json.dumps(fields, indent=1) + "\n")
 
 
@@ -61,6 +62,6 @@ def read_versioned(path: Path, version: int, kind: type[T]) -> T:
         fields = json.loads(path.read_bytes())
         if (found := fields.pop("format_version")) <= version:
             return from_fields(kind, fields)
-    except (ValueError, KeyError, TypeError, AttributeError, InputError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, InputError):
         raise InputError(f"{path} is damaged") from None
     raise NewerFormatError(path, found)

@@ -18,6 +18,7 @@ from hecopipe.core import machine
 from hecopipe.link import stream
 from hecopipe.node import hardware, host, process
 from hecopipe.node.node import Node
+from hecopipe.rpc import server
 from hecopipe.rpc.address import Address
 from hecopipe.scheduler.placement import planning
 from hecopipe.scheduler.server import service
@@ -70,6 +71,7 @@ class VirtualCluster:
             (sqlite3, "connect", partial(sqlite3.connect, factory=self._database_class())),
             (asyncio.Handle, "_run", run_unless_paused),
             (asyncio, "open_connection", self.network.open_connection),
+            (server, "bind_udp", self.network.bind_udp),
             (grpc.aio, "server", self.network.server),
             (grpc.aio, "insecure_channel", self.network.channel),
             (host, "ComputeThread", VirtualCompute),

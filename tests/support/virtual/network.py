@@ -1,9 +1,11 @@
 """As much of grpc.aio as the services use, in memory. Messages are still serialized."""
 
 import asyncio
+import socket
 from collections import Counter
 from contextlib import suppress
 from functools import partial, partialmethod
+from itertools import count
 from types import SimpleNamespace
 
 import grpc
@@ -19,10 +21,22 @@ def _error(code, details=""):
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
 
 
+class _IdleSocket(socket.socket):
+    def getsockname(self):
+        return self.where
+
+
 class Network:
     def __init__(self):
         self.cuts = Counter()  # by pair of names, as a frozenset
         self._servers, self._calls = {}, {}  # the calls are keys, so that they keep their order
+        self._ports = count(10_000)
+
+    def bind_udp(self, _family, where):
+        """Return a socket that gets no datagram, with a port that is the same in every run."""
+        idle = _IdleSocket(type=socket.SOCK_DGRAM)
+        idle.where = where[0], where[1] or next(self._ports)
+        return idle
 
     def server(self, **_):
         return _Server(self._servers)

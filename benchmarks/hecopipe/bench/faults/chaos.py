@@ -55,11 +55,21 @@ Fault = Callable[[Rig, random.Random], Iterator[str]]
 
 
 def kill(rig: Rig, chance: random.Random) -> Iterator[str]:
-    victim = chance.choice(SERVICES)
-    keeps_disk = victim == "scheduler" or chance.random() < 0.7
-    rig.services[victim].kill()
-    yield victim + " and its disk" * (not keeps_disk)
-    rig.start(victim, keeps_disk=keeps_disk)
+    rig.services[victim := chance.choice(SERVICES)].kill()
+    yield victim
+    rig.start(victim)
+
+
+def lost_node_disk(rig: Rig, chance: random.Random) -> Iterator[str]:
+    rig.services[victim := chance.choice(NODES)].kill()
+    yield victim
+    rig.start(victim, keeps_disk=False)
+
+
+def lost_scheduler_disk(rig: Rig, _: random.Random) -> Iterator[str]:
+    rig.services["scheduler"].kill()
+    yield "scheduler"
+    rig.start("scheduler", keeps_disk=False)
 
 
 def freeze(rig: Rig, chance: random.Random) -> Iterator[str]:
@@ -94,7 +104,15 @@ def truncated_checkpoint(rig: Rig, chance: random.Random) -> Iterator[str]:
             return
 
 
-FAULTS: tuple[Fault, ...] = kill, kill, freeze, partition, one_way_outage, truncated_checkpoint
+FAULTS: tuple[Fault, ...] = (
+    kill,
+    lost_node_disk,
+    lost_scheduler_disk,
+    freeze,
+    partition,
+    one_way_outage,
+    truncated_checkpoint,
+)
 
 
 def _cut(rig: Rig, pairs: set[tuple[str, str]], label: str) -> Iterator[str]:

@@ -105,6 +105,9 @@ class Registry:
     def members(self) -> list[Member]:
         return list(self._members.values())
 
+    def remove(self, name: str) -> None:
+        self._members.pop(name, None)
+
     def has(self, member: Member) -> bool:
         return self._members.get(member.name) is member
 
@@ -185,6 +188,7 @@ class Registry:
         if (latest := self._members.get(member.name)) is not member:
             has_moved = latest and latest.info.incarnation == member.info.incarnation
             cause = "has a new address" if has_moved else "has restarted"
+            cause = cause if latest else "is no longer a member"
         elif member.has_refused:
             cause = "has stopped"
         elif self._is_silent_too_long(member):

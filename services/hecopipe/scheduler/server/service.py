@@ -73,6 +73,8 @@ class Scheduler:
         self._host = ModelHost(*parts, nodes_lock, lambda: self._jobs.is_busy)
         self._services = [SERVICE, endpoint.SERVICE, ServingService(self._host, self._server).NAME]
         self._streams = Quota(MAX_STREAMS, "uploads, downloads and watchers")
+        if admission := self._server.admission:
+            admission.on_revoked.append(self._registry.remove)
         if address := settings.metrics_listen:
             serve_metrics(address, lambda: samples(self._status(), self._jobs.all()))
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
@@ -209,6 +211,10 @@ class Scheduler:
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
         async with answering(context):
+            if (admission := self._server.admission) and admission.name_of(
+                context
+            ) != request.node.name:
+                raise InputError("a paired device's node has the device's name")
             if request.replaced_scheduler == self._registry.id:
                 problem = f"another scheduler has taken over node {request.node.name[:100]}"
                 self._replaced.set(HecopipeError(f"{problem}, so this one ends"))

@@ -37,13 +37,13 @@ class RequestRunner:
         recent_s = self._recent_s[request.evaluates]
         usual_s = statistics.median(recent_s) if recent_s else _FIRST_NOTABLE_S / _NOTABLE_TIMES
         notable_at = started + max(_NOTABLE_S, _NOTABLE_TIMES * usual_s)
-        tasks, given = list(request.duties), set[tuple[Replica, Task]]()
+        tasks, given = list(request.duties), list[tuple[Replica, Task]]()
 
         def dispatch(wanted: list[Task]) -> None:
             new: dict[Replica, list[Task]] = defaultdict(list)
             for task in wanted:
                 if (replica := self._pool.ranks.get(task.seat)) and (replica, task) not in given:
-                    given.add((replica, task))
+                    given.append((replica, task))
                     new[replica].append(task)
             for replica, own in new.items():
                 assert replica.dispatcher is not None
@@ -69,7 +69,7 @@ class RequestRunner:
         recent_s.append(time.monotonic() - started)
         self._job.enter(status.state, status.detail)
         end = RequestEnd(request.round + 1, request.step + (not request.evaluates))
-        for dispatcher in filter(None, {replica.dispatcher for replica, _ in given}):
+        for dispatcher in filter(None, dict.fromkeys(replica.dispatcher for replica, _ in given)):
             dispatcher.end_request(end)
         return decoded
 

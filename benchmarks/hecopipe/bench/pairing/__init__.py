@@ -1,0 +1,1 @@
+"""Paired devices as processes, each in a network namespace of its own or all on loopback."""
