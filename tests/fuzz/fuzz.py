@@ -1,18 +1,22 @@
 """Coverage-guided fuzzing of all that parses a peer's bytes.
 
     pip install atheris
-    python tests/fuzz/fuzz.py receiver|sender|envelope|codec -max_total_time=60
+    python tests/fuzz/fuzz.py receiver|sender|envelope|codec|pairing|roster|mdns -max_total_time=60
 
 Checksums are put right first, or the fuzzer would never get past them. What it finds belongs in
 tests/link/test_hostile_packets.py or tests/unit/test_codec.py.
 """
 
+import atexit
 import contextlib
+import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import atheris
+import zstandard
 
 with atheris.instrument_imports(include=["hecopipe"]):
     from hecopipe.core.errors import PeerError
@@ -115,11 +119,32 @@ def envelope_target():
     return lambda data: decode_envelope(data, [1]), [encode_envelope(1, body) for body in bodies]
 
 
+def stranger_target(name):
+    """What a device reads before it has paired."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    with atheris.instrument_imports(include=["hecopipe", "spake2.spake2"]):
+        from hecopipe.membership.device import Device
+        from hecopipe.membership.roster import Roster
+        from hecopipe.storage.stored import to_json
+        from support import pairing
+
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    if name == "mdns":
+        return pairing.feed_announcement, [pairing.announcement()]
+    if name == "roster":
+        seed = to_json(Device.found_cluster(folder, "a").roster).encode()
+        return lambda data: Roster.unpacked(zstandard.compress(data)), [seed]
+    target = pairing.PairingTarget(folder)
+    return target.feed, target.seeds
+
+
 TARGETS = {
     "receiver": lambda: (fuzz_receiver, [as_input(conversation()[0][:n]) for n in (1, 6, 60)]),
     "sender": lambda: (fuzz_sender, [as_input(conversation()[1])]),
     "envelope": envelope_target,
     "codec": codec_target,
+    **{name: partial(stranger_target, name) for name in ("pairing", "roster", "mdns")},
 }
 
 if __name__ == "__main__":

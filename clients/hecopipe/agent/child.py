@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 from hecopipe.core.errors import InputError
@@ -66,7 +65,8 @@ class Child:
         finally:
             assert process.stdin is not None
             process.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(process.wait, _STOP_S)
+            kill_at = time.monotonic() + _STOP_S
+            while process.poll() is None and time.monotonic() < kill_at:
+                await asyncio.sleep(_POLL_S)
             process.kill()
             process.wait()

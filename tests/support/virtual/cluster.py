@@ -99,15 +99,15 @@ class VirtualCluster:
         self.wait(2)
         return self
 
-    def start(self, name, *, keeps_disk=True, **settings):
+    def start(self, name, *, keeps_disk=True, folder=None, **settings):
         """Start a service, or kill it and start it again with its earlier settings."""
         if name in self.processes:
             self.kill(name)
         if not keeps_disk:
             self.empty_disk(name)
-        (self.folder / name).mkdir(exist_ok=True)
+        (state := self.folder / (folder or name)).mkdir(exist_ok=True)
         settings = self._settings[name] = self._settings.get(name, {}) | settings
-        settings |= {"state": self.folder / name}
+        settings |= {"state": state}
         self.processes[name] = Process(name, self.slowness.get(name, 1))
         self._every.append(self.processes[name])
 
@@ -203,6 +203,10 @@ class VirtualCluster:
 
     def delete(self):
         self.run(self._on_scheduler(self._jobs.delete(self.job_id)))
+
+    @property
+    def port(self):
+        return self._address.port
 
     @property
     def known_job(self):

@@ -29,7 +29,7 @@ class _IdleSocket(socket.socket):
 class Network:
     def __init__(self):
         self.cuts = Counter()  # by pair of names, as a frozenset
-        self._servers, self._calls = {}, {}  # the calls are keys, so that they keep their order
+        self.servers, self._calls = {}, {}  # the calls are keys, so that they keep their order
         self._ports = count(10_000)
 
     def bind_udp(self, _family, where):
@@ -39,13 +39,13 @@ class Network:
         return idle
 
     def server(self, **_):
-        return _Server(self._servers)
+        return _Server(self.servers)
 
     def channel(self, target, **_):
         return _Channel(partial(_Call, self, int(target.rpartition(":")[2])))
 
     async def open_connection(self, host, port):
-        server = self._servers.get(port)
+        server = self.servers.get(port)
         while server and self.is_cut(current_process.get(), server.process):
             await asyncio.sleep(0.1)
         if server is None or server.process.is_dead:
@@ -130,7 +130,7 @@ class _Call:
     def __init__(self, network, port, path, serialize, deserialize):
         self._network, self._serialize, self._deserialize = network, serialize, deserialize
         self._up, self._down, self._task = asyncio.Queue(), asyncio.Queue(), None
-        server = network._servers.get(port)
+        server = network.servers.get(port)
         self.ends = current_process.get(), server and server.process
         if server is None or server.process.is_dead:
             self.reset(details="connection refused")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from statistics import median
 from typing import NoReturn
 
 from hecopipe.checkpoint.manifest import Manifest
@@ -21,12 +20,12 @@ from hecopipe.scheduler.mirroring.client import MirrorClient
 from hecopipe.scheduler.state.cadence import BACKUP_RATE_SHARE
 from hecopipe.scheduler.state.job import Job
 from hecopipe.schema.status import JobState, size
-from hecopipe.storage.files import PIECE_BYTES, FileRef, FileStore
+from hecopipe.storage.files import FileRef, FileStore
 
 log = logging.getLogger(__name__)
 
 _POLL_S, _BACKOFF_S = 0.25, 120.0
-_UNMEASURED_MBIT = 10.0
+_UNMEASURED_MBIT, _FIRST_COPY_SHARE = 10.0, 1 / 3
 _LINK_EFFICIENCY = 0.5  # of one piece at a time over TCP, against the link's own transport
 # The user has a model's folder too, so its weights get a small share of the link, and not for long.
 _WEIGHTS_SHARE, _MAX_WEIGHTS_S = 0.1, 3600.0
@@ -51,7 +50,7 @@ class FileMirror:
     ) -> None:
         self._jobs, self._store, self._registry, self._endpoint = jobs, store, registry, endpoint
         self._known, self._failed_at = _Known(), dict[Member, float]()
-        self._measured_mbit, self._left_out = 0.0, set[str]()
+        self._left_out: set[str] = set()  # the jobs that were told of weights that are not copied
 
     async def run(self) -> None:
         """Checkpoints have a loop of their own, so that none waits for a model's weights."""
@@ -113,8 +112,9 @@ class FileMirror:
             self._show_exposure(job, known, 0)
         if not whole or not job.spec.replica_seconds or job.status.state is JobState.DONE:
             return
-        if is_coded:
+        if is_coded and not cadence.mirror_s:  # the first starts early, since this is a guess
             cadence.transfer_s = self._transfer_s(whole[0].files)
+            cadence.copy_s = job.spec.replica_seconds * _FIRST_COPY_SHARE
         # A pipeline's checkpoints are here only as often as they are due.
         is_due = is_final or not is_coded or cadence.is_copy_due()
         best = (each for each in whole if each.step == catalog.kept_step)
@@ -130,12 +130,15 @@ class FileMirror:
             if await asyncio.to_thread(catalog.checkpoint_store.intact, lacking) != lacking:
                 catalog.copied.discard(manifest.name)
                 return
-            await self._send(job, known, lacking, BACKUP_RATE_SHARE, of_checkpoint=True)
+            busy_s = await self._send(job, known, lacking, BACKUP_RATE_SHARE, of_checkpoint=True)
             catalog.on_mirrored(manifest)
         finally:
             catalog.being_mirrored = ""
         known.checkpoints.add(manifest.name)
-        job.cadence.mirror_s = time.monotonic() - started
+        if lacking:
+            job.cadence.mirror_s = time.monotonic() - started
+            if job.spec.workers:
+                job.cadence.transfer_s, job.cadence.copy_s = busy_s, 0.0
         job.update()
 
     def _show_exposure(self, job: Job, known: _Known, step: int) -> None:
@@ -168,9 +171,10 @@ class FileMirror:
         time_share: float,
         *,
         of_checkpoint: bool = False,
-    ) -> None:
+    ) -> float:
+        """Send files to one node, and return for how many seconds they used the link."""
         if not files:
-            return
+            return 0.0
         now, store = (
             time.monotonic(),
             job.catalog.checkpoint_store if of_checkpoint else self._store,
@@ -192,9 +196,8 @@ class FileMirror:
                 self._failed_at[member] = time.monotonic()
                 job.note(f"a copy for the loss of the scheduler's disk failed: {error}")
             raise
-        if (sent := sum(file.size for file in files)) > PIECE_BYTES:
-            self._measured_mbit = sent * 8e-6 / busy_s
         _note_keeper(job, member)
+        return busy_s
 
     async def _until_gone(self, job: Job, member: Member) -> NoReturn:
         while self._registry.has(member) and job in self._jobs():
@@ -208,9 +211,9 @@ class FileMirror:
         return sorted(able, key=lambda member: member.name not in keepers)
 
     def _transfer_s(self, files: Sequence[FileRef]) -> float:
-        rates = [link.rate_mbit for link in self._endpoint.stats() if link.rate_mbit]
-        expected = _LINK_EFFICIENCY * median(rates) if rates else _UNMEASURED_MBIT
-        return sum(file.size for file in files) * 8e-6 / (self._measured_mbit or expected)
+        """Estimate a transfer. A link that has had little to send has measured too low a rate."""
+        rates = (_LINK_EFFICIENCY * link.rate_mbit for link in self._endpoint.stats())
+        return sum(file.size for file in files) * 8e-6 / max([_UNMEASURED_MBIT, *rates])
 
     def _client(self, member: Member) -> MirrorClient:
         return MirrorClient(member, self._endpoint, self._registry.id)
