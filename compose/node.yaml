@@ -1,4 +1,4 @@
-# This Jetson or PC as a node of a scheduler elsewhere. See docs/deployment/jetson.md.
+# This Jetson or PC as a node of a scheduler elsewhere. See docs/deployment/docker.md.
 name: hecopipe-node
 
 services:

@@ -110,3 +110,19 @@ def test_a_device_joins_a_scheduler_elsewhere(image, build_settings, home):
         jetson("up", "--wait")
         pc(*TRAIN, "--steps=5", "--carrier=udp", "--out=run")
     assert read_summary(home / "run")["stages"][0]["node"] == "jetson-1"
+
+
+def test_two_paired_devices_train_together(image, build_settings, home):
+    given = {"WORK": str(home), **build_settings}
+    with Project(home, "device", COMMAND="start", COMPOSE_PROJECT_NAME="first", **given) as first:
+        first("up", "--wait")
+        code = first("logs").split("Join code: ")[1].split()[0]
+        given |= {"COMMAND": f"join {code}", "COMPOSE_PROJECT_NAME": "second"}
+        with Project(home, "device", **given) as second:
+            second("up", "--wait")
+            for project in (first, second):
+                project("restart")
+            train = "hecopipe", *TRAIN[3:], "--cluster", "--stages=2", "--steps=5", "--out=run"
+            second("up", "--wait")
+            second("exec", "-T", "device", *train)
+    assert len(read_summary(home / "run")["stages"]) == 2

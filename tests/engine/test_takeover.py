@@ -191,3 +191,36 @@ def test_only_the_side_with_most_of_a_jobs_devices_goes_on(virtual, apart, goes_
         assert (virtual.job.totals.steps_run > steps) == goes_on
         assert ("another scheduler may have taken over b, c, d" in virtual.notes) != goes_on
     virtual.next_steps(3)
+
+
+def test_the_first_scheduler_takes_back_over_from_one_that_began_while_it_was_idle(
+    virtual, finish_exactly
+):
+    virtual.start_all("abc").submit(**LOSSLESS, **PIPELINE, steps=2)
+    virtual.finish()
+    virtual.wait(1)
+    virtual.delete()
+    virtual.wait(1)
+    put_scheduler_aside(virtual)
+    virtual.start("scheduler")
+    virtual.wait(3)
+    virtual.job_id = "4567abcd"
+    virtual.submit(**LOSSLESS, **PIPELINE, steps=24)
+    virtual.next_steps(12)
+    bring_scheduler_back(virtual)
+    virtual.wait(3)
+    finish_exactly()
+
+
+def test_a_full_node_is_asked_for_a_copy_ever_less_often_and_that_is_said_once(
+    virtual, monkeypatch
+):
+    virtual.slowness = {"a": 40}
+    virtual.start_all("a").submit(**LOSSLESS, workers=1, **OFTEN, steps=1000)
+    virtual.next_steps(3)
+    virtual.full_disks.add("a")
+    store, reads = virtual.job.catalog.checkpoint_store, []
+    monkeypatch.setattr(store, "intact", lambda files, f=store.intact: reads.append(1) or f(files))
+    virtual.wait(300)
+    assert 0 < len(reads) < 15
+    assert virtual.notes.count("a copy for the loss of the scheduler's disk failed") == 1

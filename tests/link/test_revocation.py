@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hecopipe.harq.outgoing import Priority
 from hecopipe.link.endpoint import SERVICE, Endpoint
 from hecopipe.link.link import LinkError
+from hecopipe.membership import takeover
 from hecopipe.membership.device import Device, Identity, Settings
 from hecopipe.membership.roster import Member
 from hecopipe.rpc.address import Address, Trust
@@ -105,3 +106,26 @@ async def test_a_service_takes_up_renewed_certificates(tmp_path):
             (tmp_path / "own" / name).write_bytes((tmp_path / "renewed" / name).read_bytes())
         assert await answers(here.address, renewed)
         assert await answers(here.address, own)
+
+
+async def test_a_device_that_missed_a_revocation_does_not_take_the_revoked_ones_roster(
+    tmp_path, monkeypatch
+):
+    a = Device.found_cluster(tmp_path / "a", "a")
+    _, revoked, stale = (admit(a, tmp_path, name) for name in ("honest", "revoked", "stale"))
+    stale.save(replace(stale.settings, host="127.0.0.1"))
+    forged = replace(a.roster.admitting(Member("again", Identity.new().certificate)), serial=99)
+    answers = {
+        revoked.fingerprint: forged,
+        a.roster.members[1].fingerprint: a.roster.revoking("revoked"),
+    }
+
+    async def look_for(peers, _):
+        peers.rosters = answers
+        return set(answers)
+
+    monkeypatch.setattr(takeover.Peers, "look_for", look_for)
+    monkeypatch.setattr(takeover, "_SEARCH_S", 0)
+    await takeover.lead_unless_led(stale, insists=False)
+    assert stale.is_leader
+    assert [member.name for member in stale.roster.members] == ["a", "honest", "stale"]

@@ -54,6 +54,13 @@ def test_a_node_needs_its_scheduler():
     assert "set SCHEDULER" in call(*command("node"), env={"PATH": os.environ["PATH"]}).stderr
 
 
+def test_a_paired_device_is_on_the_hosts_network_and_has_no_shared_certificates():
+    assert services("device")["device"]["command"] == ["join"]
+    device = services("device", COMMAND="join K7Q-4M2-XP9")["device"]
+    assert (device["command"], device["network_mode"]) == (["join", "K7Q-4M2-XP9"], "host")
+    assert device["read_only"] and not device["environment"]["HECOPIPE_CERTS"]
+
+
 @needs("promtool")
 def test_prometheus_takes_its_settings():
     assert "rules found" in output(

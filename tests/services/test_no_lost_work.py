@@ -1,5 +1,6 @@
 """A scheduler whose state is an old copy, and threads that die."""
 
+import re
 import shutil
 import signal
 import urllib.request
@@ -58,7 +59,7 @@ def test_a_scheduler_that_is_restored_from_a_copy_goes_on_from_the_nodes_checkpo
             copy.rename(state)
             trapped.start("scheduler")
         errors = finish(start_hecopipe("train", "--resume", f"--out={out}"))
-    origin = int(errors.split("going on from the checkpoint of step ")[1].split()[0])
+    origin = int(re.search(r"going on from the checkpoint of step (\d+)", errors)[1])
     assert copied_at + 20 < reached - 25 < origin
     expected = undisturbed_run(*JOB)
     assert_same_weights(load(out / "model"), load(expected / "model"), tolerance=1e-6)

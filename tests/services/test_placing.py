@@ -204,6 +204,7 @@ def test_frozen_weights_are_narrowed_to_fit_as_plan_foretells(own, text_file, tm
         "--steps=1",
         f"--eval-data={held_out}",
         "--samples=0",
+        "--replica-seconds=0",  # or the node would also keep the scheduler's copy of the model
     )
     assert "do not fit in fp32, so are kept in int4" in result.stderr
     assert read_summary(tmp_path / "2")["spec"]["frozen"] == "int4"

@@ -191,7 +191,9 @@ def test_generate_sorts_its_flags(cluster):
 
 def test_plan_sorts_its_flags(cluster):
     invoke("plan --model m --split 1,2 --full --scheduler 127.0.0.1:1")
-    cluster.connect.assert_called_once_with("127.0.0.1:1", certs=None, insecure=False)
+    cluster.connect.assert_called_once_with(
+        "127.0.0.1:1", certs=None, insecure=False, state=None, paired=False
+    )
     cluster.plan.assert_called_once_with("m", split="1,2", full=True)
 
 

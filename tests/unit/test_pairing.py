@@ -257,8 +257,8 @@ def test_no_roster_undoes_a_revocation_or_comes_from_a_revoked_device():
     assert without_c.updated(whole.led_by(c.fingerprint)) == without_c
     merged = without_c.updated(whole.led_by(b.fingerprint))
     assert (merged.leader, merged.members) == (b.fingerprint, (a, b))
-    misled = replace(whole.led_by(c.fingerprint), term=99)
-    assert misled.updated(without_c).leader == a.fingerprint
+    misled = replace(whole.led_by(c.fingerprint), term=99).revoking("b")
+    assert misled.updated(without_c) == without_c
     assert whole.updated(replace(misled, cluster="1" * 16)) == whole
     with pytest.raises(InputError, match="was revoked"):
         without_c.admitting(c)

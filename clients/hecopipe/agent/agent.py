@@ -7,10 +7,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from hecopipe.agent.child import Child
-from hecopipe.agent.ports import first_ports
+from hecopipe.agent.ports import check_host, first_ports
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.core.tasks import run_guarded
 from hecopipe.dashboard.server import DEFAULT_PORT as DASHBOARD_PORT
@@ -36,6 +37,11 @@ class Agent:
         self._server, self.discovery = self._bind(), Discovery(device.settings.host)
         self._peers, self._invitations = Peers(device, self.discovery), Invitations()
         MembersService(device, self._peers, self._invitations, self._server)
+        # A model's folder whose disk is not there must not keep the device from starting.
+        folders = [
+            each for each in device.settings.options.get("model-dir", ()) if Path(each).is_dir()
+        ]
+        self._options = device.settings.options | {"model-dir": folders}
         self._scheduler = Child("scheduler", self._scheduler_arguments)
         self._node = Child("node", self._node_arguments)
 
@@ -103,6 +109,7 @@ class Agent:
 
     def _bind(self) -> Server:
         device, failure = self.device, InputError("no ports are free")
+        check_host(device.settings.host)
         for port in first_ports(device.settings):
             try:
                 server = Server(Address(device.settings.host, port + MEMBERS_OFFSET, device.certs))
@@ -130,5 +137,5 @@ class Agent:
             f"--device-state={device.state}",
             f"--state={device.folder / service}",
             f"--listen={Address(settings.host, settings.port + offset)}",
-            *(f"--{flag}={value}" for flag in flags for value in settings.options.get(flag, ())),
+            *(f"--{flag}={value}" for flag in flags for value in self._options.get(flag, ())),
         ]

@@ -7,11 +7,20 @@ import socket
 import time
 from collections.abc import Iterator
 
+from hecopipe.core.errors import HecopipeError
 from hecopipe.membership.device import DEFAULT_PORT, PORT_COUNT, Settings
 
 _SPARE_PORTS = range(20_000, 30_000, PORT_COUNT)  # below those that the system hands out
 _TRIES = 20
 _RELEASE_S = 6.0  # for the services of a process that was killed
+
+
+def check_host(host: str) -> None:
+    """A missing address is no bad input, since at boot the network may be yet to come up."""
+    try:
+        socket.create_server((host, 0)).close()
+    except OSError:
+        raise HecopipeError(f"this device has no address {host}: give another --listen") from None
 
 
 def first_ports(settings: Settings) -> Iterator[int]:

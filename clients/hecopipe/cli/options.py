@@ -169,7 +169,6 @@ def open_cluster(
     flags: Mapping[str, Any], nodes: int | None, say: Callable[[str], None]
 ) -> client.Cluster:
     """Connect to the cluster that the flags name, or else start a local one of that many nodes."""
-    from hecopipe.client.locating import find_scheduler
     from hecopipe.client.training import LOCAL_STAGES
 
     local = select(flags, ("device", "threads", "scenario"))
@@ -179,9 +178,8 @@ def open_cluster(
     for name in local:
         remote = "--cluster" if flags["cluster"] else "--scheduler"
         raise InputError(f"--{name} is for a local run, and does not go with {remote}")
-    certs, state = (Path(flags[n]).expanduser() if flags[n] else None for n in ("certs", "state"))
-    given = flags["scheduler"], certs, flags["insecure"], state
-    return client.Cluster(find_scheduler(*given, needs_membership=bool(flags["cluster"])))
+    given = {name: flags[name] for name in ("certs", "insecure", "state")}
+    return client.connect(flags["scheduler"], **given, paired=bool(flags["cluster"]))
 
 
 def merge_config(flags: Mapping[str, Any], path: Path | None) -> dict[str, Any]:

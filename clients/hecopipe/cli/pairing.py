@@ -226,8 +226,6 @@ def _keep_options(device: Device, flags: Mapping[str, Any]) -> None:
     for name, value in shared.select(flags, _KEPT).items():
         values = [Path(each).absolute() for each in value] if name == "model_dir" else [value]
         options |= {name.replace("_", "-"): list(map(str, values))} if values else {}
-    # A model's folder that has gone must not keep the device from starting.
-    options["model-dir"] = [each for each in options.get("model-dir", ()) if Path(each).is_dir()]
     settings = replace(settings, options=options)
     if flags["listen"]:
         address = _listen_address(flags["listen"])

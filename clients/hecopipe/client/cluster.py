@@ -32,13 +32,15 @@ def connect(
     certs: AnyPath | None = None,
     insecure: bool = False,
     state: AnyPath | None = None,
+    paired: bool = False,
 ) -> Cluster:
     """Return the cluster whose scheduler is at HOST:PORT. No request is sent until it is used.
 
     By default that is the cluster that this device has paired with, or else 127.0.0.1:7470.
+    With `paired`, it is an error if the device has not paired.
     """
     folder, own = (Path(each).expanduser() if each else None for each in (certs, state))
-    return Cluster(find_scheduler(scheduler, folder, insecure, own))
+    return Cluster(find_scheduler(scheduler, folder, insecure, own, needs_membership=paired))
 
 
 def local(

@@ -90,7 +90,9 @@ class Submission:
             self.client.resume(self._job_id, request)
         except NotFoundError:
             there = _place_of(self._earlier)
-            if there == _place_of(record) and record.lengthens:
+            if there and there == _place_of(record) and not self.client.status().nodes:
+                cause = "If it has just taken over, try again once the nodes are there"
+            elif there == _place_of(record) and record.lengthens:
                 self._folder.write_record(record.lengthens)
                 cause = "The run is as it was before it was lengthened: give --steps again"
             elif there == _place_of(record):

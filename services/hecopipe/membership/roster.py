@@ -95,8 +95,9 @@ class Roster:
         return replace(self, leader=fingerprint, term=self.term + 1, serial=self.serial + 1)
 
     def updated(self, other: Roster) -> Roster:
-        """Return the later of two rosters. No revocation is ever undone."""
-        is_later = other.version > self.version or self.leader in other.revoked
-        if other.cluster == self.cluster and is_later and other.leader not in self.revoked:
-            return other.without(self.revoked)
-        return self
+        """Return the later of two rosters. Only a revoked leader's revocations are undone."""
+        if other.cluster != self.cluster or other.leader in self.revoked:
+            return self
+        if self.leader in other.revoked:
+            return other
+        return other.without(self.revoked) if other.version > self.version else self

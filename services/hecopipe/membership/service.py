@@ -40,7 +40,8 @@ class MembersService:
             host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
             address = Address.parse(f"{host}:{request.port}", insecure=True)
             self._peers.on_heard(peer_fingerprint(context), address, request.roster)
-            if device.is_leader:  # an earlier leader may have revoked a device after the takeover
+            # An earlier leader may have revoked a device after the takeover.
+            if device.is_leader and request.version == str(device.roster.version):
                 known = {member.fingerprint for member in device.roster.members}
                 if missed := known.intersection(request.revoked) - {device.fingerprint}:
                     self._revoke(lambda own: replace(own.without(missed), serial=own.serial + 1))

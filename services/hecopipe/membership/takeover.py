@@ -31,9 +31,10 @@ async def lead_unless_led(device: Device, *, insists: bool) -> None:
             await asyncio.sleep(_PAUSE_S)
 
     def taken_over(own: Roster) -> Roster:
-        # This device may have missed the last changes.
-        for other in peers.rosters.values():
-            own = own.updated(other)
+        # This device may have missed the last changes, and so have asked a revoked one.
+        revoked = {each for other in peers.rosters.values() for each in other.revoked}
+        for sender, other in peers.rosters.items():
+            own = own if sender in revoked else own.updated(other)
         return own.led_by(device.fingerprint) if own.find(device.fingerprint) else own
 
     if len(device.roster.members) > 1 or not device.is_leader:

@@ -69,7 +69,9 @@ class SessionHost:
             return scheduler
         address = self.settings.trust.parse(text)
         # A node that the scheduler reaches by loopback is on the scheduler's device.
-        is_beside = address.is_loopback and not scheduler.is_loopback
+        is_beside = address.is_loopback and not (
+            scheduler.is_loopback or self.settings.listen.is_loopback
+        )
         return replace(address, host=scheduler.host) if is_beside else address
 
     async def join(self, assignment: Assignment, begin: Callable[[], Session[Any]]) -> Session[Any]:

@@ -19,7 +19,7 @@ from hecopipe.scheduler.cluster.registry import Member, Registry
 from hecopipe.scheduler.mirroring.client import MirrorClient
 from hecopipe.scheduler.state.cadence import BACKUP_RATE_SHARE
 from hecopipe.scheduler.state.job import Job
-from hecopipe.schema.status import JobState, size
+from hecopipe.schema.status import JobState, duration, size
 from hecopipe.storage.files import FileRef, FileStore
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,10 @@ class _Known:
     """What was found to be safe while these nodes were present."""
 
     nodes: tuple[Member, ...] = ()
-    inputs: set[FileRef] = field(default_factory=set)
+    inputs: set[tuple[str, FileRef]] = field(default_factory=set)  # with their jobs
     checkpoints: set[str] = field(default_factory=set)
+    # After a failure: until when, and for how long.
+    pauses: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
 
 
 class FileMirror:
@@ -50,7 +52,7 @@ class FileMirror:
     ) -> None:
         self._jobs, self._store, self._registry, self._endpoint = jobs, store, registry, endpoint
         self._known, self._failed_at = _Known(), dict[Member, float]()
-        self._left_out: set[str] = set()  # the jobs that were told of weights that are not copied
+        self._noted: set[tuple[str, str]] = set()  # by job and subject
 
     async def run(self) -> None:
         """Checkpoints have a loop of their own, so that none waits for a model's weights."""
@@ -64,13 +66,17 @@ class FileMirror:
             known = self._known
             # The job that runs comes first.
             for job in sorted(self._jobs(), key=lambda each: each.status.state.is_final):
+                key = copy.__name__, job.status.id
+                retry_at, pause_s = known.pauses.get(key, (0.0, _POLL_S))
                 try:
-                    if nodes and known is self._known:
+                    if nodes and known is self._known and time.monotonic() > retry_at:
                         await copy(job, known)
+                        known.pauses.pop(key, None)
                 except (HecopipeError, OSError) as error:
                     if not isinstance(error, RetryableError | FileNotFoundError):
                         log.warning("cannot mirror job %s: %s", job.status.id, describe(error))
-                    await asyncio.sleep(4 * _POLL_S)
+                    pause_s = min(2 * pause_s, _BACKOFF_S)  # each try reads the files again
+                    known.pauses[key] = time.monotonic() + pause_s, pause_s
 
     def _elsewhere(self) -> list[Member]:
         """Return the nodes on other machines, or if all share this one, those with other disks."""
@@ -81,21 +87,24 @@ class FileMirror:
     async def _copy_inputs(self, job: Job, known: _Known) -> None:
         # Not while links are measured. After loading, workers have the weights anyway.
         is_quiet = job.has_trained or (job.status.state is JobState.QUEUED and job.status.detail)
-        files = sorted(set(job.request.files) - known.inputs, key=lambda each: each.size)
+        files = [each for each in job.request.files if (job.status.id, each) not in known.inputs]
         if not (files and is_quiet):
             return
         lacking = await self._lacking(job, known, files, of_checkpoint=False)
         weights = [f for f in lacking if f in job.request.model.files and "safetensors" in f.name]
         await self._send(job, known, [f for f in lacking if f not in weights], BACKUP_RATE_SHARE)
+        if not job.spec.replica_seconds:
+            weights = []
         if self._transfer_s(weights) < _MAX_WEIGHTS_S * _WEIGHTS_SHARE:
             await self._send(job, known, weights, _WEIGHTS_SHARE)
-        elif job.status.id not in self._left_out:
-            self._left_out.add(job.status.id)
-            job.note(
+        else:
+            self._note_once(
+                job,
+                "weights",
                 f"the model's {size(sum(f.size for f in weights))} are too much to mirror: if the "
-                "scheduler's disk is lost, `train --resume` uploads them again"
+                "scheduler's disk is lost, `train --resume` uploads them again",
             )
-        known.inputs.update(files)
+        known.inputs.update((job.status.id, each) for each in files)
 
     async def _copy_checkpoints(self, job: Job, known: _Known) -> None:
         catalog, cadence, is_coded = job.catalog, job.cadence, bool(job.spec.workers)
@@ -115,6 +124,13 @@ class FileMirror:
         if is_coded and not cadence.mirror_s:  # the first starts early, since this is a guess
             cadence.transfer_s = self._transfer_s(whole[0].files)
             cadence.copy_s = job.spec.replica_seconds * _FIRST_COPY_SHARE
+        if is_coded and not is_final and (cost_s := cadence.shortfall_s()):
+            self._note_once(
+                job,
+                "shortfall",
+                f"the scheduler's disk may cost up to {duration(cost_s)} of work: a checkpoint is "
+                f"{size(sum(f.size for f in whole[0].files))}, and gets a tenth of the link",
+            )
         # A pipeline's checkpoints are here only as often as they are due.
         is_due = is_final or not is_coded or cadence.is_copy_due()
         best = (each for each in whole if each.step == catalog.kept_step)
@@ -145,7 +161,7 @@ class FileMirror:
         elsewhere, plan = {member.name for member in known.nodes}, job.status.plan
         if plan and elsewhere.issuperset(plan.nodes):
             step = job.cadence.checkpoint_step
-        if step != job.cadence.mirror_step:
+        if (step := min(step, job.recorded_step)) != job.cadence.mirror_step:
             job.cadence.mirror_step = step
             job.update()
 
@@ -194,7 +210,9 @@ class FileMirror:
         except HecopipeError as error:
             if not isinstance(error, RetryableError):
                 self._failed_at[member] = time.monotonic()
-                job.note(f"a copy for the loss of the scheduler's disk failed: {error}")
+                self._note_once(
+                    job, member.name, f"a copy for the loss of the scheduler's disk failed: {error}"
+                )
             raise
         _note_keeper(job, member)
         return busy_s
@@ -214,6 +232,11 @@ class FileMirror:
         """Estimate a transfer. A link that has had little to send has measured too low a rate."""
         rates = (_LINK_EFFICIENCY * link.rate_mbit for link in self._endpoint.stats())
         return sum(file.size for file in files) * 8e-6 / max([_UNMEASURED_MBIT, *rates])
+
+    def _note_once(self, job: Job, subject: str, text: str) -> None:
+        if (job.status.id, subject) not in self._noted:
+            self._noted.add((job.status.id, subject))
+            job.note(text)
 
     def _client(self, member: Member) -> MirrorClient:
         return MirrorClient(member, self._endpoint, self._registry.id)

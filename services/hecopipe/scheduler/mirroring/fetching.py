@@ -22,6 +22,7 @@ _POLL_S = 0.5
 class Fetcher:
     def __init__(self, job: Job, store: FileStore, registry: Registry, endpoint: Endpoint) -> None:
         self._job, self._store, self._registry, self._endpoint = job, store, registry, endpoint
+        self._failed_at: dict[Member, float] = {}  # since when a node has not answered
 
     async def fetch_inputs(self) -> None:
         """Wait until all inputs are here, from a node or from the client."""
@@ -31,14 +32,14 @@ class Fetcher:
             return [file for file in job.request.files if not store.find(file)]
 
         while files := await asyncio.to_thread(missing):
-            if new := [each for each in self._registry.present() if each not in asked]:
+            new = [each for each in self._registry.present() if each not in asked]
+            if new := sorted(new, key=lambda each: each in self._failed_at):
                 job.enter(JobState.PREPARING, "getting the job's inputs from the nodes")
                 if await self._fetch(new[0], files, of_checkpoint=False):
                     asked.add(new[0])
-                    continue
             else:
                 job.enter(JobState.WAITING, f"waiting for {files[0].name}: {AWAITS_UPLOAD}")
-            await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(_POLL_S)
 
     async def fetch_checkpoints(self) -> None:
         """Get a coded job's furthest and best checkpoints. A pipeline's stay on its nodes."""
@@ -66,7 +67,6 @@ class Fetcher:
 
     async def _fetch_parts(self, step: int, files: Sequence[FileRef]) -> bool:
         job, registry, asked = self._job, self._registry, set[Member]()
-        failed_at: dict[Member, float] = {}
         while True:
             here = await asyncio.to_thread(job.catalog.checkpoint_store.intact, files)
             if not (missing := [file for file in files if file not in here]):
@@ -76,14 +76,8 @@ class Fetcher:
             if (member := next((each for each in holders if each not in asked), None)) is None:
                 return False
             job.enter(JobState.PREPARING, f"getting the checkpoint of step {step} from the nodes")
-            if (
-                await self._fetch(member, missing, of_checkpoint=True)
-                or time.monotonic()
-                > failed_at.setdefault(member, time.monotonic()) + registry.grace_s
-            ):
+            if await self._fetch(member, missing, of_checkpoint=True):
                 asked.add(member)
-            else:
-                await asyncio.sleep(_POLL_S)
 
     async def _fetch(self, member: Member, files: Sequence[FileRef], of_checkpoint: bool) -> bool:
         """Fetch those of the files that a node has. Return False if it is worth asking again."""
@@ -94,5 +88,9 @@ class Fetcher:
                     with suppress(PeerError, NotFoundError):  # another node may have a good copy
                         await node.fetch(file, store.path(file), of_checkpoint=of_checkpoint)
         except RetryableError:
-            return False
+            since = self._failed_at.setdefault(member, time.monotonic())
+            await asyncio.sleep(_POLL_S)
+            # In an outage no node could answer.
+            return time.monotonic() > max(since, self._registry.cut_off_at) + self._registry.grace_s
+        self._failed_at.pop(member, None)
         return True

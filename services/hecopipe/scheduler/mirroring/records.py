@@ -38,7 +38,7 @@ class Jobs(Protocol):
 
     async def adopt(self, head: Head, chunks: list[Chunk], node: str) -> None: ...
 
-    async def adopt_deletion(self, job_id: str) -> None: ...
+    async def adopt_deletion(self, job_id: str, cluster: str) -> None: ...
 
 
 @dataclass
@@ -95,10 +95,13 @@ class RecordMirror:
         """Adopt what the node knows better, and return a cursor for each job that it has."""
         jobs, cursors = self._jobs, {}
         for record in await node.read_records():
-            if not jobs.is_of_this_cluster(record.cluster):
+            # A paired node shows only the records of its cluster.
+            if not (self._registry.own_node or jobs.is_of_this_cluster(record.cluster)):
+                if record.head:
+                    log.info("node %s has job %s of another cluster", node.name, record.job_id)
                 continue
             if not record.head:
-                await jobs.adopt_deletion(record.job_id)
+                await jobs.adopt_deletion(record.job_id, record.cluster)
                 continue
             head, cursors[record.job_id] = unpack(Head, record.head), _Cursor()
             if head.format_version > FORMAT_VERSION:
@@ -116,6 +119,8 @@ class RecordMirror:
             del cursors[job_id]
         for job in self._jobs.all():
             cursor = cursors.setdefault(job.status.id, _Cursor())
+            if not cursor.chunks and cursor.summary == _summary(head := job.head()):
+                self._on_recorded(node, job, head)
             has_notes = cursor.chunks and cursor.notes != len(job.notes)
             is_time = has_notes and time.monotonic() > cursor.sent_at + _NOTES_AFTER_S
             if is_time or cursor.summary != _summary(job.head()):
@@ -135,6 +140,11 @@ class RecordMirror:
             if cursor.steps >= steps:
                 break
         cursor.summary, cursor.sent_at = summary, time.monotonic()
+        self._on_recorded(node, job, head)
+
+    def _on_recorded(self, node: MirrorClient, job: Job, head: Head) -> None:
+        if node.name != self._registry.own_node:
+            job.recorded_step = max((each.step for each in head.manifests), default=0)
 
 
 def _summary(head: Head) -> object:

@@ -110,8 +110,9 @@ class JobQueue:
             else:
                 self._restart(job, news)
 
-    async def adopt_deletion(self, job_id: str) -> None:
+    async def adopt_deletion(self, job_id: str, cluster: str) -> None:
         """Delete a job that another scheduler of this cluster has deleted."""
+        self._clusters.add(cluster)  # so that the other one knows this one's jobs if it comes back
         if job := self._jobs.get(job_id):
             await self._cancel(job)
             self._end(job, JobState.STOPPED, "the job was deleted under another scheduler")

@@ -74,7 +74,7 @@ class Scheduler:
         self._services = [SERVICE, endpoint.SERVICE, ServingService(self._host, self._server).NAME]
         self._streams = Quota(MAX_STREAMS, "uploads, downloads and watchers")
         if admission := self._server.admission:
-            admission.on_revoked.append(self._registry.remove)
+            admission.on_revoked.append(self._on_revoked)
         if address := settings.metrics_listen:
             serve_metrics(address, lambda: samples(self._status(), self._jobs.all()))
         scheduler_pb2_grpc.add_SchedulerServicer_to_server(self, self._server.grpc)
@@ -226,6 +226,12 @@ class Scheduler:
                 manifests=self._jobs.manifests_for(member.info),
                 scheduler=self._registry.id,
             )
+
+    def _on_revoked(self, name: str) -> None:
+        self._registry.remove(name)
+        for job in (each for each in self._jobs.all() if name in each.totals.devices):
+            job.totals.devices.remove(name)
+            job.update()
 
     def _status(self) -> ClusterStatus:
         nodes, jobs = self._registry.status(), self._jobs.all()

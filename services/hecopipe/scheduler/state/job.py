@@ -55,6 +55,7 @@ class Job:
         self.should_stop = asyncio.Event()
         self.store_failure = FailureSignal()
         self.has_majority: Callable[[], bool] = lambda: True  # without which no step counts
+        self.recorded_step = 0  # of the furthest checkpoint that another device has a record of
         self.is_replaced = False  # by a later record from a node
         self._changed = asyncio.Event()
 
