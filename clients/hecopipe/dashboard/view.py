@@ -54,7 +54,11 @@ def _job(job: JobHistory, pace: Pace) -> dict[str, Any]:
     return _listed(job) | {
         "is_running": is_running,
         "has_ended": status.state.is_final,
-        "cause": pace.cause if is_running else status.detail,
+        "cause": f"waiting for {status.waits_for}"
+        if status.waits_for
+        else pace.cause
+        if is_running
+        else status.detail,
         "tokens_per_s": pace.tokens_per_s if is_running else totals.tokens_per_s,
         "counts_images": totals.counts_images,
         "left_s": pace.left_s * is_running,

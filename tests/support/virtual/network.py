@@ -96,7 +96,7 @@ class _Channel:
                 self._calls[-1].send(each)
             return self._calls[-1]
 
-        async def unary(request, timeout=None):
+        async def unary(request, timeout=None, compression=None):
             one = call(request)
             timer = asyncio.get_running_loop().call_later(
                 timeout or 1e9, one.reset, grpc.StatusCode.DEADLINE_EXCEEDED

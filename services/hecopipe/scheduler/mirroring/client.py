@@ -74,6 +74,7 @@ class MirrorClient(AbstractAsyncContextManager["MirrorClient"]):
         offset = (await self._find([file], of_checkpoint)).received[0]
         tune_connections(self._route.port)
         size, busy_s = _MIN_PIECE_BYTES, 0.0
+        compression = None if file.name.endswith(".safetensors") else grpc.Compression.Gzip
         with path.open("rb") as source:
             source.seek(offset)
             while True:
@@ -81,7 +82,7 @@ class MirrorClient(AbstractAsyncContextManager["MirrorClient"]):
                 request = pb.WriteCopyRequest(
                     file=to_fields(file), of_checkpoint=of_checkpoint, offset=offset, data=data
                 )
-                await self._call("WriteCopy", request, file.size)
+                await self._call("WriteCopy", request, file.size, compression)
                 busy_s += (took_s := time.monotonic() - started)
                 if (offset := offset + len(data)) >= file.size:
                     return busy_s
@@ -112,11 +113,19 @@ class MirrorClient(AbstractAsyncContextManager["MirrorClient"]):
         request = pb.FindCopiesRequest(files=to_fields(files), of_checkpoint=of_checkpoint)
         return await self._call("FindCopies", request, sum(file.size for file in files))
 
-    async def _call(self, method: str, request: Any, verified_bytes: int = 0) -> Any:
+    async def _call(
+        self,
+        method: str,
+        request: Any,
+        verified_bytes: int = 0,
+        compression: grpc.Compression | None = None,
+    ) -> Any:
         request.scheduler = self._scheduler_id
         timeout_s = _TIMEOUT_S + verified_bytes / _SLOWEST_BYTES_PER_S
         try:
-            return await getattr(self._stub, method)(request, timeout=timeout_s)
+            return await getattr(self._stub, method)(
+                request, timeout=timeout_s, compression=compression
+            )
         except grpc.RpcError as error:
             if is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise RetryableError(f"node {self.name} does not answer", self.name) from None

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 _POLL_S, _BACKOFF_S = 0.25, 120.0
 _UNMEASURED_MBIT, _FIRST_COPY_SHARE = 10.0, 1 / 3
 _LINK_EFFICIENCY = 0.5  # of one piece at a time over TCP, against the link's own transport
-# The user has a model's folder too, so its weights get a small share of the link, and not for long.
-_WEIGHTS_SHARE, _MAX_WEIGHTS_S = 0.1, 3600.0
+# The user has the inputs too, so they get a small share of the link, and weights not for long.
+_INPUTS_SHARE, _MAX_WEIGHTS_S = 0.1, 3600.0
 
 
 @dataclass
@@ -92,11 +92,11 @@ class FileMirror:
             return
         lacking = await self._lacking(job, known, files, of_checkpoint=False)
         weights = [f for f in lacking if f in job.request.model.files and "safetensors" in f.name]
-        await self._send(job, known, [f for f in lacking if f not in weights], BACKUP_RATE_SHARE)
+        await self._send(job, known, [f for f in lacking if f not in weights], _INPUTS_SHARE)
         if not job.spec.replica_seconds:
             weights = []
-        if self._transfer_s(weights) < _MAX_WEIGHTS_S * _WEIGHTS_SHARE:
-            await self._send(job, known, weights, _WEIGHTS_SHARE)
+        if self._transfer_s(weights) < _MAX_WEIGHTS_S * _INPUTS_SHARE:
+            await self._send(job, known, weights, _INPUTS_SHARE)
         else:
             self._note_once(
                 job,

@@ -8,18 +8,17 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hecopipe.checkpoint.manifest import Name
 from hecopipe.core.errors import HecopipeError, InputError, LimitError, describe, is_disk_full
 from hecopipe.core.tasks import run_guarded
 from hecopipe.rpc.errors import NotFoundError
 from hecopipe.scheduler.server.runner import Runner
 from hecopipe.scheduler.state.job import Job, StopRequested, check_length
-from hecopipe.scheduler.state.record import Chunk, Head
+from hecopipe.scheduler.state.record import Chunk, Head, restore
 from hecopipe.scheduler.state.store import JobStore, StoredJob
 from hecopipe.scheduler.state.totals import Totals
 from hecopipe.schema.request import (
@@ -29,7 +28,7 @@ from hecopipe.schema.request import (
     has_merged_weights,
     new_job_id,
 )
-from hecopipe.schema.status import JobState, JobStatus, NodeInfo
+from hecopipe.schema.status import JobState, JobStatus
 
 log = logging.getLogger(__name__)
 
@@ -90,22 +89,17 @@ class JobQueue:
                 return
             if earlier := self._jobs.get(job_id := head.status.id):
                 await self._cancel(earlier)
-            steps = [row for chunk in chunks for row in chunk.steps]
-            totals, status = head.totals, replace(head.status, results=(), waits_for="")
-            totals.steps, totals.tokens = len(steps), sum(row.tokens for row in steps)
-            if status.state is JobState.DONE:  # its results went with the disk
-                status = replace(status, state=JobState.EXPORTING)
-            stored = StoredJob(head.request, status, totals, [n for c in chunks for n in c.notes])
+            stored, steps = restore(head, chunks)
             job = self._job(stored)
             await job.catalog.adopt(head.manifests, only_later=False)
             await self._store.replace(stored, steps)
             self._jobs.pop(job_id, None)
             self._jobs[job_id] = job
-            self._clusters.add(totals.cluster)
+            self._clusters.add(job.totals.cluster)
             if earlier:
                 earlier.on_replaced()
             news = f"this scheduler has taken the job over, from its record on node {node}"
-            if status.state.is_final:
+            if job.status.state.is_final:
                 job.note(news)
             else:
                 self._restart(job, news)
@@ -158,6 +152,9 @@ class JobQueue:
             elif job.request.spec != request.spec:
                 raise InputError(f"job {job_id} is running with other options: stop it first")
 
+    def find(self, job_id: str) -> Job | None:
+        return self._jobs.get(job_id)
+
     def get(self, job_id: str) -> Job:
         if job_id not in self._jobs:
             raise NotFoundError(f"the scheduler knows no job {job_id[:20]!r}: see `hecopipe jobs`")
@@ -169,30 +166,6 @@ class JobQueue:
 
     def all(self) -> list[Job]:
         return list(self._jobs.values())
-
-    def obsolete_checkpoints(self, checkpoints: Iterable[str]) -> list[str]:
-        """Return those of a node's checkpoints that it may delete.
-
-        Those of unknown jobs stay, since they may be another scheduler's. So do those beyond what
-        this scheduler knows of a job, since its state may be an old copy.
-        """
-
-        def is_obsolete(text: str) -> bool:
-            name = Name.parse(text)
-            if name and (job := self._jobs.get(name.job)):
-                is_done = job.status.state is JobState.DONE
-                known = job.status.step if is_done else job.catalog.latest_step
-                return name.step <= known and not job.catalog.keeps(text)
-            return name is not None and name.job in self._store.deleted
-
-        return list(filter(is_obsolete, checkpoints))
-
-    def manifests_for(self, node: NodeInfo) -> list[bytes]:
-        """Return the manifests that a node lacks, of the checkpoints that it has parts of."""
-        lacking = set(node.checkpoints).difference(node.committed)
-        jobs = {name.job for name in map(Name.parse, lacking) if name}.intersection(self._jobs)
-        known = (each for job in jobs for each in self._jobs[job].catalog.furthest_first())
-        return [each.packed() for each in known if each.name in lacking]
 
     async def stop(self, job_id: str) -> None:
         job = self.get(job_id)

@@ -28,6 +28,7 @@ from hecopipe.scheduler.mirroring.records import RecordMirror
 from hecopipe.scheduler.placement.layout_selection import forecast_layouts, planning_for
 from hecopipe.scheduler.server.job_queue import JobQueue
 from hecopipe.scheduler.server.metrics import samples, serve_metrics
+from hecopipe.scheduler.server.node_checkpoints import lacking_manifests, obsolete_checkpoints
 from hecopipe.scheduler.server.runner import Runner
 from hecopipe.scheduler.server.serving_service import ServingService
 from hecopipe.scheduler.serving.host import ModelHost
@@ -221,9 +222,9 @@ class Scheduler:
             member = await self._registry.on_heartbeat(from_message(NodeInfo, request.node))
             return pb.HeartbeatResponse(
                 epoch=member.plan_id,
-                discard=self._jobs.obsolete_checkpoints(member.info.checkpoints),
+                discard=obsolete_checkpoints(self._jobs, member.info),
                 is_stuck=member.is_stuck,
-                manifests=self._jobs.manifests_for(member.info),
+                manifests=lacking_manifests(self._jobs, member.info),
                 scheduler=self._registry.id,
             )
 
