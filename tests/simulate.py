@@ -11,7 +11,10 @@ import sys
 import tempfile
 import zlib
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import count
+from multiprocessing import get_context
 from pathlib import Path
 
 import typer
@@ -19,6 +22,18 @@ import typer
 from hecopipe.bench.runs import print_header, print_row
 from hecopipe.core.errors import HecopipeError
 from hecopipe.model.library import configure_libraries
+
+_simulator = None
+
+
+def check(layout, seed):
+    return replace(_simulator.check(layout, seed), weights={})
+
+
+def in_child(layout, seed):
+    """Run each job in a process of its own, so that none depends on those before it."""
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(check, layout, seed).result()
 
 
 def main(faults: int = 1000, layout: str = "", seed: int = 0, verbose: bool = False):
@@ -28,14 +43,16 @@ def main(faults: int = 1000, layout: str = "", seed: int = 0, verbose: bool = Fa
     logging.basicConfig(level=logging.INFO if verbose else logging.CRITICAL, format="%(message)s")
     failed = []
     with tempfile.TemporaryDirectory() as folder:
-        simulator = Simulator(Path(folder))
-        gc.freeze()
+        global _simulator
+        simulator = _simulator = Simulator(Path(folder))
         print_header("Layout", "Jobs", "Faults", "Lost disks", "Clear errors", "Failed seeds")
         for name in filter(re.compile(layout).search, LAYOUTS):
             totals, errors, wrong = Counter(), 0, []
+            simulator.undisturbed(name)
+            gc.freeze()
             for jobs in count(1):
                 try:
-                    outcome = simulator.check(name, seed + jobs - 1)
+                    outcome = in_child(name, seed + jobs - 1)
                     totals, errors = totals + outcome.faults, errors + len(outcome.errors)
                     print(
                         name,

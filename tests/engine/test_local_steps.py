@@ -155,3 +155,28 @@ def test_a_late_change_is_kept_as_far_as_the_others_still_go_its_way(last, wante
     change, moved = torch.tensor([4.0, 5.0]), torch.tensor([9.0, 0.0])
     averaging._limit_overshoot(change, moved, 4, server._still_wanted(change, 4, moved))
     assert change.tolist() == pytest.approx([4 * wanted, 5.0], abs=1e-6)
+
+
+def test_workers_that_start_again_make_up_for_their_warm_up(virtual, monkeypatch):
+    """In place of training, each step adds its learning rate to every weight."""
+
+    def add_rate(self, lr, _):
+        for each in self.parameters.values():
+            each.data += lr
+        self.discard_gradients()
+
+    def moved():
+        virtual.finish()
+        adapter = load_file(virtual.job.results_folder / "adapter/adapter_model.safetensors")
+        return next(each for name, each in adapter.items() if "lora_B" in name).mean().item()
+
+    monkeypatch.setattr(Optimizer, "step", add_rate)
+    monkeypatch.setattr(averaging, "_limit_overshoot", lambda *_: None)
+    virtual.start_all("ab").submit(**LOCAL, **OFTEN, steps=50)
+    undisturbed, virtual.job_id = moved(), "4567abcd"
+    virtual.submit(**LOCAL, **OFTEN, steps=50)
+    virtual.next_steps(14)
+    virtual.start("scheduler")
+    # The warm-up alone costs a tenth. The rate decays before quite all of that is made up for.
+    assert moved() == pytest.approx(undisturbed, rel=0.02)
+    assert int(virtual.notes.split("the checkpoint of step ")[1][:2]) > 9

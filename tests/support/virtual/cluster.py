@@ -163,7 +163,7 @@ class VirtualCluster:
     def cut(self, *pairs):
         self.network.cuts += (cuts := Counter(map(frozenset, pairs)))
         yield
-        self.network.cuts -= cuts
+        self.network.heal(cuts)
 
     def trap(self, name, point, error=None, *, when=lambda *_: True, times=1):
         """Make a service die at a point, or raise `error` there. The list is empty once it has."""

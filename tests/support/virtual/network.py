@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import grpc
 
+from hecopipe.core.tasks import Notifier
 from support.virtual.loop import current_process
 
 DELAY_S = 0.002
@@ -54,6 +55,11 @@ class Network:
 
     def is_cut(self, one, other):
         return one is not None and frozenset((one.name, other.name)) in self.cuts
+
+    def heal(self, cuts):
+        self.cuts -= cuts
+        for call in self._calls:
+            call.changed.notify()
 
     def reset_connections_of(self, process):
         for call in [call for call in self._calls if process in call.ends]:
@@ -130,6 +136,7 @@ class _Call:
     def __init__(self, network, port, path, serialize, deserialize):
         self._network, self._serialize, self._deserialize = network, serialize, deserialize
         self._up, self._down, self._task = asyncio.Queue(), asyncio.Queue(), None
+        self.changed = Notifier()  # a cut or the call has ended
         server = network.servers.get(port)
         self.ends = current_process.get(), server and server.process
         if server is None or server.process.is_dead:
@@ -147,6 +154,7 @@ class _Call:
 
     def reset(self, code=grpc.StatusCode.UNAVAILABLE, details="connection reset"):
         self._network._calls.pop(self, None)
+        self.changed.notify()
         self._down.put_nowait((0, _error(code, details)))
         if self._task:
             self._task.cancel()
@@ -168,7 +176,9 @@ class _Call:
             if self not in self._network._calls or loop.time() > due + _KEEPALIVE_S:
                 self.reset()
                 raise _error(grpc.StatusCode.UNAVAILABLE, "no answer")
-            await asyncio.sleep(0.1)
+            timer = loop.call_at(due + _KEEPALIVE_S + DELAY_S, self.changed.notify)
+            await self.changed.wait()
+            timer.cancel()
         if item is _END:
             raise StopAsyncIteration
         if isinstance(item, Exception):

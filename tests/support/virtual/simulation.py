@@ -136,11 +136,14 @@ class Simulator:
             "".join(f"{a} and {b} make {a + b}.\n" for a in range(9) for b in range(9))
         )
 
-    def check(self, layout, seed, faults=_MAX_FAULTS):
-        """Run one job, and raise unless it ends as an undisturbed one does."""
+    def undisturbed(self, layout):
         if layout not in self._calm:
             self._calm[layout] = self.run(layout, 0, 0)
-        calm, outcome = self._calm[layout], self.run(layout, seed, faults)
+        return self._calm[layout]
+
+    def check(self, layout, seed, faults=_MAX_FAULTS):
+        """Run one job, and raise unless it ends as an undisturbed one does."""
+        calm, outcome = self.undisturbed(layout), self.run(layout, seed, faults)
         if layout.startswith("pgc"):  # its steps depend on who answers first
             learned = calm.summary["eval_loss_before"] - calm.summary["eval_loss"]
             assert abs(outcome.summary["eval_loss"] - calm.summary["eval_loss"]) < 0.1 * learned

@@ -29,6 +29,8 @@ _BROKEN_AFTER_S = 10.0
 _MAX_CODING_SHARE = 0.05
 # A worker that joins later has no Adam moments, so its first steps would be too long.
 _LATE_WARMUP_STEPS = 8
+# Its next steps are up to this much longer, until they have made up for that.
+_CATCH_UP_SHARE = 0.25
 
 OnOutcome = Callable[[Outcome], None]
 
@@ -60,6 +62,7 @@ class LocalReplica:
         self._running: deque[tuple[StepRequest, OnOutcome | None]] = deque()
         self.unmerged: dict[int, int] = {}  # shares, by the index of their step request
         self.step_s = self._coding_s = 0.0
+        self._owed_lr = 0.0
         self._steps, self._is_late = 0, False
         self._base: Base | None = None
         self._asked_from: Base | None = None  # while a change is awaited
@@ -113,7 +116,13 @@ class LocalReplica:
         if self._steps == 1:
             self._is_late = step.number > _LATE_WARMUP_STEPS
         warmup = min(1.0, self._steps / _LATE_WARMUP_STEPS) if self._is_late else 1.0
-        request = self._start(step._replace(lr=step.lr * warmup), rows, on_outcome)
+        lr = (
+            step.lr * warmup
+            if warmup < 1
+            else step.lr + min(self._owed_lr, _CATCH_UP_SHARE * step.lr)
+        )
+        self._owed_lr += step.lr - lr
+        request = self._start(step._replace(lr=lr), rows, on_outcome)
         self.unmerged[request.index] = share
 
     def evaluate(self, rows: Sequence[TokenSequence], on_outcome: OnOutcome) -> None:
