@@ -1,10 +1,12 @@
 """A scheduler that starts with an empty folder, and the one that it has replaced."""
 
+import asyncio
 import shutil
 
 import pytest
 
-from hecopipe.core.errors import HecopipeError
+from hecopipe.core.errors import HecopipeError, RetryableError
+from hecopipe.scheduler.mirroring.client import MirrorClient
 from hecopipe.schema.status import AWAITS_UPLOAD, JobState
 from support.virtual.jobs import LOSSLESS, OFTEN, PIPELINE, WORKERS
 
@@ -224,3 +226,19 @@ def test_a_full_node_is_asked_for_a_copy_ever_less_often_and_that_is_said_once(
     virtual.wait(300)
     assert 0 < len(reads) < 15
     assert virtual.notes.count("a copy for the loss of the scheduler's disk failed") == 1
+
+
+def test_a_copy_that_breaks_off_goes_on_although_there_are_newer_checkpoints(virtual, monkeypatch):
+    names, send = [], MirrorClient.send
+
+    async def break_twice(node, file, *arguments, of_checkpoint):
+        names.extend([file.name] * of_checkpoint)
+        if of_checkpoint and len(names) < 3:
+            await asyncio.sleep(1)
+            raise RetryableError("the link broke")
+        return await send(node, file, *arguments, of_checkpoint=of_checkpoint)
+
+    monkeypatch.setattr(MirrorClient, "send", break_twice)
+    virtual.start_all("ab").submit(**LOSSLESS, **WORKERS, **OFTEN, steps=1000)
+    virtual.wait_until(lambda: len(names) > 3)
+    assert names[0] == names[1] == names[2] != names[3]

@@ -57,7 +57,9 @@ class Follower:
             if job.bad_input:
                 raise InputError(job.detail)
             raise HecopipeError(
-                f"{job.detail}. {resume_hint(job)}" if job.id in own_jobs else job.detail
+                f"{job.detail}{'.' * (job.detail[-1:] != '?')} {resume_hint(job)}"
+                if job.id in own_jobs
+                else job.detail
             )
         breaks = self._client.breaks
         try:

@@ -97,7 +97,7 @@ class CheckpointManager:
         await job.flush()  # or a power cut could keep the checkpoint and lose its steps' metrics
         parts = [part for each in checkpoint.parts.values() for part in each]
         await job.catalog.commit(checkpoint.name, step, job.request, parts)
-        job.cadence.checkpoint_step = step
+        job.cadence.checkpoint_step, job.totals.crashes = step, 0
         job.update()
         await job.catalog.prune(step)
         del self._pending[checkpoint.name]

@@ -24,7 +24,7 @@ from hecopipe.storage.files import FileRef, FileStore
 
 log = logging.getLogger(__name__)
 
-_POLL_S, _BACKOFF_S = 0.25, 120.0
+_POLL_S, _GONE_S, _BACKOFF_S = 0.25, 5.0, 120.0
 _UNMEASURED_MBIT, _FIRST_COPY_SHARE = 10.0, 1 / 3
 _LINK_EFFICIENCY = 0.5  # of one piece at a time over TCP, against the link's own transport
 # The user has the inputs too, so they get a small share of the link, and weights not for long.
@@ -111,6 +111,9 @@ class FileMirror:
         whole = [each for each in catalog.furthest_first() if each.name in catalog.copied]
         is_final = job.status.state.is_final
         whole = [each for each in whole if is_final or each.step <= job.status.step]
+        # A copy that broke off goes on, or in frequent outages none would ever arrive.
+        for each in [each for each in whole if each.name == catalog.being_mirrored]:
+            await self._copy_checkpoint(job, known, each)
         # Those that were safe, since a node that had their parts may have gone.
         for each in (each for each in whole if each.name in catalog.mirrored):
             if each.name not in known.checkpoints:
@@ -140,16 +143,14 @@ class FileMirror:
 
     async def _copy_checkpoint(self, job: Job, known: _Known, manifest: Manifest) -> None:
         catalog, started = job.catalog, time.monotonic()
-        catalog.being_mirrored = manifest.name
-        try:
-            lacking = await self._lacking(job, known, manifest.files, of_checkpoint=True)
-            if await asyncio.to_thread(catalog.checkpoint_store.intact, lacking) != lacking:
-                catalog.copied.discard(manifest.name)
-                return
-            busy_s = await self._send(job, known, lacking, BACKUP_RATE_SHARE, of_checkpoint=True)
-            catalog.on_mirrored(manifest)
-        finally:
-            catalog.being_mirrored = ""
+        catalog.being_mirrored = manifest.name  # until it has arrived, however many tries it takes
+        lacking = await self._lacking(job, known, manifest.files, of_checkpoint=True)
+        if await asyncio.to_thread(catalog.checkpoint_store.intact, lacking) != lacking:
+            catalog.copied.discard(manifest.name)
+            return
+        busy_s = await self._send(job, known, lacking, BACKUP_RATE_SHARE, of_checkpoint=True)
+        catalog.on_mirrored(manifest)
+        catalog.being_mirrored = ""
         known.checkpoints.add(manifest.name)
         if lacking:
             job.cadence.mirror_s = time.monotonic() - started
@@ -173,8 +174,9 @@ class FileMirror:
         for member in self._keepers_first(job, known):
             if lacking:
                 async with self._client(member) as node:
+                    finding = node.find(lacking, of_checkpoint=of_checkpoint)
                     with suppress(HecopipeError):
-                        if held := await node.find(lacking, of_checkpoint=of_checkpoint):
+                        if held := await run_guarded(finding, self._until_gone(job, member)):
                             lacking = [file for file in lacking if file not in held]
                             _note_keeper(job, member)
         return lacking
@@ -200,6 +202,7 @@ class FileMirror:
         if (member := next(able, None)) is None:
             raise RetryableError("no node can take a copy now")
         busy_s = 0.0
+        _note_keeper(job, member)  # now, so that the next try goes on from what has arrived
         try:
             async with self._client(member) as node:
                 for file in files:
@@ -214,11 +217,13 @@ class FileMirror:
                     job, member.name, f"a copy for the loss of the scheduler's disk failed: {error}"
                 )
             raise
-        _note_keeper(job, member)
         return busy_s
 
     async def _until_gone(self, job: Job, member: Member) -> NoReturn:
+        """Raise when the job is gone, or when the node is and another could take its place."""
         while self._registry.has(member) and job in self._jobs():
+            if member.silent_s > _GONE_S and self._elsewhere():
+                break
             await asyncio.sleep(_POLL_S)
         raise RetryableError("the copy is no longer wanted")
 

@@ -58,7 +58,7 @@ class Totals:
     # By the wall clock, which alone outlives the process; 0 once the job has ended.
     last_step_at: float = 0.0
     ended_at: float = 0.0
-    # Times that the scheduler has died since the job last gained a step.
+    # Times that the scheduler has died since the job last gained a step or a checkpoint.
     crashes: int = 0
     # For a takeover: see docs/design/takeover.md.
     cluster: str = ""
