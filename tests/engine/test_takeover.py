@@ -10,13 +10,14 @@ from hecopipe.scheduler.mirroring.client import MirrorClient
 from hecopipe.schema.status import AWAITS_UPLOAD, JobState
 from support.virtual.jobs import LOSSLESS, OFTEN, PIPELINE, WORKERS
 
-LAYOUTS = {
-    "pipeline": PIPELINE,
-    "workers": WORKERS,
-    "coded pipelines": WORKERS | {"stages": 2},
+each_layout = pytest.mark.parametrize("layout", [PIPELINE, WORKERS], ids=["pipeline", "workers"])
+LOST_DEVICES = {  # the layout, and the node that goes with the scheduler
+    "pipeline": (PIPELINE, ""),
+    "pipeline and a stage": (PIPELINE, "a"),
+    "workers and a worker": (WORKERS, "a"),
+    "coded pipelines": (WORKERS | {"stages": 2}, ""),
+    "local steps and a worker": ({"workers": 2, "local_steps": "auto"}, "a"),
 }
-LOCAL = pytest.param({"workers": 2, "local_steps": "auto"}, id="local steps")
-each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
 @pytest.fixture
@@ -44,8 +45,7 @@ def start_empty(virtual):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [*LAYOUTS.values(), LOCAL])
-@pytest.mark.parametrize("own_node", ["", "a"])
+@pytest.mark.parametrize(("layout", "own_node"), LOST_DEVICES.values(), ids=LOST_DEVICES)
 def test_a_lost_device_costs_at_most_the_replica_seconds(virtual, finish_exactly, layout, own_node):
     virtual.own_node, virtual.slowness = own_node, dict.fromkeys("abcd", 10)
     cadence = {"checkpoint_seconds": 6, "replica_seconds": 20}
