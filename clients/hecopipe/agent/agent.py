@@ -14,7 +14,7 @@ from hecopipe.agent.child import Child
 from hecopipe.agent.ports import check_host, first_ports
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.core.tasks import run_guarded
-from hecopipe.dashboard.server import DEFAULT_PORT as DASHBOARD_PORT
+from hecopipe.dashboard import DEFAULT_PORT as DASHBOARD_PORT
 from hecopipe.dashboard.server import Dashboard
 from hecopipe.membership.codes import Invitations
 from hecopipe.membership.device import MEMBERS_OFFSET, NODE_OFFSET, PAIRING_OFFSET, REVOKED, Device

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from hecopipe.client.service import STOP_TIMEOUT_S, spawn
 from hecopipe.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_POLL_S, _STOP_S = 0.1, 5.0
+_POLL_S = 0.1
 _FIRST_PAUSE_S, _MAX_PAUSE_S = 0.5, 30.0
 
 
@@ -51,13 +51,8 @@ class Child:
 
     async def _run_once(self, arguments: Sequence[str]) -> int | None:
         """Return the exit status, or None if the process was ended since it is not wanted."""
-        process = self._process = subprocess.Popen(
-            [sys.executable, "-m", "hecopipe.cli", *arguments, "--exit-with-parent"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            env={k: v for k, v in os.environ.items() if not k.startswith("HECOPIPE_")},
-            start_new_session=True,  # Ctrl-C is for the agent, which stops them in order
-        )
+        command = sys.executable, "-m", "hecopipe.cli", *arguments
+        process = self._process = spawn(command, subprocess.DEVNULL)
         try:
             while process.poll() is None and self._wanted() == arguments:
                 await asyncio.sleep(_POLL_S)
@@ -65,7 +60,7 @@ class Child:
         finally:
             assert process.stdin is not None
             process.stdin.close()
-            kill_at = time.monotonic() + _STOP_S
+            kill_at = time.monotonic() + STOP_TIMEOUT_S
             while process.poll() is None and time.monotonic() < kill_at:
                 await asyncio.sleep(_POLL_S)
             process.kill()

@@ -9,6 +9,7 @@ from typing import Annotated
 
 from hecopipe.cli import options as shared
 from hecopipe.cli.options import env_option, option
+from hecopipe.dashboard import DEFAULT_PORT
 from hecopipe.rpc.address import Trust
 
 
@@ -16,7 +17,7 @@ def dashboard(
     scheduler: shared.SchedulerAddress = None,
     listen: Annotated[
         str, env_option("listen", "Serve the page at this address, in plain HTTP.", "HOST:PORT")
-    ] = "127.0.0.1:7480",
+    ] = f"127.0.0.1:{DEFAULT_PORT}",
     allow_host: Annotated[
         list[str] | None,
         env_option("allow-host", "Also answer to this public DNS name. Repeatable.", "NAME"),

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from hecopipe.cli import options as shared
 from hecopipe.cli.options import argument, flag, option
 from hecopipe.cli.terminal import printable, table
 from hecopipe.core.errors import RetryableError
 from hecopipe.membership.codes import DEFAULT_MINUTES, MAX_MINUTES
+
+if TYPE_CHECKING:
+    from hecopipe.membership.device import Device
 
 
 def members(as_json: shared.Json = False, state: shared.DeviceState = None) -> None:
@@ -57,11 +60,16 @@ def invite(
     state: shared.DeviceState = None,
 ) -> None:
     """Print a new code, with which another device can join."""
-    from hecopipe.client import members
     from hecopipe.membership.device import Device
 
-    print(f"Join code: {(code := members.invite(Device.of_member(state), devices, minutes))}")
-    where = "the new device" if devices == 1 else f"up to {devices} devices"
+    print_new_code(Device.of_member(state), devices, minutes)
+
+
+def print_new_code(device: Device, devices: int, minutes: float = DEFAULT_MINUTES) -> None:
+    from hecopipe.client import members
+
+    print(f"Join code: {(code := members.invite(device, devices, minutes))}", flush=True)
+    where = "the new device" if devices == 1 else f"up to {devices} other devices"
     print(f"Within {minutes:g} minutes, run this on {where}: hecopipe join {code}", file=sys.stderr)
 
 

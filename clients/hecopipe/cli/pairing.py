@@ -25,6 +25,7 @@ from hecopipe.cli.device_options import (
     listen_address,
     scheduler_address,
 )
+from hecopipe.cli.members import print_new_code
 from hecopipe.cli.options import argument, env_option, flag
 from hecopipe.cli.outcome import interruptible
 from hecopipe.cli.terminal import printable
@@ -85,7 +86,7 @@ def start(
     elif not was_leader:
         _say("this device takes the cluster over")
     if is_running:
-        _print_code(own)
+        print_new_code(own, _START_CODE_DEVICES)
     else:
         _run(own, prints_code=True)
 
@@ -167,7 +168,7 @@ def _run(device: Device, *, prints_code: bool) -> NoReturn:
     async def on_ready(agent: Agent) -> None:
         if prints_code:
             try:
-                await asyncio.to_thread(_print_code, device)
+                await asyncio.to_thread(print_new_code, device, _START_CODE_DEVICES)
             except HecopipeError as error:
                 log.warning("there is no join code: %s", error)
             if device.is_leader:
@@ -177,18 +178,6 @@ def _run(device: Device, *, prints_code: bool) -> NoReturn:
 
     log_format = device.settings.options.get("log-format", ["text"])[0]
     serve(lambda: Agent(device, on_ready), device.folder, log_format, exit_with_parent=False)
-
-
-def _print_code(device: Device) -> None:
-    from hecopipe.client.members import invite
-    from hecopipe.membership.codes import DEFAULT_MINUTES
-
-    print(
-        f"Join code: {(code := invite(device, _START_CODE_DEVICES, DEFAULT_MINUTES))}", flush=True
-    )
-    _say(
-        f"Within {DEFAULT_MINUTES:.0f} minutes, run this on each other device: hecopipe join {code}"
-    )
 
 
 def _running(folder: Path) -> str:

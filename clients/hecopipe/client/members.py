@@ -12,7 +12,7 @@ from hecopipe.core.errors import RetryableError
 from hecopipe.membership.device import MEMBERS_OFFSET, Device
 from hecopipe.rpc.channel import open_blocking_channel
 from hecopipe.rpc.errors import error_from_status
-from hecopipe.rpc.retry import is_broken
+from hecopipe.rpc.retry import is_unanswered
 from hecopipe.v1 import members_pb2 as pb
 from hecopipe.v1 import members_pb2_grpc
 
@@ -45,7 +45,7 @@ def _call(device: Device, method: str, request: object) -> Any:
                 request, timeout=_TIMEOUT_S
             )
         except grpc.RpcError as error:
-            if is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            if is_unanswered(error):
                 raise RetryableError(
                     f"{leader.name}, which runs the scheduler, does not answer at {scheduler}: "
                     "start it again, or take over with `hecopipe start` here"

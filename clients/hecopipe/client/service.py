@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from hecopipe.core.errors import HecopipeError, InputError
 from hecopipe.model.library import users_hub_cache
@@ -45,6 +46,25 @@ def exit_error(name: str, status: int, log: Path, *, was_killed: bool) -> Hecopi
     return HecopipeError(f"{name} ended with status {status}: see {log}")
 
 
+def spawn(
+    command: Sequence[str],
+    stdout: int,
+    stderr: IO[bytes] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Start a service that exits when its standard input is closed."""
+    # The user's own service settings are meant for their cluster, not for these.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("HECOPIPE_")}
+    return subprocess.Popen(
+        [*command, "--exit-with-parent"],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        stderr=stderr,
+        env=inherited | dict(environment or {}),
+        start_new_session=True,  # Ctrl-C is for the parent, which stops them in order
+    )
+
+
 class Service:
     """Run a service in a child process, which exits when this one closes its standard input."""
 
@@ -59,18 +79,10 @@ class Service:
         module: str = "hecopipe.cli",
     ) -> None:
         self.name, self._log = name, log
-        # The user's own service settings are meant for their cluster, not for these.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HECOPIPE_")}
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as errors:
-            self.process = subprocess.Popen(
-                [*launcher, sys.executable, "-m", module, *arguments, "--exit-with-parent"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=errors,
-                env=inherited | dict(environment or {}),
-                start_new_session=True,  # Ctrl-C is for the parent, which stops them in order
-            )
+            command = *launcher, sys.executable, "-m", module, *arguments
+            self.process = spawn(command, subprocess.PIPE, errors, environment)
 
     def read_address(self) -> Address:
         """Wait until the service listens, and return its address."""

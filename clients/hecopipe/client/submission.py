@@ -73,8 +73,8 @@ class Submission:
             try:
                 self.client.stop(job)
             except NotFoundError:
-                if self._earlier and (there := _place_of(self._earlier)):
-                    there = there.removeprefix("--scheduler ").replace("--", "its ")
+                if self._earlier and _place_of(self._earlier):
+                    there = self._earlier.options.get("scheduler") or "its cluster"
                     self._observer.say(f"the earlier run's job {job} is left as it is at {there}")
         # The record comes first, so that no job exists without its folder.
         self._folder.write_record(replace(record, replaces=replaced[-1] if replaced else ""))

@@ -21,7 +21,6 @@ from hecopipe.dashboard.follower import ClusterFollower
 from hecopipe.dashboard.view import view
 from hecopipe.rpc.address import Address
 
-DEFAULT_PORT = 7480
 _REFRESH_S = 1.0
 _MAX_PROMPT_BYTES = 64 << 10
 _FILES = {

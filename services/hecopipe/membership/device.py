@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -67,6 +67,7 @@ class Device:
         roster, self._addresses = self.folder / "roster.json", self.folder / "addresses.json"
         self._roster = Reloaded([roster], lambda: read_versioned(roster, FORMAT_VERSION, Roster))
         self._certs = Reloaded([roster], self._read_certs)
+        self._heard = Reloaded([self._addresses], self._read_addresses)
 
     @classmethod
     def find(cls, state: Path | None) -> Device | None:
@@ -139,16 +140,13 @@ class Device:
             if (roster := change(before := self.roster)) != before:
                 write_versioned(self.folder / "roster.json", FORMAT_VERSION, roster)
 
-    def addresses(self) -> dict[str, Address]:
+    def addresses(self) -> Mapping[str, Address]:
         """Return where the members were last heard, by fingerprint, with their first ports."""
-        with suppress(InputError, OSError):  # they are found again
-            found = read_versioned(self._addresses, FORMAT_VERSION, _Addresses).by_fingerprint
-            return {key: Address.parse(text, insecure=True) for key, text in found.items()}
-        return {}
+        return self._heard.get()
 
     def remember(self, addresses: dict[str, Address]) -> None:
         roster, known = self.roster, self.addresses()
-        kept = {key: each for key, each in (known | addresses).items() if roster.find(key)}
+        kept = {key: each for key, each in {**known, **addresses}.items() if roster.find(key)}
         if kept != known:
             texts = {key: str(each) for key, each in kept.items()}
             write_versioned(self._addresses, FORMAT_VERSION, _Addresses(texts))
@@ -165,6 +163,12 @@ class Device:
                 "this device has not found its scheduler: is `hecopipe join` running?"
             )
         return replace(known, certs=self.certs, relocate=self.scheduler)
+
+    def _read_addresses(self) -> dict[str, Address]:
+        with suppress(InputError, OSError):  # they are found again
+            found = read_versioned(self._addresses, FORMAT_VERSION, _Addresses).by_fingerprint
+            return {key: Address.parse(text, insecure=True) for key, text in found.items()}
+        return {}
 
     def _read_certs(self) -> Certs:
         roster, identity = self.roster, self.settings.identity

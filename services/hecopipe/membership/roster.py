@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 
 from hecopipe.core.errors import InputError, LimitError, PeerError
@@ -22,7 +23,7 @@ class Member:
     name: str
     certificate: str  # in PEM
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return fingerprint_of(self.certificate.encode())
 

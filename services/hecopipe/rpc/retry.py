@@ -16,6 +16,11 @@ def is_broken(error: grpc.RpcError) -> bool:
     return error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
+def is_unanswered(error: grpc.RpcError) -> bool:
+    """Return whether the connection failed or the call timed out."""
+    return is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 class RetryBudget:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

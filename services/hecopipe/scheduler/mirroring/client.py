@@ -17,7 +17,7 @@ from hecopipe.link.tcp import tune_connections
 from hecopipe.rpc.channel import open_channel
 from hecopipe.rpc.convert import to_fields
 from hecopipe.rpc.errors import error_from_status
-from hecopipe.rpc.retry import is_broken
+from hecopipe.rpc.retry import is_unanswered
 from hecopipe.scheduler.cluster.node_client import files_named
 from hecopipe.scheduler.cluster.registry import Member
 from hecopipe.storage.files import PIECE_BYTES, FileRef, ResumableFile
@@ -127,7 +127,7 @@ class MirrorClient(AbstractAsyncContextManager["MirrorClient"]):
                 request, timeout=timeout_s, compression=compression
             )
         except grpc.RpcError as error:
-            if is_broken(error) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            if is_unanswered(error):
                 raise RetryableError(f"node {self.name} does not answer", self.name) from None
             raise error_from_status(error, f"node {self.name}: ") from None
 

@@ -25,7 +25,7 @@ from hecopipe.storage.files import FileRef, FileStore
 log = logging.getLogger(__name__)
 
 _POLL_S, _GONE_S, _BACKOFF_S = 0.25, 5.0, 120.0
-_UNMEASURED_MBIT, _FIRST_COPY_SHARE = 10.0, 1 / 3
+_UNMEASURED_MBIT = 10.0
 _LINK_EFFICIENCY = 0.5  # of one piece at a time over TCP, against the link's own transport
 # The user has the inputs too, so they get a small share of the link, and weights not for long.
 _INPUTS_SHARE, _MAX_WEIGHTS_S = 0.1, 3600.0
@@ -107,39 +107,36 @@ class FileMirror:
         known.inputs.update((job.status.id, each) for each in files)
 
     async def _copy_checkpoints(self, job: Job, known: _Known) -> None:
-        catalog, cadence, is_coded = job.catalog, job.cadence, bool(job.spec.workers)
+        catalog, is_final = job.catalog, job.status.state.is_final
         whole = [each for each in catalog.furthest_first() if each.name in catalog.copied]
-        is_final = job.status.state.is_final
         whole = [each for each in whole if is_final or each.step <= job.status.step]
         # A copy that broke off goes on, or in frequent outages none would ever arrive.
         for each in [each for each in whole if each.name == catalog.being_mirrored]:
             await self._copy_checkpoint(job, known, each)
-        # Those that were safe, since a node that had their parts may have gone.
-        for each in (each for each in whole if each.name in catalog.mirrored):
-            if each.name not in known.checkpoints:
-                await self._copy_checkpoint(job, known, each)
-            self._show_exposure(job, known, each.step)
-            break
-        else:
-            self._show_exposure(job, known, 0)
-        if not whole or not job.spec.replica_seconds or job.status.state is JobState.DONE:
-            return
-        if is_coded and not cadence.mirror_s:  # the first starts early, since this is a guess
-            cadence.transfer_s = self._transfer_s(whole[0].files)
-            cadence.copy_s = job.spec.replica_seconds * _FIRST_COPY_SHARE
-        if is_coded and not is_final and (cost_s := cadence.shortfall_s()):
+        # The one that was safe is checked, since a node that had its parts may have gone.
+        safe = next((each for each in whole if each.name in catalog.mirrored), None)
+        if safe and safe.name not in known.checkpoints:
+            await self._copy_checkpoint(job, known, safe)
+        self._show_exposure(job, known, safe.step if safe else 0)
+        if whole and job.spec.replica_seconds and job.status.state is not JobState.DONE:
+            newest = whole[:1] if self._is_due(job, whole[0]) else []
+            for each in (*newest, *(each for each in whole if each.step == catalog.kept_step)):
+                if each.name not in known.checkpoints:
+                    await self._copy_checkpoint(job, known, each)
+
+    def _is_due(self, job: Job, newest: Manifest) -> bool:
+        # A pipeline's checkpoints are here only as often as they are due.
+        if job.status.state.is_final or not job.spec.workers:
+            return True
+        job.cadence.expect_mirroring(self._transfer_s(newest.files))
+        if cost_s := job.cadence.shortfall_s():
             self._note_once(
                 job,
                 "shortfall",
                 f"the scheduler's disk may cost up to {duration(cost_s)} of work: a checkpoint is "
-                f"{size(sum(f.size for f in whole[0].files))}, and gets a tenth of the link",
+                f"{size(sum(f.size for f in newest.files))}, and gets a tenth of the link",
             )
-        # A pipeline's checkpoints are here only as often as they are due.
-        is_due = is_final or not is_coded or cadence.is_copy_due()
-        best = (each for each in whole if each.step == catalog.kept_step)
-        for each in (*whole[:is_due], *best):
-            if each.name not in known.checkpoints:
-                await self._copy_checkpoint(job, known, each)
+        return job.cadence.is_copy_due()
 
     async def _copy_checkpoint(self, job: Job, known: _Known, manifest: Manifest) -> None:
         catalog, started = job.catalog, time.monotonic()
@@ -153,9 +150,7 @@ class FileMirror:
         catalog.being_mirrored = ""
         known.checkpoints.add(manifest.name)
         if lacking:
-            job.cadence.mirror_s = time.monotonic() - started
-            if job.spec.workers:
-                job.cadence.transfer_s, job.cadence.copy_s = busy_s, 0.0
+            job.cadence.on_mirrored(time.monotonic() - started, busy_s)
         job.update()
 
     def _show_exposure(self, job: Job, known: _Known, step: int) -> None:

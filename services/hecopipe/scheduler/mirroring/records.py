@@ -119,11 +119,12 @@ class RecordMirror:
             del cursors[job_id]
         for job in self._jobs.all():
             cursor = cursors.setdefault(job.status.id, _Cursor())
-            if not cursor.chunks and cursor.summary == _summary(head := job.head()):
+            has_changed = cursor.summary != _summary(head := job.head())
+            if not (cursor.chunks or has_changed):
                 self._on_recorded(node, job, head)
             has_notes = cursor.chunks and cursor.notes != len(job.notes)
             is_time = has_notes and time.monotonic() > cursor.sent_at + _NOTES_AFTER_S
-            if is_time or cursor.summary != _summary(job.head()):
+            if is_time or has_changed:
                 if cursor.submissions != job.totals.submissions:  # its log was rewound
                     cursor = cursors[job.status.id] = _Cursor(job.totals.submissions)
                 await self._send(node, job, cursor)

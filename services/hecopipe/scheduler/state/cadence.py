@@ -17,6 +17,8 @@ _LINK_SHARE, _NEGLIGIBLE_SHARE = 0.1, 0.01
 BACKUP_RATE_SHARE = 1 / 3
 _MARGIN = 1.2
 _RECENT_STEPS = 30
+# The first mirroring is taken to last this share of the goal, since its estimate is a guess.
+_FIRST_COPY_SHARE = 1 / 3
 
 
 class CheckpointCadence:
@@ -37,6 +39,17 @@ class CheckpointCadence:
 
     def on_step(self, took_s: float) -> None:
         self._recent_s.append(took_s)
+
+    def expect_mirroring(self, transfer_s: float) -> None:
+        """Use this estimate for a coded job until one of its checkpoints has been mirrored."""
+        if self._is_coded and not self.mirror_s:
+            self.transfer_s, self.copy_s = transfer_s, self._loss_goal_s * _FIRST_COPY_SHARE
+
+    def on_mirrored(self, took_s: float, busy_s: float) -> None:
+        """Record a checkpoint's mirroring, which used the link for `busy_s` of its time."""
+        self.mirror_s = took_s
+        if self._is_coded:
+            self.transfer_s, self.copy_s = busy_s, 0.0
 
     def is_save_due(self, step: int, pending_step: int = 0) -> bool:
         """Return whether the next step would be too late to save, as a commit lags by a step."""

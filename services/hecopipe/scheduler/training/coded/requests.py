@@ -37,13 +37,13 @@ class RequestRunner:
         recent_s = self._recent_s[request.evaluates]
         usual_s = statistics.median(recent_s) if recent_s else _FIRST_NOTABLE_S / _NOTABLE_TIMES
         notable_at = started + max(_NOTABLE_S, _NOTABLE_TIMES * usual_s)
-        tasks, given = list(request.duties), list[tuple[Replica, Task]]()
+        tasks, given = list(request.duties), dict[tuple[Replica, Task], None]()
 
         def dispatch(wanted: list[Task]) -> None:
             new: dict[Replica, list[Task]] = defaultdict(list)
             for task in wanted:
                 if (replica := self._pool.ranks.get(task.seat)) and (replica, task) not in given:
-                    given.append((replica, task))
+                    given[replica, task] = None
                     new[replica].append(task)
             for replica, own in new.items():
                 assert replica.dispatcher is not None
