@@ -13,7 +13,15 @@ from support.daemons import ROOT, Daemons, output
 from support.kubelet import start_node_cluster
 from support.models import load
 
-SETTINGS = 'model = "model"\ndata = "notes.txt"\nseq_len = 16\nsteps = 300\nstages = 2\n'
+STEPS = 600
+SETTINGS = f"""
+model = "model"
+data = "notes.txt"
+seq_len = 16
+steps = {STEPS}
+stages = 2
+checkpoint_seconds = 2
+"""
 OUTAGE_S = 42  # liveness allows 30 s, and the scheduler 45
 
 
@@ -52,7 +60,7 @@ def cut_off(pod):
         output("iptables", "--wait", "-D", *rule)
 
 
-def test_the_cpu_overlay_trains_through_a_radio_outage(k8s, home):
+def test_the_cpu_overlay_trains_through_a_radio_outage_and_a_lost_scheduler(k8s, home):
     write_certs(home / "certs")
     k8s.kubectl("apply", f"--kustomize={ROOT / 'k8s/overlays/cpu'}")
     k8s.kubectl("create", "secret", "generic", "hecopipe-certs", f"--from-file={home / 'certs'}")
@@ -74,12 +82,19 @@ def test_the_cpu_overlay_trains_through_a_radio_outage(k8s, home):
         (state,) = k8s.get("pod", pod["metadata"]["name"])["status"]["containerStatuses"]
         assert not state["ready"]
 
+    before = k8s.get("pvc", "state-scheduler-0")["spec"]["volumeName"]
+    wait_until(lambda: status(k8s)["jobs"][0]["exposure"]["mirror_step"], "a mirrored checkpoint")
+    assert status(k8s)["jobs"][0]["step"] < STEPS
+    k8s.kubectl("delete", "pvc/state-scheduler-0", "pod/scheduler-0")
+
     k8s.kubectl("wait", "--for=condition=complete", "--timeout=300s", "job/train")
     k8s.kubectl("cp", "files-0:/work/run", home / "run")
     summary = read_summary(home / "run")
     assert summary["eval_loss"] < summary["eval_loss_before"]
     assert {stage["node"] for stage in summary["stages"]} == {"device", "second"}
     assert {link["carrier"] for link in summary["links"]} == {"udp"}
+    assert k8s.get("pvc", "state-scheduler-0")["spec"]["volumeName"] != before
+    assert "has taken the job over" in k8s.kubectl("logs", "job/train")
     assert load(home / "run/model")
     pods = k8s.get("pods")["items"]
     assert {each["status"]["containerStatuses"][0]["restartCount"] for each in pods} == {0}

@@ -67,7 +67,7 @@ def start_node_cluster(daemons, kit, image):
     )
     daemons.start("coredns", f"-conf={folder}/Corefile")
     output("iptables", "--wait", "--policy", "FORWARD", "ACCEPT")  # Docker has set DROP
-    plane.apply(*(_volume(scratch / f"volume-{index}") for index in range(2)))
+    plane.apply(*(_volume(scratch / f"volume-{index}") for index in range(3)))
     wait_until(lambda: " Ready" in plane.kubectl("get", "nodes"), "the kubelet")
     return plane
 
