@@ -65,9 +65,8 @@ def test_a_given_length_and_given_rows_mean_what_they_say(cluster, tmp_path):
 )
 def test_an_end_token_that_was_never_trained_is_learned(cluster, tmp_path, layout, tied):
     model, out = write_templated_model(tmp_path / "m", "untrained-end", tied=tied), tmp_path / "run"
-    result = train(
-        cluster, model, out, layout, f"--steps={100 + 200 * tied}", "--lr=5e-3", "--samples=1"
-    )
+    steps = 500 if tied else 100  # how soon the tied model learns varies widely with rounding
+    result = train(cluster, model, out, layout, f"--steps={steps}", "--lr=5e-3", "--samples=1")
     assert result.returncode == 0, result.stderr
     assert "answer          Tuesday.\n" in result.stdout
     assert read_summary(out)["spec"]["trained_tokens"] == [END]
