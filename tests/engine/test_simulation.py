@@ -18,6 +18,6 @@ def test_a_job_under_faults_ends_as_an_undisturbed_one_does(simulator, seed, lay
 
 
 def test_a_seed_replays(simulator):
-    first, second = (simulator.run("pgc-fresh", 1, faults=6) for _ in range(2))
-    assert first.faults.total() >= 6
+    first, second = (simulator.run("pgc-fresh", 1, faults=10) for _ in range(2))
+    assert first.faults.total() >= 10
     assert first.trace == second.trace
